@@ -1,0 +1,1 @@
+"""Sensitivity algorithms, and the ways to make vector-Jacobian products of `f`."""

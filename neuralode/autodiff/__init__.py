@@ -1,0 +1,1 @@
+"""Derivative rules, the tape, and the transforms built on them."""

@@ -1,0 +1,168 @@
+"""Forward and reverse rules of the array primitives, written with the same primitives.
+
+A `Step` is an operation with the values it had. `None` stands for a zero derivative.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.autodiff.partials import PARTIALS
+from neuralode.tracing import arrays
+from neuralode.tracing.elementwise import SCALE, SELECT
+from neuralode.tracing.ir import Primitive, Value
+from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.traces import bind
+
+
+class Step(NamedTuple):
+    primitive: Primitive
+    args: Sequence[Value]
+    params: dict[str, Any]
+    out: Value
+
+
+class Block(NamedTuple):
+    """A cotangent that is zero outside one window, kept apart so that many sum cheaply."""
+
+    window: arrays.Window
+    value: Value
+
+
+def zeros_like(value: Value) -> Value:
+    return arrays.full(value.shape, 0, value.dtype)
+
+
+def add(x: Value, y: Value) -> Value:
+    return bind(Primitive.registry["add"], x, y)
+
+
+def total(terms: Sequence[Value]) -> Value:
+    """The sum of the terms that are not `None`, or `None`."""
+    present = [term for term in terms if term is not None]
+    return reduce(add, present) if present else None
+
+
+def _times_partial(step: Step, position: int, seed: Value) -> Value:
+    """`seed` times the derivative of an elementwise step in one operand."""
+    name, zero = step.primitive.name, seed.dtype.type(0)
+    if name == "select":
+        return bind(SELECT, step.args[0], *((seed, zero) if position == 1 else (zero, seed)))
+    partial = PARTIALS[name][position]
+    if partial is None:
+        return None
+    if isinstance(partial, int):
+        return seed if partial == 1 else (-Tracer(seed)).value
+    slope = lift(partial(Tracer(step.out), *map(Tracer, step.args))).value
+    slope = arrays.cast(slope, seed.dtype)
+    if isinstance(slope, np.generic) and np.isfinite(slope):
+        return (Tracer(seed) * Tracer(slope)).value
+    product = bind(SCALE, seed, slope)
+    if name in ("maximum", "minimum") or (name, position) == ("scale", 1):
+        # These choose, like `select`: the operand that lost contributes nothing, even infinity.
+        return bind(SELECT, (Tracer(slope) == 0).value, zero, product)
+    return product
+
+
+def _extreme_weights(step: Step) -> tuple[Value, tuple[int, ...]]:
+    """Each element's share in a max or a min, and the result's shape with its axes kept."""
+    x, axes = Tracer(step.args[0]), step.params["axes"]
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+    hits = (x == Tracer(arrays.reshape(step.out, kept))).astype(x.dtype)
+    return (hits / hits.sum(axis=axes, keepdims=True)).value, kept
+
+
+def push(step: Step, tangents: Sequence[Value]) -> Value:
+    """The tangent of a step's result."""
+    primitive, args, params, out = step
+    name = primitive.name
+    if name == "contract":
+        (x, y), (left, right, result) = args, params["labels"]
+        dx, dy = tangents
+        if dy is not None and params["guard"]:
+            dy = arrays.contract(x, dy, (left, right, result), guard=True)
+        elif dy is not None:
+            dy = arrays.contract(dy, x, (right, left, result), guard=True)
+        return total([None if dx is None else arrays.contract(dx, y, params["labels"], True), dy])
+    if name == "reduce" and params["kind"] != "sum":
+        return arrays.reduce(bind(SCALE, _extreme_weights(step)[0], tangents[0]), params["axes"])
+    if name == "place":
+        pieces = [zeros_like(x) if t is None else t for x, t in zip(args, tangents)]
+        return bind(primitive, *pieces, **params)
+    if name == "cast" or not primitive.elementwise:  # linear in the first operand
+        return bind(primitive, tangents[0], *args[1:], **params)
+    terms = [_times_partial(step, k, t) for k, t in enumerate(tangents) if t is not None]
+    tangent = total(terms)
+    return None if tangent is None else arrays.broadcast(tangent, out.shape)
+
+
+def _pull_contract(step: Step, position: int, cotangent: Value) -> Value:
+    labels = step.params["labels"]
+    order = (labels[2], labels[1 - position], labels[position])
+    return arrays.contract(cotangent, step.args[1 - position], order, guard=True)
+
+
+def _pull_reduce(step: Step, position: int, cotangent: Value) -> Value:
+    shape, axes = step.args[0].shape, step.params["axes"]
+    if step.params["kind"] == "sum":
+        kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+        return arrays.broadcast(arrays.reshape(cotangent, kept), shape)
+    weights, kept = _extreme_weights(step)
+    product = bind(SCALE, arrays.reshape(cotangent, kept), weights)
+    return bind(SELECT, (Tracer(weights) == 0).value, product.dtype.type(0), product)
+
+
+def _pull_place(step: Step, wanted: Sequence[bool], cotangent: Value) -> list[Value]:
+    pieces = list(zip(step.args, step.params["windows"]))
+    overwrites = step.params["mode"] == "set"
+    covered = np.zeros(cotangent.shape if overwrites else (), bool)
+    results = []
+    for (piece, window), needed in zip(pieces[::-1], wanted[::-1]):
+        part = arrays.block(cotangent, window, piece.shape) if needed else None
+        if overwrites:
+            index = arrays.as_slices(window, piece.shape)
+            if needed and (hidden := np.array(covered[index])).any():
+                part = None if hidden.all() else bind(SELECT, hidden, part.dtype.type(0), part)
+            covered[index] = True
+        results.append(part)
+    return results[::-1]
+
+
+_TRANSPOSES: dict[str, Callable[[Step, int, Value], Any]] = {
+    "cast": lambda step, _, ct: arrays.cast(ct, step.args[0].dtype),
+    "broadcast": lambda step, _, ct: arrays.unbroadcast(ct, step.args[0].shape),
+    "reshape": lambda step, _, ct: arrays.reshape(ct, step.args[0].shape),
+    "transpose": lambda step, _, ct: arrays.transpose(ct, np.argsort(step.params["axes"]).tolist()),
+    "slice": lambda step, _, ct: Block(step.params["window"], ct),
+    "gather": lambda step, _, ct: arrays.scatter_add(ct, step.args[1], step.args[0].shape[0]),
+    "scatter_add": lambda step, _, ct: arrays.gather(ct, step.args[1]),
+    "reduce": _pull_reduce,
+    "contract": _pull_contract,
+}
+
+
+def _pull_elementwise(step: Step, position: int, cotangent: Value) -> Value:
+    term = _times_partial(step, position, cotangent)
+    return None if term is None else arrays.unbroadcast(term, step.args[position].shape)
+
+
+def pull(step: Step, wanted: Sequence[bool], cotangent: Value) -> list[Any]:
+    """The cotangents of the `wanted` operands of a step: values, `Block`s or `None`."""
+    if step.primitive.name == "place":
+        return _pull_place(step, wanted, cotangent)
+    rule = _pull_elementwise if step.primitive.elementwise else None
+    rule = _TRANSPOSES.get(step.primitive.name, rule)
+    assert rule is not None
+    return [rule(step, k, cotangent) if needed else None for k, needed in enumerate(wanted)]
+
+
+def sum_cotangents(terms: Sequence[Any], like: Value) -> Value:
+    """The sum of values and `Block`s, as a value."""
+    blocks = [term for term in terms if type(term) is Block]
+    dense = [term for term in terms if type(term) is not Block]
+    if blocks:
+        windows, pieces = zip(*blocks)
+        dense.append(arrays.place(pieces, windows, like.shape, "add"))
+    return total(dense)

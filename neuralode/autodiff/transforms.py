@@ -1,0 +1,143 @@
+"""`grad`, `jvp` and their kin, over plain NumPy code."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from neuralode.autodiff.tape import Tape
+from neuralode.tracing import trees
+from neuralode.tracing.adapting import adapt
+from neuralode.tracing.elementwise import STOP_GRADIENT
+from neuralode.tracing.packing import export, is_numeric, on_device, pack, unpack
+from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.traces import bind
+
+Tree = trees.Tree
+Function = Callable[..., Any]
+
+
+def _only_inexact(derivatives: Tree) -> Tree:
+    return trees.map_leaves(
+        lambda x: x if isinstance(x, Tracer) and x.dtype.kind in "fc" else None, derivatives
+    )
+
+
+def _fresh(tree: Tree) -> Tree:
+    values, layout = pack(tree)
+    return unpack(layout, values)
+
+
+def _run(f: Function, primals: Sequence[Tree], reverse: bool) -> tuple[Tape, Tree, Tree, bool]:
+    """The tape of `f(*primals)`, its inputs and its result, and whether it touched the GPU."""
+    with Tape(reverse) as tape:
+        inputs = tape.watch(tuple(primals))
+        result = _fresh(adapt(f)(*_fresh(inputs)))
+    return tape, inputs, result, on_device(pack((inputs, result))[0])
+
+
+def _split_aux(result: Tree, has_aux: bool) -> tuple[Tree, Tree]:
+    if not has_aux:
+        return result, None
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError("With has_aux=True the function must return a pair: (value, extras).")
+    return result[0], result[1]
+
+
+def vjp(f: Function, *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
+    """`f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents."""
+    tape, inputs, result, gpu = _run(f, primals, reverse=True)
+    output, aux = _split_aux(result, has_aux)
+
+    def pullback(cotangent: Tree) -> Tree:
+        return export(_only_inexact(tape.pull(output, cotangent, inputs)), gpu)
+
+    value, aux = export(tape.values((output, aux)), gpu)
+    return (value, pullback, aux) if has_aux else (value, pullback)
+
+
+def jvp(f: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
+    """`f(*primals)` and its derivative in the direction `tangents`."""
+    if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
+        raise TypeError("jvp takes tuples with an entry for each argument: jvp(f, (x,), (dx,)).")
+    tape, inputs, result, gpu = _run(f, primals, reverse=False)
+    tangent = _only_inexact(tape.push(inputs, tuple(tangents), result))
+    return export((tape.values(result), tangent), gpu)
+
+
+def partial_in(
+    f: Function, argnums: int | Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Function, list[Tree]]:
+    """`f` as a function of the arguments at `argnums` alone, and those arguments."""
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= k < len(args) for k in numbers):
+        raise TypeError(f"argnums={argnums}, but the call has {len(args)} positional arguments.")
+    if len({k % len(args) for k in numbers}) < len(numbers):
+        raise ValueError(f"argnums={argnums} names an argument twice.")
+
+    def restricted(*chosen: Tree) -> Any:
+        merged = list(args)
+        for k, value in zip(numbers, chosen):
+            merged[k] = value
+        return adapt(f)(*merged, **kwargs)
+
+    return restricted, [args[k] for k in numbers]
+
+
+def _require_real_scalar(value: Any) -> None:
+    if not is_numeric(value):
+        hint = " Pass has_aux=True to return extras." if isinstance(value, tuple) else ""
+        raise TypeError(f"A gradient needs a scalar, but got {type(value).__name__}.{hint}")
+    if value.shape:
+        raise TypeError(
+            f"A gradient needs a scalar, but the function returned shape {value.shape}. "
+            "Reduce it with np.sum or np.mean, or use jacobian."
+        )
+    if value.dtype.kind == "c":
+        raise TypeError("A gradient needs a real value. Take np.abs(x) ** 2 or np.real(x).")
+
+
+def value_and_grad(
+    f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Function:
+    """The function that gives `f`'s value and its gradient in the arguments at `argnums`."""
+
+    @functools.wraps(f)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        tape, inputs, result, gpu = _run(*partial_in(f, argnums, args, kwargs), reverse=True)
+        value, _ = _split_aux(result, has_aux)
+        _require_real_scalar(value)
+        gradients = _only_inexact(tape.pull(value, 1.0, inputs))
+        chosen = gradients[0] if isinstance(argnums, int) else gradients
+        return export((tape.values(result), chosen), gpu)
+
+    return both
+
+
+def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """The gradient of a real scalar function, as a tree like the argument.
+
+    For a complex leaf it is ∂/∂Re + i ∂/∂Im. Boolean and integer leaves get `None`.
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, found = both(*args, **kwargs)
+        return (found, value[1]) if has_aux else found
+
+    return gradient
+
+
+def stop_gradient(x: Tree) -> Tree:
+    """`x`, held constant for every derivative."""
+
+    def stop(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype == object:
+            leaf = lift(leaf)
+        if not isinstance(leaf, Tracer) or leaf.dtype.kind not in "fc":
+            return leaf
+        return leaf.map_parts(lambda value: bind(STOP_GRADIENT, value))
+
+    return trees.map_leaves(stop, x)

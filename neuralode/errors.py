@@ -1,0 +1,89 @@
+"""Errors and warnings shared by every layer, and the user's line to show in them."""
+
+import linecache
+import os
+import sys
+import sysconfig
+import threading
+import warnings
+from types import FrameType
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_NOT_THE_USERS = tuple(
+    folder + os.sep
+    for name in ("", "solvers", "adjoints")
+    for folder in (os.path.join(_HERE, name), os.path.realpath(os.path.join(_HERE, name)))
+    for folder in [folder.rstrip(os.sep)]
+) + tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
+
+
+def _user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return frame
+
+
+def user_line() -> str:
+    """The innermost running line that belongs neither to us nor to an installed library."""
+    frame = _user_frame()
+    if frame is None:
+        return ""
+    path, number = frame.f_code.co_filename, frame.f_lineno
+    text = linecache.getline(path, number).strip()
+    return f'File "{path}", line {number}' + (f": {text}" if text else "")
+
+
+class TraceError(TypeError):
+    """Code did something to a traced array that cannot be recorded."""
+
+    def __init__(self, cause: str, remedy: str = "", line: str | None = None) -> None:
+        self.cause, self.remedy = cause, remedy
+        self.line = user_line() if line is None else line
+        super().__init__("\n  ".join(filter(None, (cause, self.line, remedy))))
+
+    def __reduce__(self) -> tuple[type, tuple[str, str, str]]:
+        return type(self), (self.cause, self.remedy, self.line)
+
+
+class NeedsValues(TraceError):
+    """Code needs its arrays' values as it runs: a tape can follow it, a compiler cannot."""
+
+
+class EagerRequested(NeedsValues):
+    """An option asks for eager execution, inside something that is being compiled."""
+
+
+class CompileError(RuntimeError):
+    """Generated code could not be built or loaded."""
+
+
+class NoCompiler(CompileError):
+    """This machine has no C compiler."""
+
+
+class EagerWarning(UserWarning):
+    """Code that was meant to be compiled runs eagerly, and so much more slowly."""
+
+
+_warned: set[object] = set()
+_warned_lock = threading.Lock()
+
+
+def warn_eager(message: str, key: object = None) -> None:
+    """Issue an `EagerWarning` at the user's line, once for each `key` (default: the message)."""
+    key = message if key is None else key
+    with _warned_lock:
+        if key in _warned:
+            return
+        _warned.add(key)
+    warnings.warn(message, EagerWarning, stacklevel=user_stacklevel())
+
+
+def user_stacklevel() -> int:
+    """The `stacklevel` with which the caller's warning points at the user's line."""
+    target, level = _user_frame(), 1
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not target:
+        frame, level = frame.f_back, level + 1
+    return level

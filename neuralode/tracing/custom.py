@@ -1,0 +1,75 @@
+"""Operations defined in Python that bring their own derivative rules, such as a whole solve."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from neuralode.errors import EagerRequested
+from neuralode.tracing.ir import Graph, Primitive, Type, Value, type_of
+from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.traces import bind, current, stage_closed
+
+Runner = Callable[[Graph, Sequence[Value]], list[Value]]
+
+
+class Rule:
+    """A function from real arrays to a list of real arrays, written over tracers and loops.
+
+    It takes everything traced as an argument. A subclass defines `primal`, and may define:
+
+    - `forward(active, *args) -> (results, residuals)` with `backward(active, residuals,
+      cotangents)`, which gives a cotangent or `None` for each argument. `active` marks the
+      arguments that need one; a cotangent is `None` where it is zero. Residuals may be anything,
+      refs included. Without these two, reverse mode costs one tangent for each input element.
+    - `tangent(args, tangents)`, which gives a tangent or `None` for each result. Without it,
+      forward mode passes through `primal`.
+    """
+
+    key: Hashable  # equal keys promise equal programs; its repr enters graph fingerprints
+    eager = False  # whether the methods need values, and so cannot be staged
+    runner: Runner | None = None  # runs the staged methods when there are values; None: eagerly
+    forward: Any = None
+    backward: Any = None
+    tangent: Any = None
+
+    def primal(self, *args: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def __call__(self, *args: Any) -> list[Tracer]:
+        values = [lift(arg, weak=False).value for arg in args]
+        return [Tracer(value) for value in bind(CUSTOM, *values, rule=self)]
+
+    def on_values(self, *values: Value) -> list[Value]:
+        """`primal`, from values to values."""
+        return [lift(x).value for x in self.primal(*map(Tracer, values))]
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self.key == other.key  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.key!r})"
+
+
+@lru_cache(maxsize=256)
+def primal_graph(rule: Rule, types: tuple[Type, ...]) -> Graph:
+    """The staged `primal` of a rule."""
+    if rule.eager:
+        raise EagerRequested("An operation that runs eagerly was met while compiling.")
+    return stage_closed(rule.on_values, types)
+
+
+def _evaluate(*values: Value, rule: Rule) -> list[Value]:
+    if rule.runner is not None and not rule.eager and not current().staging:
+        return rule.runner(primal_graph(rule, tuple(map(type_of, values))), values)
+    with np.errstate(all="ignore"):
+        return rule.on_values(*values)
+
+
+CUSTOM = Primitive(
+    "custom", lambda *types, rule: primal_graph(rule, types).output_types, _evaluate, multiple=True
+)

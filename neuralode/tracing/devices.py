@@ -1,0 +1,55 @@
+"""Where arrays live. CuPy is imported only once a caller asks for the GPU."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+
+def is_device_array(x: object) -> bool:
+    """Whether `x` is a CuPy array."""
+    module = sys.modules.get("cupy")
+    return module is not None and isinstance(x, getattr(module, "ndarray", ()))
+
+
+def any_on_device(values: Iterable[object]) -> bool:
+    """Whether any of `values` is a CuPy array."""
+    return "cupy" in sys.modules and any(map(is_device_array, values))
+
+
+def cupy() -> Any:
+    """The CuPy module, with a device that answers, or an error that says what is missing."""
+    try:
+        import cupy as module
+    except ImportError as error:
+        raise ImportError(
+            "The GPU needs CuPy, which could not be imported. Install neuralode with the extra "
+            "that matches the CUDA version in `nvidia-smi`: cuda12 or cuda13."
+        ) from error
+    try:
+        module.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"CuPy is installed, but finds no usable GPU ({error}). Check the driver with "
+            "`nvidia-smi`, or keep the arrays on the CPU."
+        ) from error
+    return module
+
+
+def to_host(x: Any) -> Any:
+    """`x` as a NumPy array if it is on the GPU, else unchanged."""
+    return x.get() if is_device_array(x) else x
+
+
+def to_device(x: Any) -> Any:
+    """`x` as a CuPy array."""
+    return x if is_device_array(x) else cupy().asarray(x)
+
+
+def on_one_device(values: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """The array module for `values`, and the values with host arrays uploaded if it is CuPy."""
+    if not any_on_device(values):
+        return np, values
+    module = sys.modules["cupy"]
+    return module, tuple(module.asarray(x) for x in values)

@@ -1,0 +1,365 @@
+"""The array that user code sees: mutable, with views and NumPy's protocols, over immutable values.
+
+Operators and NumPy functions are looked up in `HANDLERS`, which `numpy_api` fills.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import Any, NoReturn
+
+import numpy as np
+
+from neuralode.errors import NeedsValues, TraceError
+from neuralode.tracing import arrays
+from neuralode.tracing.devices import is_device_array, on_one_device, to_host
+from neuralode.tracing.ir import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, Primitive, Shape, Value, Var
+from neuralode.tracing.traces import ROOT, bind, concrete, current, is_uniform
+
+Parts = tuple[Value, ...]  # one real value, or the real and the imaginary part
+HANDLERS: dict[Any, Callable[..., Any]] = {}
+COMPLEX = {FLOAT32: np.dtype(np.complex64), FLOAT64: np.dtype(np.complex128)}
+UNTRACEABLE_REMEDY = (
+    "Write it with NumPy functions that can be traced (docs/numpy.md), give it a rule with "
+    'custom_vjp, or, in a right-hand side, use autojacvec="finite_diff".'
+)
+
+
+def implements(*functions: Any) -> Callable[[Any], Any]:
+    """Register the decorated function as what these NumPy functions do to tracers."""
+
+    def register(handler: Any) -> Any:
+        HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def unsupported(name: str) -> NoReturn:
+    """Refuse an operation by name."""
+    raise TraceError(f"{name} cannot be traced.", UNTRACEABLE_REMEDY)
+
+
+def _operator(function: Any, reflected: bool = False) -> Callable[..., Any]:
+    if reflected:
+        return lambda self, other: _handler(function)(other, self)
+    return lambda *operands: _handler(function)(*operands)
+
+
+def _in_place(function: Any) -> Callable[..., Any]:
+    def method(self: "Tracer", other: Any) -> "Tracer":
+        result = _handler(function)(self, other)
+        if not self.shape:  # like a NumPy scalar, which is immutable
+            return result
+        self[...] = result
+        return self
+
+    return method
+
+
+def _handler(function: Any) -> Callable[..., Any]:
+    if function not in HANDLERS:
+        module = getattr(function, "__module__", None) or "numpy"
+        unsupported(f"{module}.{function.__name__}")
+    return HANDLERS[function]
+
+
+class Tracer:
+    """An array whose operations go to the current trace.
+
+    A `weak` tracer (a constant, or the time) takes the precision of the arrays that it meets.
+    """
+
+    __slots__ = ("_parts", "_seen", "_view", "weak")
+    __array_priority__ = 1000
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, *parts: Value, weak: bool = False) -> None:
+        self._parts, self.weak = parts, weak
+        self._view: tuple[Tracer, Callable[..., Value], Callable[..., Value]] | None = None
+        self._seen: Parts = ()
+
+    @property
+    def parts(self) -> Parts:
+        if self._view is not None:
+            base, read, _ = self._view
+            if (latest := base.parts) is not self._seen:
+                self._parts, self._seen = tuple(map(read, latest)), latest
+        return self._parts
+
+    @property
+    def value(self) -> Value:
+        """The one value of a real array."""
+        parts = self.parts
+        if len(parts) != 1:
+            unsupported("This operation on complex numbers")
+        return parts[0]
+
+    def map_parts(self, function: Callable[[Value], Value]) -> "Tracer":
+        """A new array from a function that acts alike on real and imaginary parts."""
+        return Tracer(*map(function, self.parts), weak=self.weak)
+
+    def make_view(self, read: Callable[[Value], Value], write: Callable[..., Value]) -> "Tracer":
+        """A view: `read(base)` gives its value, `write(base, new)` the base after a change."""
+        view = self.map_parts(read)
+        view._view, view._seen = (self, read, write), self.parts
+        return view
+
+    def rebind(self, parts: Parts) -> None:
+        """Replace the contents, here and in every array that shares them."""
+        if self._view is None:
+            self._parts = parts
+        else:
+            base, _, write = self._view
+            base.rebind(tuple(map(write, base.parts, parts)))
+
+    @property
+    def is_complex(self) -> bool:
+        return len(self._parts) == 2
+
+    @property
+    def shape(self) -> Shape:
+        return self._parts[0].shape
+
+    @property
+    def real_dtype(self) -> np.dtype:
+        return self.parts[0].dtype
+
+    @property
+    def dtype(self) -> np.dtype:
+        return COMPLEX[self.real_dtype] if self.is_complex else self.real_dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A scalar has no len().")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tracer"]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Tracer":
+        return HANDLERS["getitem"](self, index)
+
+    def __setitem__(self, index: Any, new: Any) -> None:
+        HANDLERS["setitem"](self, index, new)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and ufunc in HANDLERS:
+            return HANDLERS[ufunc](*operands)
+        return HANDLERS["ufunc"](ufunc, method, *operands, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return _handler(function)(*args, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        """Methods and properties of `ndarray`, registered as ".name" and "@name"."""
+        if "@" + name in HANDLERS:
+            return HANDLERS["@" + name](self)
+        if "." + name in HANDLERS:
+            return HANDLERS["." + name].__get__(self)
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            raise UnsupportedAttribute(f"ndarray.{name} cannot be traced.", UNTRACEABLE_REMEDY)
+        raise AttributeError(f"An array has no attribute {name!r}.")
+
+    def known(self) -> Any:
+        """The contents as a NumPy or CuPy array, derivatives dropped; `None` while staging."""
+        parts = [concrete(part) for part in self.parts]
+        if any(part is None for part in parts):
+            return None
+        return join_parts(parts)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether no trace follows this array, so that its contents may be used freely."""
+        return Var not in map(type, self.parts)
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"The truth of an array of shape {self.shape} is ambiguous. Use np.where to "
+                "choose elementwise, or np.any or np.all."
+            )
+        flag = arrays.reshape((self if self.dtype == BOOL else self != 0).value, ())
+        return flag.trace.decide(flag) if type(flag) is Var else bool(flag)
+
+    def _number(self, differentiable: bool) -> Any:
+        if differentiable and not self.is_constant:
+            raise TraceError(
+                "A traced value was turned into a Python number, by float(), by a function that "
+                "wants one, or by storing it in a NumPy array.",
+                UNTRACEABLE_REMEDY,
+            )
+        if (contents := self.known()) is None:
+            raise NeedsValues(
+                "A traced value is needed as a Python integer.",
+                "Index an array with x.astype(int), or choose with np.where.",
+            )
+        return to_host(contents).item()
+
+    def __float__(self) -> float:
+        return float(self._number(True))
+
+    def __complex__(self) -> complex:
+        return complex(self._number(True))
+
+    def __int__(self) -> int:
+        return int(self._number(False))
+
+    def __index__(self) -> int:
+        if self.dtype.kind != "i" or self.shape:
+            raise TypeError(f"Only an integer scalar can be an index, not {self!r}.")
+        return int(self)
+
+    def __repr__(self) -> str:
+        contents = self.known()
+        if contents is None:
+            return f"Traced({self.dtype}{list(self.shape)})"
+        return str(to_host(contents))
+
+    def __format__(self, spec: str) -> str:
+        contents = self.known()
+        return repr(self) if contents is None else format(to_host(contents), spec)
+
+    def __copy__(self) -> "Tracer":
+        return Tracer(*self.parts, weak=self.weak)
+
+    def __deepcopy__(self, memo: Any) -> "Tracer":
+        return self.__copy__()
+
+    __add__, __radd__ = _operator(np.add), _operator(np.add, True)
+    __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, True)
+    __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, True)
+    __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, True)
+    __floordiv__, __rfloordiv__ = _operator(np.floor_divide), _operator(np.floor_divide, True)
+    __mod__, __rmod__ = _operator(np.remainder), _operator(np.remainder, True)
+    __divmod__, __rdivmod__ = _operator(np.divmod), _operator(np.divmod, True)
+    __pow__, __rpow__ = _operator(np.power), _operator(np.power, True)
+    __matmul__, __rmatmul__ = _operator(np.matmul), _operator(np.matmul, True)
+    __and__, __rand__ = _operator(np.bitwise_and), _operator(np.bitwise_and, True)
+    __or__, __ror__ = _operator(np.bitwise_or), _operator(np.bitwise_or, True)
+    __xor__, __rxor__ = _operator(np.bitwise_xor), _operator(np.bitwise_xor, True)
+    __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
+    __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
+    __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)
+    __ipow__, __imatmul__ = _in_place(np.power), _in_place(np.matmul)
+    __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
+    __ixor__ = _in_place(np.bitwise_xor)
+    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
+    __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+
+
+class UnsupportedAttribute(TraceError, AttributeError):
+    """An attribute of `ndarray` that tracers lack. `hasattr` sees it as missing."""
+
+
+def join_parts(parts: Sequence[Any]) -> Any:
+    """A NumPy or CuPy array from its one or two real parts."""
+    if len(parts) == 1:
+        return parts[0]
+    xp, (real, imaginary) = on_one_device(tuple(parts))
+    joined = xp.empty(real.shape, COMPLEX[real.dtype])
+    joined.real, joined.imag = real, imaginary
+    return joined[()]
+
+
+def _supported(dtype: np.dtype) -> np.dtype:
+    if dtype in DTYPES:
+        return dtype
+    if dtype.kind not in "fiu":
+        raise TypeError(f"Expected numbers, but got an array of dtype {dtype}.")
+    return INT64 if dtype.kind != "f" else FLOAT32 if dtype.itemsize <= 4 else FLOAT64
+
+
+def snapshot(array: Any) -> Parts:
+    """The parts of a NumPy or CuPy array, copied so that later edits do not reach them."""
+    if array.dtype.kind == "c":
+        return (*snapshot(array.real), *snapshot(array.imag))
+    dtype = _supported(array.dtype)
+    if is_device_array(array):
+        return (array.astype(dtype, order="C"),)
+    if is_uniform(array):
+        return (arrays.full(array.shape, array.flat[0], dtype),)
+    trace = current()
+    original, copy = trace.snapshots.get(id(array), (None, None))
+    if original is not array or copy.shape != array.shape or copy.tobytes() != array.tobytes():
+        copy = array.astype(dtype, order="C")
+        if trace is not ROOT:  # an array used twice is then captured once
+            trace.snapshots[id(array)] = array, copy
+    return (copy,)
+
+
+_PYTHON_DTYPES = {float: np.float64, int: np.int64, bool: np.bool_}
+
+
+def lift(x: Any, weak: bool = True) -> Tracer:
+    """`x` as a tracer. Constants are `weak` by default, and Python numbers always."""
+    kind = type(x)
+    if kind is Tracer:
+        return x
+    if kind in _PYTHON_DTYPES:
+        too_large = kind is int and abs(x) >= 2**63
+        return Tracer(np.float64(x) if too_large else _PYTHON_DTYPES[kind](x), weak=True)
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError("Masked arrays lose their mask here. Use np.where(mask, 0, x.data).")
+    if not is_device_array(x):
+        if isinstance(x, (list, tuple)) and _holds_arrays(x):
+            return HANDLERS[np.stack](x)
+        x = np.asarray(x)
+        if x.dtype == object:
+            if x.size and all(
+                isinstance(e, (Tracer, int, float, complex, np.number)) for e in x.flat
+            ):
+                return HANDLERS[np.stack](list(x.flat)).reshape(x.shape)
+            raise TypeError(f"Expected an array or a number, but got {kind.__name__}.")
+    return Tracer(*snapshot(x), weak=weak or kind is complex)
+
+
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    return any(
+        _holds_arrays(x)
+        if isinstance(x, (list, tuple))
+        else type(x) is Tracer or is_device_array(x)
+        for x in items
+    )
+
+
+def common_dtype(operands: Sequence[Tracer], inexact: bool = False) -> tuple[np.dtype, bool]:
+    """The real dtype that `operands` combine in, and whether the result is weak.
+
+    The highest kind wins (float, integer, boolean). Within it the widest dtype wins, counting
+    weak operands only if there are no others.
+    """
+    best = max(operands, key=_rank) if len(operands) > 1 else operands[0]
+    if inexact and best.real_dtype.kind != "f":
+        return FLOAT64, True
+    return best.real_dtype, best.weak
+
+
+def _rank(x: Tracer) -> tuple[int, bool, int]:
+    dtype = x.real_dtype
+    return "bif".index(dtype.kind), not x.weak, dtype.itemsize
+
+
+def promote(*operands: Any, inexact: bool = False) -> list[Tracer]:
+    """`operands` as tracers of one precision. Real ones stay real beside complex ones."""
+    tracers = [lift(x) for x in operands]
+    dtype, weak = common_dtype(tracers, inexact)
+    return [Tracer(*[arrays.cast(part, dtype) for part in x.parts], weak=weak) for x in tracers]
+
+
+def apply(name: str, *operands: Any, inexact: bool = False) -> Tracer:
+    """Apply the elementwise primitive `name` to real operands, promoting them first."""
+    tracers = [lift(x) for x in operands]
+    dtype, weak = common_dtype(tracers, inexact)
+    values = [arrays.cast(x.value, dtype) for x in tracers]
+    return Tracer(bind(Primitive.registry[name], *values), weak=weak)

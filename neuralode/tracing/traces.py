@@ -1,0 +1,281 @@
+"""Traces, which decide what applying a primitive means: run it, or record it in a graph."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+
+from neuralode.errors import NeedsValues, TraceError, user_line
+from neuralode.tracing.ir import Constant, Graph, Op, Primitive, Type, Value, Var, type_of
+
+MAX_OPERATIONS = 200_000
+MAX_DECISIONS = 48
+
+
+class Trace:
+    """The root trace, which evaluates at once. Traces nest; the innermost sees every operation."""
+
+    staging = False  # whether this trace or one around it has no values, only types
+    parent: "Trace"
+
+    def __init__(self) -> None:
+        self.snapshots: dict[int, tuple[Any, Any]] = {}
+        self.active = False
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+        for arg in args:
+            if type(arg) is Var:
+                raise escaped()
+        return primitive.evaluate(*args, **params)
+
+    def decide(self, condition: Var) -> bool:
+        """The truth of a scalar boolean of this trace."""
+        raise escaped()
+
+    def __enter__(self) -> Self:
+        self.parent, self.active = current(), True
+        self.staging = type(self).staging or self.parent.staging
+        _state.trace = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _state.trace, self.active = self.parent, False
+
+
+ROOT = Trace()
+
+
+class _State(threading.local):
+    trace: Trace = ROOT
+
+
+_state = _State()
+
+
+def current() -> Trace:
+    """The innermost trace of this thread."""
+    return _state.trace
+
+
+@contextmanager
+def running_in(trace: Trace) -> Iterator[None]:
+    """Make `trace`, which encloses the current one, current for a while."""
+    saved, _state.trace = _state.trace, trace
+    try:
+        yield
+    finally:
+        _state.trace = saved
+
+
+def bind_in(trace: Trace, primitive: Primitive, args: Sequence[Value], params: Any) -> Any:
+    """`bind` as seen from an enclosing trace."""
+    saved, _state.trace = _state.trace, trace
+    try:
+        return trace.process(primitive, args, params)
+    finally:
+        _state.trace = saved
+
+
+def bind(primitive: Primitive, *args: Value, **params: Any) -> Any:
+    """Apply `primitive` in the current trace."""
+    trace = _state.trace
+    if primitive.structural and not trace.staging:
+        return primitive.evaluate(*args, **params)
+    return trace.process(primitive, args, params)
+
+
+def escaped() -> TraceError:
+    """The error for a traced array that outlived its trace."""
+    return TraceError(
+        "A traced array was used after the function that made it had returned.",
+        "Return it from that function instead of keeping it in a global, a list or an attribute.",
+    )
+
+
+def concrete(value: Value) -> Value:
+    """The array behind `value`, or `None` if it is being staged."""
+    while type(value) is Var:
+        value = value.value
+    return value
+
+
+def is_uniform(value: Value) -> bool:
+    """Whether `value` is a host constant that repeats one stored number."""
+    return isinstance(value, np.generic) or (
+        type(value) is np.ndarray and value.size > 0 and not any(value.strides)
+    )
+
+
+class Stage(Trace):
+    """Records operations on types alone. What they use from outside is `captured` as an input.
+
+    With `hoist`, numbers are captured too, so that the graph stays the same when they change.
+    """
+
+    staging = True
+
+    def __init__(self, hoist: bool = False) -> None:
+        super().__init__()
+        self.hoist = hoist
+        self.inputs: list[Var] = []
+        self.ops: list[Op] = []
+        self.captured: list[Value] = []
+        self._captured_as: dict[Any, Var] = {}
+        self._known: dict[Any, Any] = {}
+        self._numbers_seen = 0
+        # Set by `branching`: answers to Python `if`s, and those met on this run.
+        self.script: list[bool] | None = None
+        self.decisions: list[tuple[Var, bool]] = []
+        self.decision_line = ""
+
+    def new_input(self, type: Type) -> Var:
+        self.inputs.append(Var(self, type))
+        return self.inputs[-1]
+
+    def restart(self, script: list[bool]) -> None:
+        """Prepare to run the traced function again, along another path."""
+        self.script, self.decisions, self._numbers_seen = script, [], 0
+
+    def decide(self, condition: Var) -> bool:
+        if not self.active:
+            raise escaped()
+        if self.script is None:
+            raise NeedsValues(
+                "A Python `if`, `while`, `and` or `or` depends on a traced value.",
+                "Use np.where, np.minimum or np.maximum.",
+            )
+        for earlier, answer in self.decisions:
+            if earlier is condition:
+                return answer
+        position = len(self.decisions)
+        if position >= MAX_DECISIONS:
+            raise NeedsValues(
+                f"More than {MAX_DECISIONS} tests of traced values follow one another, as in a "
+                "`while` loop whose length depends on the data.",
+                "Give the loop a fixed length, and use np.where inside it.",
+            )
+        answer = self.script[position] if position < len(self.script) else True
+        self.decisions.append((condition, answer))
+        self.decision_line = user_line()
+        return answer
+
+    def lift(self, value: Value) -> Value:
+        """`value` as a variable or a literal of this graph."""
+        if type(value) is Var:
+            if value.trace is self:
+                return value
+            if not value.trace.active:
+                raise escaped()
+        elif is_uniform(value):
+            number = value if isinstance(value, np.generic) else value.flat[0]
+            if self.hoist and number.dtype.kind != "b":
+                self._numbers_seen += 1
+                number = self._capture((self._numbers_seen, number.dtype, number.tobytes()), number)
+            if not value.shape:
+                return number
+            return self._record(Primitive.registry["broadcast"], [number], {"shape": value.shape})
+        return self._capture(id(value), value)
+
+    def _capture(self, key: Any, value: Value) -> Var:
+        if key not in self._captured_as:
+            self._captured_as[key] = Var(self, type_of(value))
+            self.captured.append(value)
+        return self._captured_as[key]
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+        if not (primitive.structural or primitive.multiple or Var in map(type, args)):
+            return _fold(primitive, args, params)
+        return self._record(primitive, [self.lift(arg) for arg in args], params)
+
+    def _record(self, primitive: Primitive, args: list[Value], params: dict[str, Any]) -> Any:
+        types = [type_of(arg) for arg in args]
+        key = None
+        if not (primitive.structural and (not args or any(t.ref for t in types))):
+            operands = [x if type(x) is Var else (x.dtype, x.tobytes()) for x in args]
+            key = (primitive, *operands, *params.values())
+            if key in self._known:
+                return self._known[key]
+        inferred = primitive.infer(*types, **params)
+        outs = [Var(self, t) for t in (inferred if primitive.multiple else [inferred])]
+        op = Op(primitive, args, params, outs)
+        for out in outs:
+            out.op = op
+        self.ops.append(op)
+        if len(self.ops) > MAX_OPERATIONS:
+            raise NeedsValues(
+                f"The traced program has more than {MAX_OPERATIONS:,} operations.",
+                "Replace Python loops over elements with whole-array operations.",
+            )
+        result = outs if primitive.multiple else outs[0]
+        if key is not None and not any(out.type.ref for out in outs):
+            self._known[key] = result
+        return result
+
+    def finish(self, outputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
+        """The graph, less its dead code, and the captured values that it takes first."""
+        outputs = [self.lift(value) for value in outputs]
+        live = {value for value in outputs if type(value) is Var}
+        ops = []
+        for op in reversed(self.ops):
+            if has_effect(op) or not live.isdisjoint(op.outs):
+                ops.append(op)
+                live.update([arg for arg in op.args if type(arg) is Var])
+        used = [pair for pair in zip(self._captured_as.values(), self.captured) if pair[0] in live]
+        graph = Graph([var for var, _ in used] + self.inputs, ops[::-1], outputs)
+        return graph, [value for _, value in used]
+
+
+def has_effect(op: Op) -> bool:
+    """Whether `op` matters even if its results are unused."""
+    if not op.primitive.structural:
+        return False
+    if op.primitive.name in ("ref_write", "ref_add", "report"):
+        return True
+    return op.primitive.multiple and any(type_of(arg).ref for arg in op.args)
+
+
+def _fold(primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Value:
+    with np.errstate(all="ignore"):
+        if primitive.elementwise and all(map(is_uniform, args)):
+            shape = np.broadcast_shapes(*(arg.shape for arg in args))
+            number = primitive.evaluate(*(arg.flat[0] for arg in args), **params)
+            return np.broadcast_to(number, shape) if shape else number
+        return primitive.evaluate(*args, **params)
+
+
+def interpret(graph: Graph, args: Sequence[Value]) -> list[Value]:
+    """Apply the operations of `graph` in the current trace."""
+    values = dict(zip(graph.inputs, args, strict=True))
+    for op in graph.ops:
+        operands = [values[x] if type(x) is Var else x for x in op.args]
+        result = bind(op.primitive, *operands, **op.params)
+        values.update(zip(op.outs, result if op.primitive.multiple else [result]))
+    return [values[x] if type(x) is Var else x for x in graph.outputs]
+
+
+def stage(function: Any, types: Sequence[Type], hoist: bool = False) -> tuple[Graph, list[Value]]:
+    """Record `function`, from values to a list of values. See `Stage.finish` for the result."""
+    with Stage(hoist) as trace:
+        return trace.finish(function(*[trace.new_input(t) for t in types]))
+
+
+def stage_closed(function: Any, types: Sequence[Type]) -> Graph:
+    """Record a `function` that captures nothing traced, with its constant arrays built in."""
+    with Stage() as trace:
+        graph, captured = trace.finish(function(*[trace.new_input(t) for t in types]))
+    if not captured:
+        return graph
+    if any(type(value) is Var for value in captured):
+        raise TraceError(
+            "A function with its own derivative rule captures a traced value.",
+            "Pass that value as an argument.",
+        )
+    constant = Primitive.registry["constant"]
+    count = len(captured)
+    ops = [
+        Op(constant, [], {"data": Constant(value)}, [var])
+        for var, value in zip(graph.inputs, captured)
+    ]
+    return Graph(graph.inputs[count:], ops + graph.ops, graph.outputs)

@@ -1,0 +1,1 @@
+"""Time steppers, step control, dense output, events and the solver loop."""
