@@ -4,16 +4,17 @@ Operators and NumPy functions are looked up in `HANDLERS`, which `numpy_api` fil
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import prod
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from neuralode.errors import NeedsValues, TraceError
 from neuralode.tracing import arrays
 from neuralode.tracing.devices import is_device_array, on_one_device, to_host
-from neuralode.tracing.ir import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, Primitive, Shape, Value, Var
-from neuralode.tracing.traces import ROOT, bind, concrete, current, is_uniform
+from neuralode.tracing.ir import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, Shape, Value, Var
+from neuralode.tracing.traces import ROOT, concrete, current, is_uniform
 
 Parts = tuple[Value, ...]  # one real value, or the real and the imaginary part
 HANDLERS: dict[Any, Callable[..., Any]] = {}
@@ -39,28 +40,45 @@ def unsupported(name: str) -> NoReturn:
     raise TraceError(f"{name} cannot be traced.", UNTRACEABLE_REMEDY)
 
 
+def dispatch(key: Any, /, *args: Any, **options: Any) -> Any:
+    """Apply a NumPy function, or the method ".name", to arguments that include tracers."""
+    if options and "out" in options:
+        out = options.pop("out")
+        result = dispatch(key, *args, **options)
+        return result if out is None else HANDLERS["out"](out, result)
+    if key not in HANDLERS:
+        return HANDLERS["foreign"](key, args, options)
+    try:
+        return HANDLERS[key](*args, **options)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise  # from inside the handler, which therefore took the arguments
+    return HANDLERS["foreign"](key, args, options)
+
+
 def _operator(function: Any, reflected: bool = False) -> Callable[..., Any]:
     if reflected:
-        return lambda self, other: _handler(function)(other, self)
-    return lambda *operands: _handler(function)(*operands)
+        return lambda self, other: HANDLERS[function](other, self)
+    return lambda *operands: HANDLERS[function](*operands)
 
 
 def _in_place(function: Any) -> Callable[..., Any]:
     def method(self: "Tracer", other: Any) -> "Tracer":
-        result = _handler(function)(self, other)
-        if not self.shape:  # like a NumPy scalar, which is immutable
-            return result
-        self[...] = result
-        return self
+        result = HANDLERS[function](self, other)
+        # A scalar is immutable, like NumPy's.
+        return HANDLERS["out"](self, result) if self.shape else result
 
     return method
 
 
-def _handler(function: Any) -> Callable[..., Any]:
-    if function not in HANDLERS:
-        module = getattr(function, "__module__", None) or "numpy"
-        unsupported(f"{module}.{function.__name__}")
-    return HANDLERS[function]
+class View(NamedTuple):
+    """How an array shares the contents of `base`, a tracer or something with its `shape`,
+    `parts`, `weak`, `rebind` and `adopt`."""
+
+    base: Any
+    read: Callable[[Value], Value] = lambda value: value  # the view's value, from the base's
+    write: Callable[[Value, Value], Value] = lambda _, new: new  # the base's, after a change
+    mimic: Callable[[Any], Any] = lambda array: array  # the same view, of a NumPy array
 
 
 class Tracer:
@@ -69,21 +87,20 @@ class Tracer:
     A `weak` tracer (a constant, or the time) takes the precision of the arrays that it meets.
     """
 
-    __slots__ = ("_parts", "_seen", "_view", "weak")
+    __slots__ = ("_adopted", "_parts", "_seen", "shared", "weak")
     __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
+    _seen: Parts
 
     def __init__(self, *parts: Value, weak: bool = False) -> None:
-        self._parts, self.weak = parts, weak
-        self._view: tuple[Tracer, Callable[..., Value], Callable[..., Value]] | None = None
-        self._seen: Parts = ()
+        self._parts, self.weak, self._adopted = parts, weak, False
+        self.shared: View | None = None
 
     @property
     def parts(self) -> Parts:
-        if self._view is not None:
-            base, read, _ = self._view
-            if (latest := base.parts) is not self._seen:
-                self._parts, self._seen = tuple(map(read, latest)), latest
+        if self.shared is not None and (latest := self.shared.base.parts) is not self._seen:
+            self._parts, self._seen = tuple(map(self.shared.read, latest)), latest
+            self.weak = self.shared.base.weak
         return self._parts
 
     @property
@@ -98,19 +115,24 @@ class Tracer:
         """A new array from a function that acts alike on real and imaginary parts."""
         return Tracer(*map(function, self.parts), weak=self.weak)
 
-    def make_view(self, read: Callable[[Value], Value], write: Callable[..., Value]) -> "Tracer":
-        """A view: `read(base)` gives its value, `write(base, new)` the base after a change."""
-        view = self.map_parts(read)
-        view._view, view._seen = (self, read, write), self.parts
-        return view
+    def make_view(self, read: Any, write: Any, mimic: Any = None) -> "Tracer":
+        """An array that shares these contents. See `View`."""
+        return view_of(View(self, read, write, mimic or read))
 
     def rebind(self, parts: Parts) -> None:
         """Replace the contents, here and in every array that shares them."""
-        if self._view is None:
+        if self.shared is None:
             self._parts = parts
         else:
-            base, _, write = self._view
-            base.rebind(tuple(map(write, base.parts, parts)))
+            self.shared.base.rebind(tuple(map(self.shared.write, self.shared.base.parts, parts)))
+
+    def adopt(self, dtype: np.dtype) -> None:
+        """Let an array that began as a constant take the widest precision stored in it."""
+        if self.shared is not None:
+            self.shared.base.adopt(dtype)
+        elif self.weak or (self._adopted and dtype.itemsize > self.real_dtype.itemsize):
+            self._parts = tuple([arrays.cast(part, dtype) for part in self._parts])
+            self.weak, self._adopted = False, True
 
     @property
     def is_complex(self) -> bool:
@@ -156,17 +178,20 @@ class Tracer:
         return HANDLERS["ufunc"](ufunc, method, *operands, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        return _handler(function)(*args, **options)
+        return dispatch(function, *args, **options)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return HANDLERS["array"](self, dtype)
 
     def __getattr__(self, name: str) -> Any:
         """Methods and properties of `ndarray`, registered as ".name" and "@name"."""
+        if "." + name in HANDLERS:
+            return partial(dispatch, "." + name, self)
         if "@" + name in HANDLERS:
             return HANDLERS["@" + name](self)
-        if "." + name in HANDLERS:
-            return HANDLERS["." + name].__get__(self)
-        if not name.startswith("_") and hasattr(np.ndarray, name):
-            raise UnsupportedAttribute(f"ndarray.{name} cannot be traced.", UNTRACEABLE_REMEDY)
-        raise AttributeError(f"An array has no attribute {name!r}.")
+        if name.startswith("_"):
+            raise AttributeError(f"An array has no attribute {name!r}.")
+        return HANDLERS["attribute"](self, name)
 
     def known(self) -> Any:
         """The contents as a NumPy or CuPy array, derivatives dropped; `None` while staging."""
@@ -190,7 +215,7 @@ class Tracer:
         return flag.trace.decide(flag) if type(flag) is Var else bool(flag)
 
     def _number(self, differentiable: bool) -> Any:
-        if differentiable and not self.is_constant:
+        if differentiable and any(map(_is_followed, self.parts)):
             raise TraceError(
                 "A traced value was turned into a Python number, by float(), by a function that "
                 "wants one, or by storing it in a NumPy array.",
@@ -211,6 +236,9 @@ class Tracer:
 
     def __int__(self) -> int:
         return int(self._number(False))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return int(HANDLERS[np.rint](self)) if ndigits is None else self.round(ndigits)
 
     def __index__(self) -> int:
         if self.dtype.kind != "i" or self.shape:
@@ -258,8 +286,19 @@ class Tracer:
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
 
 
-class UnsupportedAttribute(TraceError, AttributeError):
-    """An attribute of `ndarray` that tracers lack. `hasattr` sees it as missing."""
+def view_of(view: View) -> Tracer:
+    """The array that `view` describes."""
+    seen = view.base.parts
+    result = Tracer(*map(view.read, seen), weak=view.base.weak)
+    result.shared, result._seen = view, seen
+    return result
+
+
+def _is_followed(value: Value) -> bool:
+    """Whether a derivative may yet pass through `value`: not once its tapes have ended."""
+    while type(value) is Var and not value.trace.active and value.value is not None:
+        value = value.value
+    return type(value) is Var
 
 
 def join_parts(parts: Sequence[Any]) -> Any:
@@ -272,7 +311,8 @@ def join_parts(parts: Sequence[Any]) -> Any:
     return joined[()]
 
 
-def _supported(dtype: np.dtype) -> np.dtype:
+def supported_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of the IR that holds values of a real `dtype`."""
     if dtype in DTYPES:
         return dtype
     if dtype.kind not in "fiu":
@@ -284,7 +324,7 @@ def snapshot(array: Any) -> Parts:
     """The parts of a NumPy or CuPy array, copied so that later edits do not reach them."""
     if array.dtype.kind == "c":
         return (*snapshot(array.real), *snapshot(array.imag))
-    dtype = _supported(array.dtype)
+    dtype = supported_dtype(array.dtype)
     if is_device_array(array):
         return (array.astype(dtype, order="C"),)
     if is_uniform(array):
@@ -312,8 +352,10 @@ def lift(x: Any, weak: bool = True) -> Tracer:
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("Masked arrays lose their mask here. Use np.where(mask, 0, x.data).")
     if not is_device_array(x):
-        if isinstance(x, (list, tuple)) and _holds_arrays(x):
+        if isinstance(x, (list, tuple)) and holds_arrays(x):
             return HANDLERS[np.stack](x)
+        if hasattr(x, "tocsr"):
+            unsupported("This operation on a sparse matrix")
         x = np.asarray(x)
         if x.dtype == object:
             if x.size and all(
@@ -324,11 +366,12 @@ def lift(x: Any, weak: bool = True) -> Tracer:
     return Tracer(*snapshot(x), weak=weak or kind is complex)
 
 
-def _holds_arrays(items: Sequence[Any]) -> bool:
+def holds_arrays(items: Sequence[Any]) -> bool:
+    """Whether nested lists hold anything that NumPy cannot make an array of."""
     return any(
-        _holds_arrays(x)
+        holds_arrays(x)
         if isinstance(x, (list, tuple))
-        else type(x) is Tracer or is_device_array(x)
+        else type(x) is Tracer or is_device_array(x) or (type(x) is np.ndarray and x.dtype == "O")
         for x in items
     )
 
@@ -345,9 +388,15 @@ def common_dtype(operands: Sequence[Tracer], inexact: bool = False) -> tuple[np.
     return best.real_dtype, best.weak
 
 
+_RANKS = {
+    (dtype, weak): ("bif".index(dtype.kind), not weak, dtype.itemsize)
+    for dtype in DTYPES
+    for weak in (False, True)
+}
+
+
 def _rank(x: Tracer) -> tuple[int, bool, int]:
-    dtype = x.real_dtype
-    return "bif".index(dtype.kind), not x.weak, dtype.itemsize
+    return _RANKS[x.parts[0].dtype, x.weak]
 
 
 def promote(*operands: Any, inexact: bool = False) -> list[Tracer]:
@@ -355,11 +404,3 @@ def promote(*operands: Any, inexact: bool = False) -> list[Tracer]:
     tracers = [lift(x) for x in operands]
     dtype, weak = common_dtype(tracers, inexact)
     return [Tracer(*[arrays.cast(part, dtype) for part in x.parts], weak=weak) for x in tracers]
-
-
-def apply(name: str, *operands: Any, inexact: bool = False) -> Tracer:
-    """Apply the elementwise primitive `name` to real operands, promoting them first."""
-    tracers = [lift(x) for x in operands]
-    dtype, weak = common_dtype(tracers, inexact)
-    values = [arrays.cast(x.value, dtype) for x in tracers]
-    return Tracer(bind(Primitive.registry[name], *values), weak=weak)

@@ -1,65 +1,249 @@
-"""Elementwise functions."""
+"""Elementary and special functions, real and complex, and the calling conventions of ufuncs."""
 
-from functools import partial
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from neuralode.tracing import arrays
-from neuralode.tracing.elementwise import SELECT
-from neuralode.tracing.ir import BOOL, Primitive
-from neuralode.tracing.tracer import HANDLERS, Tracer, apply, implements, lift, promote, unsupported
-from neuralode.tracing.traces import bind
+from neuralode.tracing.numpy_api.arithmetic import apply, astype, inexact, make_complex, where
+from neuralode.tracing.numpy_api.foreign import on_constants, store_result
+from neuralode.tracing.tracer import HANDLERS, Tracer, dispatch, implements, lift, promote
 
-for _name in "add subtract multiply negative absolute sign maximum minimum fmod".split():
-    HANDLERS[getattr(np, _name)] = partial(apply, _name)
-for _name in "less less_equal equal not_equal".split():
-    HANDLERS[getattr(np, _name)] = partial(apply, _name)
-for _name, _primitive in list(Primitive.registry.items()):
-    if _primitive.elementwise and isinstance(getattr(np, _name, None), np.ufunc):
-        HANDLERS.setdefault(getattr(np, _name), partial(apply, _name, inexact=True))
-
-HANDLERS[np.greater] = lambda x, y: apply("less", y, x)
-HANDLERS[np.greater_equal] = lambda x, y: apply("less_equal", y, x)
-HANDLERS[np.square] = lambda x: x * x
-HANDLERS[np.isnan] = lambda x: x != x
-HANDLERS[np.isfinite] = lambda x: abs(x) < np.inf
-HANDLERS[np.floor_divide] = partial(apply, "floor_divide")
-HANDLERS[np.remainder] = lambda x, y: x - y * (x // y)
-HANDLERS[np.clip] = lambda x, low, high: apply("minimum", apply("maximum", x, low), high)
+# Below, `np` is applied to tracers, which its annotations do not foresee.
+Array = Any
 
 
-def _logical(name: str, *operands: Any) -> Tracer:
-    return apply(name, *[lift(x).astype(bool) for x in operands])
+def _complex_sqrt(z: Array) -> Array:
+    large = np.sqrt((abs(z) + abs(z.real)) / 2)
+    small = z.imag / (2 * where(large == 0, 1, large))
+    right = z.real >= 0
+    side = np.copysign(1.0, z.imag)
+    # |Re z| has no derivative on the imaginary axis, where the root itself is smooth.
+    large = where(z.real == 0, np.sqrt((abs(z) + z.real) / 2), large)
+    small = where(z.real == 0, z.imag / (2 * where(large == 0, 1, large)), small)
+    return make_complex(where(right, large, side * small), where(right, small, side * large))
 
 
-for _bitwise, _name in [
-    (np.bitwise_and, "logical_and"),
-    (np.bitwise_or, "logical_or"),
-    (np.invert, "logical_not"),
-]:
-    HANDLERS[_bitwise] = HANDLERS[getattr(np, _name)] = partial(_logical, _name)
+def _complex_expm1(z: Array) -> Array:
+    real = np.expm1(z.real) * np.cos(z.imag) - 2 * np.sin(z.imag / 2) ** 2
+    return make_complex(real, np.exp(z.real) * np.sin(z.imag))
 
 
-@implements(np.power)
-def _power(x: Any, exponent: Any) -> Tracer:
-    if isinstance(exponent, (int, float)) and exponent in (1, 2, 3, 4):
-        return x * 1 if exponent == 1 else x * x if exponent == 2 else x * _power(x, exponent - 1)
-    return apply("power", x, exponent, inexact=True)
+def _complex_tanh(z: Array) -> Array:
+    real, imaginary = np.tanh(z.real), np.tan(z.imag)
+    return make_complex(real, imaginary) / make_complex(1.0, real * imaginary)
 
 
-@implements(np.where)
-def _where(condition: Any, chosen: Any, other: Any) -> Tracer:
-    flag = arrays.cast(lift(condition).value, BOOL)
-    x, y = promote(chosen, other)
-    return Tracer(bind(SELECT, flag, x.value, y.value), weak=x.weak)
+def _complex_arcsinh(z: Array) -> Array:
+    side = np.copysign(1.0, z.real)  # by symmetry, so that the sum does not cancel
+    return side * np.log(side * z + np.sqrt(z * z + 1))
 
 
-@implements(".astype")
-def _astype(x: Tracer, dtype: Any) -> Tracer:
-    return Tracer(arrays.cast(x.value, np.dtype(dtype)))
+def _turn(z: Array) -> Array:
+    return make_complex(-z.imag, z.real)
+
+
+def _turn_back(z: Array) -> Array:
+    return make_complex(z.imag, -z.real)
+
+
+def _polar(size: Array, angle: Array) -> Array:
+    return make_complex(size * np.cos(angle), size * np.sin(angle))
+
+
+_ON_COMPLEX: dict[str, Callable[[Array], Array]] = {
+    "sqrt": _complex_sqrt,
+    "exp": lambda z: _polar(np.exp(z.real), z.imag),
+    "expm1": _complex_expm1,
+    "log": lambda z: make_complex(np.log(abs(z)), np.arctan2(z.imag, z.real)),
+    "log1p": lambda z: np.log(1 + z),
+    "sin": lambda z: _turn_back(np.sinh(_turn(z))),
+    "cos": lambda z: np.cosh(_turn(z)),
+    "tan": lambda z: _turn_back(np.tanh(_turn(z))),
+    "sinh": lambda z: make_complex(
+        np.sinh(z.real) * np.cos(z.imag), np.cosh(z.real) * np.sin(z.imag)
+    ),
+    "cosh": lambda z: make_complex(
+        np.cosh(z.real) * np.cos(z.imag), np.sinh(z.real) * np.sin(z.imag)
+    ),
+    "tanh": _complex_tanh,
+    "arcsin": lambda z: _turn_back(np.arcsinh(_turn(z))),
+    "arccos": lambda z: math.pi / 2 - np.arcsin(z),
+    "arctan": lambda z: _turn_back(np.arctanh(_turn(z))),
+    "arcsinh": _complex_arcsinh,
+    "arccosh": lambda z: np.log(z + np.sqrt(z + 1) * np.sqrt(z - 1)),
+    "arctanh": lambda z: (np.log(1 + z) - np.log(-z + 1)) / 2,
+    "rint": lambda z: make_complex(np.rint(z.real), np.rint(z.imag)),
+    "sign": lambda z: z / where(z == 0, 1, abs(z)),
+}
+
+
+def _unary(name: str, keeps_integers: bool = False) -> Callable[[Any], Tracer]:
+    def handler(x: Any) -> Tracer:
+        x = lift(x)
+        if x.is_complex and name in _ON_COMPLEX:
+            return _ON_COMPLEX[name](x)
+        return apply(name, x, inexact=not keeps_integers)
+
+    return handler
+
+
+def _real_binary(name: str) -> Callable[[Any, Any], Tracer]:
+    return lambda x, y: apply(name, x, y, inexact=True)
+
+
+for _name in (*_ON_COMPLEX, "cbrt", "floor", "ceil", "trunc"):
+    HANDLERS[getattr(np, _name)] = _unary(_name, keeps_integers=_name == "sign")
+for _name in ("arctan2", "hypot", "copysign", "nextafter"):
+    HANDLERS[getattr(np, _name)] = _real_binary(_name)
+
+
+def _logaddexp(x: Array, y: Array) -> Array:
+    # Chosen by `where`, since at a tie `maximum` and `abs` would lose the second derivative.
+    high, low = where(x > y, x, y), where(x > y, y, x)
+    return where(np.isinf(high) & (high == low), high, high + np.log1p(np.exp(low - high)))
+
+
+def _sinc(x: Array) -> Array:
+    y = math.pi * x
+    series = 1 - y**2 / 6 * (1 - y**2 / 20 * (1 - y**2 / 42 * (1 - y**2 / 72)))
+    near = abs(y) < 0.1
+    return where(near, series, np.sin(y) / where(near, 1, y))
+
+
+def _expit(x: Array) -> Array:
+    small = np.exp(where(x < 0, x, -x))
+    return where(x < 0, small, 1) / (1 + small)
+
+
+def _is_infinite(x: Array) -> Array:
+    return np.isinf(x.real) | np.isinf(x.imag) if x.is_complex else abs(x) == math.inf
+
+
+def _is_finite(x: Array) -> Array:
+    return np.isfinite(x.real) & np.isfinite(x.imag) if x.is_complex else abs(x) < math.inf
+
+
+def _heaviside(x: Array, at_zero: Array) -> Array:
+    return where(x == 0, at_zero, np.maximum(np.sign(x), 0))
+
+
+def _on_floats(formula: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda *operands: formula(*promote(*operands, inexact=True))
+
+
+_FORMULAS: dict[Any, Callable[..., Array]] = {
+    np.fabs: abs,
+    np.reciprocal: lambda x: 1 / x,
+    np.float_power: lambda x, y: x**y,
+    np.exp2: lambda x: 2.0**x,
+    np.log2: lambda x: np.log(x) / math.log(2),
+    np.log10: lambda x: np.log(x) / math.log(10),
+    np.logaddexp: _logaddexp,
+    np.logaddexp2: lambda x, y: _logaddexp(x * math.log(2), y * math.log(2)) / math.log(2),
+    np.heaviside: _heaviside,
+    np.sinc: _sinc,
+    np.isnan: lambda x: x != x,
+    np.isinf: _is_infinite,
+    np.isfinite: _is_finite,
+    np.isposinf: lambda x: x == math.inf,
+    np.isneginf: lambda x: x == -math.inf,
+    np.signbit: lambda x: np.copysign(1.0, x) < 0,
+    **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
+    # SciPy's ufuncs go by name, so that SciPy need not be imported.
+    "scipy.special.erf": _unary("erf"),
+    "scipy.special.erfc": _unary("erfc"),
+    "scipy.special.ndtr": lambda x: apply("erfc", x * -math.sqrt(0.5)) / 2,
+    "scipy.special.expit": _expit,
+    "scipy.special.log_expit": lambda x: -_logaddexp(-x, lift(0.0)),
+    "scipy.special.logit": lambda x: np.log(x / (1 - x)),
+    "scipy.special.xlogy": lambda x, y: x * np.log(where((x == 0) & (y <= 0), 1, y)),
+    "scipy.special.expm1": np.expm1,
+    "scipy.special.log1p": np.log1p,
+    "scipy.special.cbrt": np.cbrt,
+}
+HANDLERS.update({key: _on_floats(formula) for key, formula in _FORMULAS.items()})
+HANDLERS[np.square] = lambda x: lift(x) * x
+HANDLERS[np.fmax] = lambda x, y: where(x != x, y, where(y != y, x, np.maximum(x, y)))
+HANDLERS[np.fmin] = lambda x, y: where(x != x, y, where(y != y, x, np.minimum(x, y)))
+HANDLERS[np.iscomplexobj] = lambda x: x.is_complex
+HANDLERS[np.isrealobj] = lambda x: not x.is_complex
+
+
+@implements(np.angle)
+def _angle(z: Array, deg: bool = False) -> Array:
+    angle = np.arctan2(z.imag, z.real)
+    return np.rad2deg(angle) if deg else angle
+
+
+@implements(np.round, np.around, ".round")
+def _round(a: Array, decimals: int = 0) -> Array:
+    if a.dtype.kind == "i" and decimals >= 0:
+        return a.copy()
+    scale = 10.0 ** abs(decimals)
+    return astype(
+        np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale, a.dtype
+    )
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    x = inexact(x)
+    if x.is_complex:
+        return make_complex(
+            *[_nan_to_num(y, nan=nan, posinf=posinf, neginf=neginf) for y in (x.real, x.imag)]
+        )
+    largest = np.finfo(x.dtype).max
+    x = where(x != x, nan, x)
+    x = where(x == math.inf, largest if posinf is None else posinf, x)
+    return where(x == -math.inf, -largest if neginf is None else neginf, x)
+
+
+@implements(np.isclose)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    x, y = promote(a, b, inexact=True)
+    close = (abs(x - y) <= atol + rtol * abs(y)) & _is_finite(y) | (x == y)
+    return close | (x != x) & (y != y) if equal_nan else close
+
+
+@implements(np.allclose)
+def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    return _isclose(a, b, rtol, atol, equal_nan).all()
+
+
+@implements(np.array_equal)
+def _array_equal(a1: Any, a2: Any) -> Array:
+    x, y = lift(a1), lift(a2)
+    return x.shape == y.shape and (x == y).all()
+
+
+def _call(ufunc: np.ufunc, *operands: Any, **options: Any) -> Any:
+    """A ufunc with keywords, or one that is not NumPy's."""
+    out, mask = options.pop("out", None), options.pop("where", True)
+    key = ufunc if hasattr(np, ufunc.__name__) and ufunc in HANDLERS else None
+    handler = HANDLERS.get(key or f"scipy.special.{ufunc.__name__}")
+    if handler is None or options.keys() - {"dtype"}:
+        result = on_constants(ufunc, operands, options)
+    elif options.get("dtype") is not None:
+        result = handler(*[astype(x, options["dtype"]) for x in operands])
+    else:
+        result = handler(*operands)
+    if out is None:
+        return result if mask is True else where(mask, result, np.zeros_like(result))
+    if len(out) > 1:
+        return tuple(map(store_result, out, result))
+    return store_result(out[0], result if mask is True else where(mask, result, out[0]))
 
 
 @implements("ufunc")
-def _ufunc(ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-    unsupported(f"{ufunc.__name__}.{method}")
+def _ufunc(ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+    if method == "__call__":
+        return _call(ufunc, *operands, **options)
+    if method == "outer":
+        x, y = map(lift, operands)
+        return _call(ufunc, x.reshape(x.shape + (1,) * y.ndim), y, **options)
+    if "out" in options:
+        options["out"] = options["out"][0]
+    return dispatch(getattr(ufunc, method), *operands, **options)

@@ -1,0 +1,71 @@
+"""Every supported function against NumPy: eagerly, staged and differentiated."""
+
+import numpy as np
+import pytest
+from numpy_cases import CASES, INPUTS, evaluate
+
+import neuralode as node
+from neuralode.tracing import ir, trees
+from neuralode.tracing.branching import trace_function
+from neuralode.tracing.devices import to_host
+from neuralode.tracing.packing import export, pack, unpack
+from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.traces import interpret
+
+
+def assert_matches(found, case):
+    expected = evaluate(case, INPUTS)
+    assert len(found) == len(expected), case
+    for ours, theirs in zip(found, expected):
+        ours, theirs = np.asarray(trees.map_leaves(to_host, ours)), np.asarray(theirs)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), case
+        np.testing.assert_allclose(ours, theirs, rtol=1e-11, atol=1e-13, err_msg=case)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_eager_value(case, xp):
+    tracers = {name: lift(xp.asarray(array), weak=False) for name, array in INPUTS.items()}
+    assert_matches(export(evaluate(case, tracers)), case)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_staged_value(case):
+    values, layout = pack((INPUTS,))
+    types = [ir.type_of(value) for value in values]
+    graph, captured, result = trace_function(lambda inputs: evaluate(case, inputs), layout, types)
+    ir.check(graph)
+    with np.errstate(all="ignore"):
+        assert_matches(export(unpack(result, interpret(graph, [*captured, *values]))), case)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_both_modes_match_finite_differences(case):
+    rng = np.random.default_rng(1)
+    varied = {name: x for name, x in INPUTS.items() if x.dtype.kind in "fc"}
+    direction = {name: x * rng.normal(size=x.shape) for name, x in varied.items()}
+    direction["z"] = direction["z"] * np.exp(1j * rng.normal(size=5))
+
+    def scalar(inputs):
+        total = 0.0 * inputs["s"]
+        for leaf in trees.leaves(evaluate(case, INPUTS | inputs)):
+            weights = np.exp(1j * np.arange(1, 1 + np.size(leaf))).reshape(np.shape(leaf))
+            total = total + np.real(np.sum(leaf * weights))
+        return total
+
+    def moved(h):
+        return scalar({name: x + h * direction[name] for name, x in varied.items()})
+
+    expected = pytest.approx((moved(1e-6) - moved(-1e-6)) / 2e-6, rel=1e-6, abs=1e-7)
+    gradient = node.grad(scalar)(varied)
+    assert sum(np.vdot(gradient[name], direction[name]).real for name in varied) == expected
+    assert node.jvp(scalar, (varied,), (direction,))[1] == expected
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if not any(k in c for k in ("i ", "(i", "astype"))]
+)
+def test_constants_keep_single_precision(case):
+    single = {"f": np.float32, "c": np.complex64, "i": np.int64}
+    tracers = {name: lift(x.astype(single[x.dtype.kind]), weak=False) for name, x in INPUTS.items()}
+    for leaf in trees.leaves(evaluate(case, tracers)):
+        assert not isinstance(leaf, Tracer) or leaf.weak or leaf.real_dtype != np.float64
