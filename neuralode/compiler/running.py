@@ -1,15 +1,41 @@
-"""Running a graph as native code."""
+"""Running a graph as native code, on the device where its arguments are."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
-import numpy as np
+from neuralode.compiler.cpu import CpuExecutable
+from neuralode.compiler.cuda import CudaExecutable
+from neuralode.compiler.executable import Executable
+from neuralode.compiler.passes import prepare
+from neuralode.tracing import devices
+from neuralode.tracing.ir import Graph, Value
 
-from neuralode.tracing.ir import Graph, Value, check
-from neuralode.tracing.traces import interpret
+CPU = -1
+
+
+def device_of(values: Sequence[Value]) -> int:
+    """The number of the GPU that holds any of `values`, or `CPU`."""
+    if not devices.any_on_device(values):
+        return CPU
+    used = {x.device.id for x in values if devices.is_device_array(x)}
+    active = devices.cupy().cuda.runtime.getDevice()
+    if used != {active}:
+        raise ValueError(
+            f"The arrays are on GPUs {sorted(used)}, and GPU {active} is current. Put them on one "
+            "device, and work inside `with cupy.cuda.Device(n):`."
+        )
+    return int(active)
+
+
+@lru_cache(maxsize=64)
+def executable(graph: Graph, device: int) -> Executable:
+    """The compiled form of `graph`."""
+    prepared, reports = prepare(graph)
+    if device == CPU:
+        return CpuExecutable(prepared, reports)
+    return CudaExecutable(prepared, reports, device)
 
 
 def run(graph: Graph, values: Sequence[Value]) -> list[Value]:
     """Apply `graph` to arrays, on the GPU if any of them is there."""
-    check(graph)
-    with np.errstate(all="ignore"):
-        return interpret(graph, values)
+    return executable(graph, device_of(values))(values)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ def any_on_device(values: Iterable[object]) -> bool:
     return "cupy" in sys.modules and any(map(is_device_array, values))
 
 
+@cache
 def cupy() -> Any:
     """The CuPy module, with a device that answers, or an error that says what is missing."""
     try:

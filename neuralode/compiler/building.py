@@ -1,0 +1,120 @@
+"""From a graph to source, and to a binary with what the host must know to run it."""
+
+import hashlib
+import io
+import json
+from collections.abc import Callable
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.compiler import cache as disk
+from neuralode.compiler import loops
+from neuralode.compiler.barriers import place_barriers
+from neuralode.compiler.fusion import fuse
+from neuralode.compiler.lowering import lower
+from neuralode.compiler.memory import Memory, Needs, allocate
+from neuralode.compiler.render import is_threaded, render
+from neuralode.compiler.teams import WARP, Team, cpu_team, gpu_team
+from neuralode.tracing.ir import Graph
+
+
+class Stack(NamedTuple):
+    """Where an output that is a stack lies in the heap."""
+
+    position: int
+    offset: int  # bytes for each row of capacity
+    strides: list[int]
+
+
+class Plan(NamedTuple):
+    """How to launch a program."""
+
+    memory: Memory
+    constants: list[np.ndarray]
+    stacks: list[Stack]
+    threads: int  # of a GPU block; on the CPU, 0 if the pool is not needed
+    blocks: int  # the most GPU blocks that can be kept busy
+    slots_per_block: int  # teams in a GPU block that run members of a map
+    workers: int
+
+
+def generate(graph: Graph, register_bytes: int = 0, fast_bytes: int = 0) -> tuple[str, Plan]:
+    """C for vectors of `register_bytes`, or without those, CUDA for `fast_bytes` of shared memory.
+
+    The graph comes from `passes.prepare`.
+    """
+    team = cpu_team(graph, register_bytes) if register_bytes else gpu_team(graph)
+    program = lower(graph, team)
+    fuse(program)
+    memory = allocate(program, fast_bytes)
+    if team.on_gpu:
+        place_barriers(program)
+    maps = [s for s in loops.statements(program.main.body) if isinstance(s, loops.Map)]
+    stacks = [
+        Stack(k, x.buffer.offset, [dict(x.strides).get(axis, 0) for axis in range(len(shape))])
+        for k, x in program.stacks.items()
+        for shape in [graph.output_types[k].shape]
+    ]
+    plan = Plan(
+        memory,
+        program.constants,
+        stacks,
+        team.threads if team.on_gpu else int(is_threaded(program)),
+        _useful_blocks(program, team),
+        team.threads if any(m.team.kind == "thread" for m in maps) else 1,
+        max((m.workers for m in maps), default=0),
+    )
+    return render(program, memory, register_bytes), plan
+
+
+def _useful_blocks(program: loops.Program, team: Team) -> int:
+    if team.kind != "grid":
+        return 1
+    counts = [1]
+    for function in [program.main, *program.functions]:
+        for s in loops.statements(function.body, into_maps=False) if function.team == team else ():
+            if isinstance(s, loops.Map):
+                counts.append(-(-s.workers // (WARP if s.team.kind == "thread" else 1)))
+            elif isinstance(s, loops.Loop):
+                counts.append(-(-min(prod(s.shape) * WARP, s.work // 4) // team.threads))
+    return max(counts)
+
+
+@cache
+def version() -> str:
+    """A digest of the compiler's own source, so that no upgrade meets an older one's binaries."""
+    files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def cached(key: str, make: Callable[[], tuple[bytes, Plan]]) -> tuple[bytes, Plan]:
+    """A binary and its plan from the disk, or else from `make`."""
+    stored = disk.read(key)
+    if stored is not None:
+        return _decode(stored)
+    binary, plan = make()
+    disk.write(key, _encode(binary, plan))
+    return binary, plan
+
+
+def _encode(binary: bytes, plan: Plan) -> bytes:
+    facts: dict[str, Any] = plan._asdict()
+    facts |= {"memory": [vars(needs) for needs in plan.memory], "constants": len(plan.constants)}
+    file = io.BytesIO()
+    file.write(json.dumps(facts).encode() + b"\n")
+    for constant in plan.constants:
+        np.save(file, constant)
+    return file.getvalue() + binary
+
+
+def _decode(stored: bytes) -> tuple[bytes, Plan]:
+    file = io.BytesIO(stored)
+    facts = json.loads(file.readline())
+    facts["memory"] = Memory(*(Needs(**needs) for needs in facts["memory"]))
+    facts["constants"] = [np.load(file) for _ in range(facts["constants"])]
+    facts["stacks"] = [Stack(*stack) for stack in facts["stacks"]]
+    return file.read(), Plan(**facts)

@@ -1,0 +1,87 @@
+/* The start of every generated program, in C and in CUDA. */
+typedef unsigned char u8;
+typedef int i32;
+typedef long long i64;
+typedef float f32;
+typedef double f64;
+
+enum { ROWS_NEEDED, BAD_INDEX, REPORTED, ARRIVED }; /* the words of `status` */
+
+#ifdef ON_GPU
+
+#define INLINE static __device__ __forceinline__
+#define CALLED static __device__ __noinline__
+#define MATH(name) name
+#define INFINITE __longlong_as_double(0x7ff0000000000000LL)
+#define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000LL)
+#define IO(type, k) ((type *)__ldg((const unsigned long long *)io + k))
+#define CONTEXT void *const *io, char *frame, char *heap, i32 capacity, i32 *status
+#define PASS(frame, heap) io, frame, heap, capacity, status
+
+#ifndef WHILE_WAITING /* an emulator of the GPU defines these two itself */
+#define WHILE_WAITING
+extern __shared__ __align__(16) char fast[];
+#endif
+
+INLINE void raise_to(i32 *word, i32 value) { atomicMax(word, value); }
+
+/* The blocks add up to 2^31, so the top bit flips when the last arrives and no reset is needed. */
+INLINE void grid_barrier(i32 *status) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    unsigned *arrived = (unsigned *)status + ARRIVED;
+    __threadfence();
+    const unsigned before = atomicAdd(arrived, blockIdx.x ? 1u : 0x80000001u - gridDim.x);
+    while (!((before ^ *(volatile unsigned *)arrived) & 0x80000000u)) WHILE_WAITING;
+    __threadfence();
+  }
+  __syncthreads();
+}
+
+#else
+
+#define INLINE static inline __attribute__((always_inline))
+#define CALLED static __attribute__((noinline))
+#define MATH(name) __builtin_##name
+#define INFINITE __builtin_inf()
+#define NOT_A_NUMBER __builtin_nan("")
+#define IO(type, k) ((type *)io[k])
+#define CONTEXT \
+  void *const *restrict io, char *restrict frame, char *heap, i32 capacity, i32 *status, Pool pool
+#define PASS(frame, heap) io, frame, heap, capacity, status, pool
+#define CONTEXT_FIELDS void *const *io; char *frame, *heap; i32 capacity, *status; Pool pool;
+#define UNPACK_CONTEXT(data) \
+  void *const *restrict io = data->io; \
+  char *restrict frame = data->frame, *heap = data->heap; \
+  i32 capacity = data->capacity, *status = data->status; \
+  Pool pool = data->pool;
+
+#ifdef __clang__
+#define SHUFFLE(index_type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(index_type, a, b, ...) __builtin_shuffle(a, b, (index_type){__VA_ARGS__})
+#endif
+
+/* Runs task(data, i, thread) for each i below `tasks`. */
+typedef void (*Task)(const void *data, i32 index, i32 thread);
+typedef void (*Pool)(Task task, const void *data, i32 tasks);
+
+static void raise_to(i32 *word, i32 value) {
+  i32 seen = __atomic_load_n(word, __ATOMIC_RELAXED);
+  while (seen < value &&
+         !__atomic_compare_exchange_n(word, &seen, value, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
+
+#endif
+
+INLINE i64 checked(i64 index, u8 ok, i32 *status) {
+  if (!ok) raise_to(status + BAD_INDEX, 1);
+  return index;
+}
+
+INLINE i32 reserve(i32 row, i32 capacity, i32 *status) {
+  if (row < capacity) return row;
+  raise_to(status + ROWS_NEEDED, row + 1);
+  return capacity - 1;
+}

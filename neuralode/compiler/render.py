@@ -1,0 +1,265 @@
+"""A loop program as the text of one C function or one CUDA kernel, named `run`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import resources
+
+from neuralode.compiler import cooperative, loops, nests
+from neuralode.compiler.expressions import Expressions, Point, Text
+from neuralode.compiler.loops import Block, Buffer, Function, Load, Scalar, statements
+from neuralode.compiler.memory import Memory
+from neuralode.compiler.teams import WARP, Team
+from neuralode.compiler.text import C_TYPES, Code
+from neuralode.compiler.vectors import Vectors
+from neuralode.tracing.ir import BOOL, INT32
+
+THREADED_WORK = 200_000  # below this, waking other threads costs more than they save
+LOOP_TASKS = 16
+
+
+@cache
+def _prelude() -> str:
+    return resources.files(__package__).joinpath("prelude.h").read_text()
+
+
+def render(program: loops.Program, memory: Memory, register_bytes: int = 0) -> str:
+    """The source for the team of `program.main`; `register_bytes` is the CPU's vector width."""
+    team = program.main.team
+    unit = _Unit(Vectors(team.lanes, register_bytes, {}), memory)
+    for function in program.functions:
+        unit.function(function)
+    if team.on_gpu:
+        header = f'extern "C" __global__ void __launch_bounds__({team.threads}) run(CONTEXT)'
+    else:
+        header = "void run(CONTEXT)"
+    with unit.definition(header, team) as writer:
+        writer.block(program.main.body)
+    defines = "#define ON_GPU\n#define INDEX i32" if team.on_gpu else "#define INDEX i64"
+    return "\n".join([defines, _prelude(), *unit.vectors.definitions.values(), *unit.parts, ""])
+
+
+def is_threaded(program: loops.Program) -> bool:
+    """Whether a CPU program may use other threads."""
+    bodies = [f.body for f in [program.main, *program.functions] if not f.team.member]
+    return any(
+        isinstance(s, loops.Map) or (isinstance(s, loops.Loop) and _is_worth_threads(s))
+        for body in bodies
+        for s in statements(body)
+    )
+
+
+def _is_worth_threads(loop: loops.Loop) -> bool:
+    return not loop.ordered and loop.work >= THREADED_WORK and max(loop.shape, default=1) > 1
+
+
+class _Unit:
+    """The definitions of one source file."""
+
+    def __init__(self, vectors: Vectors, memory: Memory) -> None:
+        self.vectors, self.memory = vectors, memory
+        self.parts: list[str] = []
+        self.tasks = 0
+
+    @contextmanager
+    def definition(self, header: str, team: Team, inside_map: bool = False) -> Iterator["_Writer"]:
+        writer = _Writer(self, team, Code(), inside_map)
+        yield writer
+        self.parts += ["", header + " {", *writer.code.lines, "}"]
+
+    def declaration(self, x: Buffer | Scalar, restrict: str = "") -> str:
+        if isinstance(x, Buffer):
+            return f"{C_TYPES[x.dtype]} *{restrict}{x.name}"
+        return f"{self.vectors.type(x.dtype) if x.varying else C_TYPES[x.dtype]} {x.name}"
+
+    def function(self, function: Function) -> None:
+        team, name, in_lanes = function.team, function.name, function.team.kind == "lanes"
+        # Other threads of a GPU team change these arrays, which `restrict` would deny.
+        restrict = "" if team.cooperates else "__restrict__ "
+        parameters = ["CONTEXT", *(self.declaration(x, restrict) for x in function.parameters)]
+        parameters += [self.declaration(Scalar("active", BOOL, True))] if in_lanes else []
+        fields = [Scalar(f"r{k}", x.dtype, in_lanes) for k, x in enumerate(function.results)]
+        if fields:
+            listed = " ".join(self.declaration(x) + ";" for x in fields)
+            self.parts.append(f"typedef struct {{ {listed} }} {name}_results;")
+        result = f"{name}_results" if fields else "void"
+        with self.definition(f"CALLED {result} {name}({', '.join(parameters)})", team) as writer:
+            writer.declare_locals(function.body)
+            writer.block(function.body)
+            values = [writer.widened(writer.value(x, Point()), in_lanes) for x in function.results]
+            if fields:
+                writer.code.line(f"{result} results = {{{', '.join(x.code for x in values)}}};")
+                writer.code.line("return results;")
+
+
+class _Writer(Expressions):
+    """Writes statements."""
+
+    def __init__(self, unit: _Unit, team: Team, code: Code, inside_map: bool) -> None:
+        super().__init__(team, code, unit.vectors, inside_map)
+        self.unit = unit
+
+    def declare_locals(self, block: Block) -> None:
+        used = (buffer for s in statements(block) for buffer in loops.buffers_used(s))
+        for buffer in dict.fromkeys(used):
+            if buffer.space == "local":
+                self.code.line(f"{C_TYPES[buffer.dtype]} {buffer.name}[{max(buffer.size, 1)}];")
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            getattr(self, f"_write_{type(statement).__name__.lower()}")(statement)
+            self.code.forget()
+
+    def _write_assign(self, assign: loops.Assign) -> None:
+        target, reduction, point = assign.target, assign.value.reduction, Point()
+        if reduction:
+            point = (cooperative if self.team.cooperates else nests).reduced_value(self, reduction)
+        value = self.widened(self.value(assign.value, point), target.varying)
+        if not assign.new and target.varying:
+            value = self.operation(
+                "select", [self.mask, value, self.value(target, point)], value.dtype
+            )
+        self.code.line(
+            f"{self.unit.declaration(target) if assign.new else target.name} = {value.code};"
+        )
+
+    def _write_loop(self, loop: loops.Loop) -> None:
+        if self.team.cooperates and not loop.ordered:
+            cooperative.write_loop(self, loop)
+        elif self.team.cooperates:
+            with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):
+                nests.Nest(self, loop, None).write()
+        elif self.team.kind == "vector" and not self.team.member and _is_worth_threads(loop):
+            share = "task", LOOP_TASKS
+            self._in_threads(
+                [loop],
+                self.team,
+                LOOP_TASKS,
+                lambda w: nests.Nest(w, loop, loop.reduction).write(share),
+            )
+        else:
+            nests.Nest(self, loop, loop.reduction).write()
+
+    def _write_barrier(self, _: loops.Barrier) -> None:
+        one_warp = self.team.threads == WARP
+        block = "__syncwarp();" if one_warp else "__syncthreads();"
+        self.code.line("grid_barrier(status);" if self.team.kind == "grid" else block)
+
+    @contextmanager
+    def _where(self, flag: Text) -> Iterator[None]:
+        """A branch. If lanes may differ, it is entered if any needs it, with the others masked."""
+        outer, test = self.mask, flag.code
+        if flag.vector:
+            self.mask = self.operation("logical_and", [outer, flag], BOOL)
+            test = f"{self.vectors.bits()}({self.mask.code})"
+        with self.code.block(f"if ({test})"):
+            yield
+        self.mask = outer
+
+    def _write_if(self, branch: loops.If) -> None:
+        flag = self.value(branch.flag, Point())
+        with self._where(flag):
+            self.block(branch.then)
+        if flag.vector:
+            with self._where(self.operation("logical_not", [flag], BOOL)):
+                self.block(branch.otherwise)
+        else:
+            with self.code.block("else"):
+                self.block(branch.otherwise)
+
+    def _write_while(self, loop: loops.While) -> None:
+        with self.code.block("for (;;)"):
+            with self._where(self.value(loop.flag, Point())):
+                self.block(loop.body)
+            self.code.line("else break;")
+
+    def _write_call(self, call: loops.Call) -> None:
+        function = call.function
+        args = ["PASS(member_frame, member_heap)" if self.inside_map else "PASS(frame, heap)"]
+        for arg, parameter in zip(call.args, function.parameters, strict=True):
+            if isinstance(arg, Load):
+                args.append(self.address(arg))
+            else:
+                args.append(self.widened(self.value(arg, Point()), parameter.varying).code)
+        text = (
+            f"{function.name}({', '.join(args + [self.mask.code] * (self.team.kind == 'lanes'))})"
+        )
+        if not call.results:
+            self.code.line(text + ";")
+            return
+        results = self.code.variable(f"{function.name}_results", text)
+        for k, target in enumerate(call.results):
+            self.code.line(f"{self.unit.declaration(target)} = {results}.r{k};")
+
+    def _write_map(self, map: loops.Map) -> None:
+        if not map.team.on_gpu:
+            width = map.team.lanes if map.team.kind == "lanes" else 1
+            self._in_threads(
+                [map],
+                map.team,
+                map.workers // width,
+                lambda w: w._members(map, "thread", f"task * {width}"),
+            )
+            return
+        slot, slots = "(i32)blockIdx.x", "(i32)gridDim.x"
+        if map.team.kind == "thread":  # warps are dealt round the blocks, so that few fill the GPU
+            slot = f"(i32)((threadIdx.x / {WARP} * gridDim.x + blockIdx.x) * {WARP} + threadIdx.x % {WARP})"
+            slots += f" * {self.team.threads}"
+        first = self.code.name("w")
+        with self.code.block(
+            f"for (i32 {first} = {slot}; {first} < {map.workers}; {first} += {slots})"
+        ):
+            _Writer(self.unit, map.team, self.code, True)._members(map, slot, first)
+
+    def _members(self, map: loops.Map, slot: str, first: str) -> None:
+        """The members of the worker `first` (and of those in the next lanes), in scratch `slot`."""
+        code, (main, member), in_lanes = self.code, self.unit.memory, self.team.kind == "lanes"
+        code.line(f"char *member_frame = frame + {main.frame} + (i64){slot} * {member.frame};")
+        code.line(
+            f"char *member_heap = heap + ({main.heap} + (i64){slot} * {member.heap}) * capacity;"
+        )
+        lane = f" + {self.vectors.lane_numbers()}" if in_lanes else ""
+        code.line(f"{self.unit.declaration(map.worker)} = {first}{lane};")
+        m = code.name("m")
+        with code.block(f"for (i32 {m} = {first}; {m} < {map.members}; {m} += {map.workers})"):
+            number = Text(f"({m}{lane})", INT32, in_lanes)
+            if in_lanes:
+                self.mask = self.operation("less", [number, Text(str(map.members), INT32)], BOOL)
+                number = self.operation(
+                    "minimum", [number, Text(str(map.members - 1), INT32)], INT32
+                )
+            code.line(f"{self.unit.declaration(map.member)} = {number.code};")
+            self.declare_locals(map.body)
+            self.block(map.body)
+
+    def _in_threads(
+        self, block: Block, team: Team, tasks: int, write: Callable[["_Writer"], None]
+    ) -> None:
+        """Move `block` into a function of (task, thread), and have the pool run it."""
+        self.unit.tasks += 1
+        name, free = f"task{self.unit.tasks}", _free_variables(block)
+        fields = " ".join(self.unit.declaration(x) + ";" for x in free)
+        self.unit.parts.append(f"typedef struct {{ CONTEXT_FIELDS {fields} }} {name}_data;")
+        header = f"static void {name}(const void *given, i32 task, i32 thread)"
+        with self.unit.definition(header, team, team.member) as writer:
+            writer.code.line(f"const {name}_data *data = given;")
+            writer.code.line("UNPACK_CONTEXT(data)")
+            for x in free:
+                writer.code.line(f"{self.unit.declaration(x, 'restrict ')} = data->{x.name};")
+            write(writer)
+        values = ", ".join(["PASS(frame, heap)", *(x.name for x in free)])
+        self.code.line(f"pool({name}, &({name}_data){{{values}}}, {tasks});")
+
+
+def _free_variables(block: Block) -> list[Buffer | Scalar]:
+    """The scalars and pointer parameters that `block` uses but does not declare."""
+    used: dict[Buffer | Scalar, None] = {}
+    declared: set[Scalar] = {loops.CAPACITY}
+    for statement in statements(block):
+        declared.update(x for x in statement.targets() if isinstance(x, Scalar))
+        if isinstance(statement, loops.Map):
+            declared.update((statement.member, statement.worker))
+        for x in (*loops.reads(statement), *statement.targets()):
+            if isinstance(x, Scalar) or x.buffer.space == "parameter":
+                used[x if isinstance(x, Scalar) else x.buffer] = None
+    return [x for x in used if x not in declared]

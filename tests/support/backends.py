@@ -1,0 +1,113 @@
+"""Other ways to run a graph than the default: other compilers, and CUDA without a GPU."""
+
+import ctypes
+import functools
+import glob
+import os
+import platform
+import shutil
+import site
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from neuralode.compiler import building, cpu, cuda, toolchain
+from neuralode.compiler.executable import Executable
+from neuralode.compiler.passes import prepare
+from neuralode.tracing import devices
+
+FAST_BYTES = 160 * 1024
+
+
+class Emulated(Executable):
+    """The generated CUDA itself, built as C++ against cuda_on_cpu.h and run on three blocks."""
+
+    def __init__(self, graph, fast_bytes=FAST_BYTES):
+        graph, reports = prepare(graph)
+        source, plan = building.generate(graph, fast_bytes=fast_bytes)
+        super().__init__(graph, reports, plan)
+        header = Path(__file__).with_name("cuda_on_cpu.h")
+        with tempfile.TemporaryDirectory() as scratch:
+            code, library = Path(scratch, "kernel.cpp"), Path(scratch, "kernel.so")
+            code.write_text(source)
+            flags = "-O0 -w -shared -fPIC -fno-strict-aliasing -fwrapv -U_FORTIFY_SOURCE".split()
+            subprocess.run(["g++", *flags, "-include", header, code, "-o", library], check=True)
+            self.function = ctypes.CDLL(str(library)).emulate
+        blocks = min(plan.blocks, 3)
+        self.pool = (ctypes.c_int * 3)(blocks, plan.threads, max(n.fast for n in plan.memory))
+        self.threads = min(plan.workers, blocks * plan.slots_per_block)
+
+    def new_workspace(self):
+        workspace = cpu._Workspace(self)
+        workspace.frame[:] = 0xFF  # a GPU's memory does not start as zeros
+        return workspace
+
+
+def with_compiler(command):
+    def run(graph, values):
+        if not shutil.which(command.split()[0]):
+            pytest.skip(f"needs {command.split()[0]}")
+        if "-march" in command and platform.machine() != "x86_64":
+            pytest.skip("needs an x86 processor")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("NEURALODE_CC", command)
+            return cpu.CpuExecutable(*prepare(graph))(values)
+
+    return run
+
+
+def on_emulator(graph, values):
+    if not shutil.which("g++") or platform.system() != "Linux":
+        pytest.skip("the emulator needs g++ on Linux")
+    return Emulated(graph)(values)
+
+
+def on_gpu(graph, values):
+    program = cuda.CudaExecutable(*prepare(graph), device=0)
+    return [x.get() for x in program([devices.cupy().asarray(x) for x in values])]
+
+
+BACKENDS = {
+    "native": lambda graph, values: cpu.CpuExecutable(*prepare(graph))(values),
+    "avx2": with_compiler("gcc -march=haswell"),
+    "sse2": with_compiler("gcc -march=x86-64"),
+    "clang": with_compiler("clang"),
+    "emulator": on_emulator,
+    "gpu": on_gpu,
+}
+
+
+def each_backend(*names):
+    marked = [pytest.param(n, marks=[pytest.mark.gpu] * (n == "gpu")) for n in names or BACKENDS]
+    return pytest.mark.parametrize("backend", marked)
+
+
+@functools.cache
+def _nvrtc():
+    for folder in site.getsitepackages():
+        for path in glob.glob(os.path.join(folder, "nvidia", "*", "lib", "libnvrtc.so*")):
+            for builtins in glob.glob(os.path.join(os.path.dirname(path), "libnvrtc-builtins.so*")):
+                ctypes.CDLL(builtins, ctypes.RTLD_GLOBAL)
+            return ctypes.CDLL(path)
+    if os.environ.get("CI"):
+        raise RuntimeError("CI must have NVRTC: install the `test` extra")
+    pytest.skip("needs the NVRTC wheel of the `test` extra")
+
+
+def compile_with_nvrtc(source, *options):
+    """Whether NVRTC builds `source` for an H100, and its log. No GPU is needed."""
+    nvrtc, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"program.cu", 0, None, None)
+    flags = [flag.encode() for flag in (*cuda.OPTIONS, "--gpu-architecture=sm_90", *options)]
+    status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return status == 0, log.value.decode()
+
+
+def cuda_source(graph):
+    return building.generate(prepare(graph)[0], fast_bytes=FAST_BYTES)[0]

@@ -1,0 +1,101 @@
+// Enough of CUDA to run a generated kernel on the CPU. Each GPU thread is a coroutine that runs
+// alone until it must wait, in an order shuffled at every round, so a missing barrier shows.
+#include <math.h>
+#include <setjmp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __noinline__ __attribute__((noinline))
+#define __launch_bounds__(...)
+#define __builtin_assume(x) ((x) ? (void)0 : abort())
+#define __isShared(p) ((char *)(p) >= fast && (char *)(p) < fast + fast_size)
+#define __ldg(p) (*(p))
+#define __threadfence()
+#define WHILE_WAITING pause_thread()
+
+struct alignas(16) float4 { float x, y, z, w; };
+struct Index { unsigned x; };
+struct Meeting { int arrived, round; };
+struct Thread { jmp_buf state; ucontext_t start; bool begun, done; char mailbox[8]; };
+
+static Index threadIdx, blockIdx, gridDim, blockDim;
+static char *fast;
+static long fast_size;
+static Thread *threads, *running;
+static Meeting *blocks, *warps;
+static jmp_buf scheduler;
+
+static void pause_thread() { if (!_setjmp(running->state)) _longjmp(scheduler, 1); }
+
+static void meet(Meeting *meeting, int size) {
+  const int round = meeting->round;
+  if (++meeting->arrived == size) *meeting = {0, round + 1};
+  do pause_thread(); while (meeting->round == round);
+}
+
+static void __syncthreads() { meet(blocks + blockIdx.x, blockDim.x); }
+static void __syncwarp() { meet(warps + (running - threads) / 32, 32); }
+
+template <class T> static T __shfl_xor_sync(unsigned, T value, int mask) {
+  memcpy(running->mailbox, &value, sizeof value);
+  __syncwarp();
+  memcpy(&value, threads[(running - threads) ^ mask].mailbox, sizeof value);
+  __syncwarp();
+  return value;
+}
+
+static int min(int a, int b) { return a < b ? a : b; }
+static void atomicMax(int *word, int value) { if (value > *word) *word = value; }
+static unsigned atomicAdd(unsigned *word, unsigned x) { return (*word += x) - x; }
+static double __longlong_as_double(long long bits) { double x; memcpy(&x, &bits, 8); return x; }
+
+extern "C" void run(void *const *io, char *frame, char *heap, int capacity, int *status);
+
+static struct { void *const *io; char *frame, *heap; int capacity, *status; } given;
+
+static void thread_main() {
+  run(given.io, given.frame, given.heap, given.capacity, given.status);
+  running->done = true;
+  _longjmp(scheduler, 1);
+}
+
+static __attribute__((noinline)) void resume() {
+  if (_setjmp(scheduler)) return;
+  if (running->begun) _longjmp(running->state, 1);
+  running->begun = true;
+  setcontext(&running->start);
+}
+
+extern "C" void emulate(void *const *io, char *frame, char *heap, int capacity, int *status,
+                        const int *launch) {
+  const long stack = 1 << 18, total = launch[0] * launch[1];
+  given = {io, frame, heap, capacity, status};
+  gridDim.x = launch[0], blockDim.x = launch[1], fast_size = launch[2];
+  threads = (Thread *)calloc(total, sizeof(Thread));
+  blocks = (Meeting *)calloc(total, sizeof(Meeting));
+  warps = (Meeting *)calloc(total, sizeof(Meeting));
+  char *stacks = (char *)malloc(total * stack), *shared = (char *)malloc(launch[0] * fast_size);
+  memset(shared, 0xff, launch[0] * fast_size);
+  int *order = (int *)malloc(total * sizeof(int));
+  for (int i = 0; i < total; i++) {
+    order[i] = i;
+    getcontext(&threads[i].start);
+    threads[i].start.uc_stack = {stacks + i * stack, 0, stack};
+    makecontext(&threads[i].start, thread_main, 0);
+  }
+  for (unsigned seed = 1, left = total; left;) {
+    for (int i = 0; i < (int)left;) {
+      const int pick = i + (seed = seed * 1664525 + 1013904223) / 256 % (left - i), k = order[pick];
+      order[pick] = order[i], order[i] = k;
+      running = threads + k, threadIdx.x = k % blockDim.x, blockIdx.x = k / blockDim.x;
+      fast = shared + blockIdx.x * fast_size;
+      resume();
+      if (running->done) order[i] = order[--left]; else i++;
+    }
+  }
+  free(threads), free(blocks), free(warps), free(stacks), free(shared), free(order);
+}
