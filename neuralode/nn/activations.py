@@ -1,0 +1,72 @@
+"""Activation functions that overflow nowhere and keep their argument's precision."""
+
+import functools
+from collections.abc import Callable
+from math import sqrt
+from typing import Any
+
+import numpy as np
+
+from neuralode.tracing.devices import is_device_array
+from neuralode.tracing.numpy_api.arithmetic import apply
+from neuralode.tracing.packing import export
+from neuralode.tracing.tracer import Tracer, lift
+
+
+def _for_any_array(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(formula)
+    def activation(x: Any) -> Any:
+        if isinstance(x, Tracer):
+            return formula(x)
+        if is_device_array(x):
+            return export(formula(lift(x, weak=False)))
+        x = np.asarray(x)
+        return formula(lift(x)) if x.dtype == object else formula(x)[()]
+
+    return activation
+
+
+def _decay(x: Any) -> Any:
+    """exp(-|x|), with the right-hand derivatives at 0, where those of `abs` would vanish."""
+    return np.exp(np.where(x < 0, x, -x))
+
+
+@_for_any_array
+def sigmoid(x: Any) -> Any:
+    """1 / (1 + exp(-x)), to full relative accuracy in both tails."""
+    decay = _decay(x)
+    return np.where(x < 0, decay, 1) / (1 + decay)
+
+
+@_for_any_array
+def relu(x: Any) -> Any:
+    """max(x, 0). Its derivative at 0 is 0."""
+    return np.where(x <= 0, 0, x)
+
+
+@_for_any_array
+def softplus(x: Any) -> Any:
+    """log(1 + exp(x))."""
+    return np.where(x < 0, 0, x) + np.log1p(_decay(x))
+
+
+@_for_any_array
+def gelu(x: Any) -> Any:
+    """x times the standard normal distribution function (not its tanh approximation)."""
+    if isinstance(x, Tracer):
+        return 0.5 * x * apply("erfc", x * -sqrt(0.5), inexact=True)
+    from scipy.special import ndtr
+
+    return x * ndtr(x)
+
+
+@_for_any_array
+def silu(x: Any) -> Any:
+    """x * sigmoid(x), also known as swish."""
+    return x * sigmoid(x)
+
+
+@_for_any_array
+def rbf(x: Any) -> Any:
+    """exp(-x²)."""
+    return np.exp(-(x * x))
