@@ -1,1 +1,8 @@
-"""pde."""
+"""Pieces for writing a partial differential equation as a right-hand side."""
+
+from neuralode.pde.finite_volumes import Dirichlet, Grid1D, Neumann, Robin
+from neuralode.pde.isotherms import Freundlich, Isotherm, Langmuir, Linear
+
+__all__ = [
+    "Dirichlet", "Freundlich", "Grid1D", "Isotherm", "Langmuir", "Linear", "Neumann", "Robin",
+]  # fmt: skip
