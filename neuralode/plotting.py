@@ -1,0 +1,203 @@
+"""The plots that a fit calls for.
+
+Each takes NumPy or CuPy arrays, draws on `ax` (a new figure by default) and returns the axes.
+Further keywords go to Matplotlib. Calls on the same axes add to them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from neuralode.tracing import trees
+from neuralode.tracing.devices import to_host
+
+__all__ = [
+    "plot_breakthrough", "plot_field", "plot_function", "plot_loss", "plot_phase", "plot_solution",
+]  # fmt: skip
+
+Axes = Any
+_MOST_IN_LEGEND = 8
+_DATA_STYLE = {"linestyle": "none", "marker": "o", "markersize": 3.5, "color": "0.25"}
+
+
+def _axes(ax: Axes) -> Axes:
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(layout="constrained")[1]
+
+
+def _host(array: Any) -> np.ndarray:
+    return np.asarray(trees.map_leaves(to_host, array))
+
+
+def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
+    ax.set(xlabel=ax.get_xlabel() or xlabel, ylabel=ax.get_ylabel() or ylabel)
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False)
+    return ax
+
+
+def _trajectories(sol: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Times `(members, rows)` in rising order, and real states `(members, rows, components)`."""
+    t, u = _host(sol.t), _host(sol.u)
+    if np.ndim(to_host(sol.success)) == 0:
+        u = u[None]
+    t = np.broadcast_to(t, u.shape[:2])
+    u = u.reshape(*t.shape, -1)
+    if u.dtype.kind == "c":
+        u = np.stack([u.real, u.imag], axis=-1).reshape(*t.shape, -1)
+    order = np.argsort(t, axis=1, kind="stable")
+    return np.take_along_axis(t, order, 1), np.take_along_axis(u, order[..., None], 1)
+
+
+def _joined(rows: np.ndarray) -> np.ndarray:
+    """The members' curves as one, with a gap between each and the next."""
+    return np.pad(rows, [(0, 0), (0, 1)], constant_values=np.nan).ravel()[:-1]
+
+
+def plot_solution(
+    sol: Any, ax: Axes = None, *, labels: Sequence[str] | None = None, **style: Any
+) -> Axes:
+    """Each component of a solution against time, in one colour for all members of an ensemble."""
+    t, u = _trajectories(sol)
+    count = u.shape[-1]
+    if labels is None:
+        forms = ("Re u[{}]", "Im u[{}]") if sol.u.dtype.kind == "c" else ("u[{}]",)
+        labels = [form.format(i) for i in range(count // len(forms)) for form in forms]
+        labels = labels if 1 < count <= _MOST_IN_LEGEND else [""] * count
+    elif len(labels) != count:
+        raise ValueError(f"There are {len(labels)} labels for {count} curves.")
+    ax = _axes(ax)
+    for component, label in enumerate(labels):
+        ax.plot(_joined(t), _joined(u[..., component]), **{"label": label or None} | style)
+    return _finish(ax, "t", "u")
+
+
+def plot_phase(
+    sol: Any, ax: Axes = None, *, components: tuple[int, int] = (0, 1), **style: Any
+) -> Axes:
+    """One component of a solution against another, with a dot at the earliest time."""
+    _, u = _trajectories(sol)
+    if len(components) != 2 or not all(-u.shape[-1] <= k < u.shape[-1] for k in components):
+        raise ValueError(f"components={components} must name two of the state's {u.shape[-1]}.")
+    x, y = (u[..., k] for k in components)
+    ax = _axes(ax)
+    (line,) = ax.plot(_joined(x), _joined(y), **style)
+    ax.plot(x[:, 0], y[:, 0], "o", color=line.get_color(), markersize=4)
+    return _finish(ax, *(f"u[{k}]" for k in components))
+
+
+def plot_field(sol: Any, ax: Axes = None, *, x: Any = None, label: str = "u", **style: Any) -> Axes:
+    """A solution on a 1-D grid as colour over time and position `x`, with a colour bar."""
+    t, u = _trajectories(sol)
+    if sol.u.ndim != 2 or len(u) != 1 or sol.u.dtype.kind == "c":
+        raise ValueError(
+            f"plot_field needs one real solution of shape (times, cells), not {sol.u.dtype}"
+            f"{list(sol.u.shape)}."
+        )
+    positions = np.arange(u.shape[-1]) if x is None else _host(x)
+    ax = _axes(ax)
+    mesh = ax.pcolormesh(t[0], positions, u[0].T, **{"shading": "nearest"} | style)
+    ax.figure.colorbar(mesh, ax=ax, label=label)
+    return _finish(ax, "t", "cell" if x is None else "x")
+
+
+def _curve(ax: Axes, x: np.ndarray, y: np.ndarray, band: Any, style: dict[str, Any]) -> Any:
+    """Draw a line with its band, and return its colour."""
+    line, *_ = ax.plot(x, y, **style)
+    if band is not None:
+        lower, upper = (_host(side).reshape(x.shape) for side in band)
+        ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.2, linewidth=0)
+    return line.get_color()
+
+
+def plot_breakthrough(
+    t: Any,
+    c: Any,
+    ax: Axes = None,
+    *,
+    data: tuple[Any, Any] | None = None,
+    band: tuple[Any, Any] | None = None,
+    residuals: Axes = False,
+    **style: Any,
+) -> Axes:
+    """A modelled concentration `c` against time `t`.
+
+    `data` is `(times, measured)` and `band` is `(lower, upper)` at `t`. With `residuals`, which is
+    `True` for a strip under the plot or else axes of your own, measured minus modelled is drawn
+    too, the model interpolated linearly.
+    """
+    if residuals and data is None:
+        raise ValueError("Residuals need data=(times, measured).")
+    t, c, ax = _host(t), _host(c), _axes(ax)
+    colour = _curve(ax, t, c, band, style)
+    if data is not None:
+        times, measured = map(_host, data)
+        if not any(
+            np.array_equal(line.get_ydata(), measured, equal_nan=True)
+            and line.get_label() == "data"
+            for line in ax.lines
+        ):
+            ax.plot(times, measured, label="data", zorder=1.9, **_DATA_STYLE)
+    if residuals:
+        order = np.argsort(t)
+        errors = measured - np.interp(times, t[order], c[order], left=np.nan, right=np.nan)
+        strip = _residual_strip(ax) if residuals is True else residuals
+        strip.axhline(0, color="0.6", linewidth=0.8)
+        strip.plot(times, errors, **_DATA_STYLE | {"color": colour})
+        _finish(strip, "time", "residual")
+    return _finish(ax, "" if ax.child_axes else "time", "concentration")
+
+
+def _residual_strip(ax: Axes) -> Axes:
+    for child in ax.child_axes:
+        if child.get_label() == "residuals":
+            return child
+    strip = ax.inset_axes([0, -0.3, 1, 0.25], sharex=ax, label="residuals")
+    strip.set_xlabel(ax.get_xlabel())
+    ax.set_xlabel("")
+    ax.tick_params(labelbottom=False)
+    return strip
+
+
+def plot_function(
+    f: Callable[[Any], Any] | Any,
+    x: Any,
+    ax: Axes = None,
+    *,
+    truth: Callable[[Any], Any] | Any = None,
+    band: tuple[Any, Any] | None = None,
+    **style: Any,
+) -> Axes:
+    """A learned function at the points `x`, against the `truth` if it is known.
+
+    `f` and `truth` are functions of `x`, or their values there. `band` is `(lower, upper)`.
+    """
+
+    def values(function: Any) -> np.ndarray:
+        return _host(function(x) if callable(function) else function)
+
+    ax, points = _axes(ax), _host(x).ravel()
+    _curve(ax, points, values(f), band, {"label": "learned"} | style)
+    if truth is not None:
+        ax.plot(points, values(truth), "--", color="black", linewidth=1.2, label="true")
+    return _finish(ax, "x", "f(x)")
+
+
+def plot_loss(fits: Any, ax: Axes = None, **style: Any) -> Axes:
+    """The loss against the iteration, from a fit, a list of successive fits, or its values."""
+    fits = [fits] if hasattr(fits, "history") else fits
+    if len(fits) and hasattr(fits[0], "history"):
+        histories = [_host(fit.history) for fit in fits]
+    else:
+        histories = [_host(fits)]
+    ax, start = _axes(ax), 0
+    for history in histories:
+        ax.plot(start + np.arange(len(history)), history, **style)
+        start += len(history) - 1
+    if not any((history < 0).any() for history in histories) and any(map(np.any, histories)):
+        ax.set_yscale("log")
+    return _finish(ax, "iteration", "loss")

@@ -1,0 +1,70 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from neuralode import plotting
+
+plt = pytest.importorskip("matplotlib.pyplot")
+T = np.linspace(0, 1, 5)
+
+
+@pytest.fixture(autouse=True)
+def offscreen():
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+def solution(t, u, success=True):
+    return SimpleNamespace(t=t, u=u, success=success)
+
+
+def test_a_solution_is_drawn_in_order_of_time_on_the_given_axes(xp):
+    t = xp.asarray(T[[2, 0, 4, 1, 3]])
+    ax = plt.subplots()[1]
+    assert plotting.plot_solution(solution(t, xp.stack([t, t**2], 1)), ax, labels="ab") is ax
+    assert [line.get_label() for line in ax.lines] == ["a", "b"]
+    np.testing.assert_allclose(ax.lines[1].get_data(), [T, T**2])
+
+
+def test_complex_states_and_ensembles():
+    members = solution(T, np.stack([1j * T, 2j * T]), np.array([True, True]))
+    _, imaginary = plotting.plot_solution(members).lines
+    assert imaginary.get_label() == "Im u[0]"
+    np.testing.assert_allclose(imaginary.get_ydata(), [*T, np.nan, *2 * T])
+
+
+def test_phase_portrait_and_field(xp):
+    u = np.outer(T, [1, 2, 3])
+    sol = solution(xp.asarray(T), xp.asarray(u))
+    np.testing.assert_allclose(
+        plotting.plot_phase(sol, components=(2, 0)).lines[0].get_data(), [3 * T, T]
+    )
+    np.testing.assert_allclose(
+        plotting.plot_field(sol, x=[0, 2, 4]).collections[0].get_array(), u.T
+    )
+    with pytest.raises(ValueError, match="two of the state's 3"):
+        plotting.plot_phase(sol, components=(0, 3))
+
+
+def test_breakthrough_with_data_band_and_residuals(xp):
+    t, data = xp.asarray(T), (xp.array([0.1, 0.6]), xp.array([1.0, 1.0]))
+    ax = plotting.plot_breakthrough(t, 2 * t, data=data, band=(t, 3 * t), residuals=True)
+    plotting.plot_breakthrough(t, t, ax, data=data, residuals=True)
+    (strip,) = ax.child_axes
+    np.testing.assert_allclose(strip.lines[1].get_ydata(), [0.8, -0.2])
+    np.testing.assert_allclose(strip.lines[3].get_ydata(), [0.9, 0.4])
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == 3
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["data"]
+
+
+def test_a_function_against_the_truth(xp):
+    learned, true = plotting.plot_function(np.sin, xp.asarray(T)[:, None], truth=T).lines
+    np.testing.assert_allclose([learned.get_ydata(), true.get_ydata()], [np.sin(T), T])
+
+
+def test_successive_fits_join_and_a_negative_loss_is_not_logarithmic():
+    ax = plotting.plot_loss([SimpleNamespace(history=[4, 3, 2]), SimpleNamespace(history=[2, 1])])
+    assert ax.lines[1].get_xdata().tolist() == [2, 3] and ax.get_yscale() == "log"
+    assert plotting.plot_loss([1.0, -1.0]).get_yscale() == "linear"
