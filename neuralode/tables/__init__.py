@@ -1,0 +1,1 @@
+"""Reading measurements from CSV, TSV and xlsx files as people save them."""

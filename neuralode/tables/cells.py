@@ -1,0 +1,64 @@
+"""What a cell holds, and how numbers are spelled in different countries."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+Cell = str | float  # only a workbook's cells are floats already
+
+MISSING = frozenset(
+    {
+        "",
+        "na",
+        "n/a",
+        "n.a.",
+        "#n/a",
+        "#nv",
+        "<na>",
+        "nan",
+        "-nan",
+        "null",
+        "none",
+        "-",
+        "--",
+        "–",
+        "—",
+    }
+)
+
+
+class Row(NamedTuple):
+    """The cells of a row, and its number as an editor or a spreadsheet shows it."""
+
+    number: int
+    cells: list[Cell]
+
+
+class TableError(ValueError):
+    """A file is no table, or could be read in more than one way."""
+
+
+def _spelling(decimal: str, other: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?P<mark>[{other} '])\d{{3}}(?:(?P=mark)\d{{3}})*"
+    digits = rf"(?:(?:{grouped}|\d+)(?:[{decimal}]\d*)?|[{decimal}]\d+)"
+    return re.compile(rf"[+-]?(?:{digits}(?:e[+-]?\d+|d[+-]\d+)?|inf|infinity)", re.ASCII)
+
+
+_SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
+_TYPOGRAPHY = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '")
+_LONGEST_NUMBER = 400
+
+
+@lru_cache(maxsize=4096)
+def readings(cell: Cell) -> dict[str, float]:
+    """The cell's value under each decimal mark with which it is a number."""
+    if isinstance(cell, float):
+        return dict.fromkeys(_SPELLINGS, cell)
+    if len(cell) > _LONGEST_NUMBER:
+        return {}
+    text, found = cell.lower() if cell.isascii() else cell.translate(_TYPOGRAPHY).lower(), {}
+    for decimal, spelling in _SPELLINGS.items():
+        if match := spelling.fullmatch(text):
+            plain = text.replace(match["mark"], "") if match["mark"] else text
+            found[decimal] = float(plain.replace(",", ".").replace("d", "e"))
+    return found
