@@ -34,7 +34,7 @@ def _overlap(a: Buffer, b: Buffer) -> bool:
 
 def _accesses(statement: Statement) -> set[_Access]:
     def access(load: Load, writes: bool) -> _Access:
-        owner = None
+        owner: Any = None
         if isinstance(statement, Loop):
             axes = [axis for axis, n in enumerate(statement.shape) if n > 1]
             if not axes and not statement.reduction:

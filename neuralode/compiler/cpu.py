@@ -88,7 +88,7 @@ class _Workspace:
             if (view := views[k]) is not None:
                 view[...] = value
             else:
-                self.held.append(np.require(value, requirements="CA"))
+                self.held.append(np.require(value, requirements=["C", "A"]))
                 table[k] = self.held[-1].ctypes.data
 
     def grow(self, capacity: int) -> None:
@@ -103,8 +103,8 @@ class _Workspace:
         self._point_at(0, values)
         self.outputs: list[Any] = self.arena.views[self.first_output :]
         for k, type in self.large:
-            self.outputs[k] = np.empty(type.shape, type.dtype)
-            self.arena.table[self.first_output + k] = self.outputs[k].ctypes.data
+            self.outputs[k] = output = np.empty(type.shape, type.dtype)
+            self.arena.table[self.first_output + k] = output.ctypes.data
 
     def launch(self) -> list[int]:
         self.status.fill(0)

@@ -105,7 +105,8 @@ class _Workspace:
     def grow(self, capacity: int) -> None:
         """Where memory is short, fewer blocks take the members of a map in more rounds."""
         (main, member), self.capacity = self.plan.memory, capacity
-        self.frame = self.heap = None
+        self.frame: Any = None
+        self.heap: Any = None
         while True:
             rows = main.heap + self._slots() * member.heap
             try:
@@ -118,8 +119,8 @@ class _Workspace:
                 self.frame = None
                 if self.blocks == 1 or not (member.heap or member.frame):
                     raise MemoryError(
-                        f"The GPU has too little memory for this program ({error}). For a gradient, "
-                        "try DiscreteAdjoint(checkpoints=...); otherwise save fewer times."
+                        f"The GPU has too little memory for this program ({error}). For a "
+                        "gradient, try DiscreteAdjoint(checkpoints=...); otherwise save fewer times."
                     ) from None
                 self.blocks //= 2
 
@@ -154,7 +155,7 @@ class _Workspace:
 
     def results(self, first: int) -> list[Value]:
         new_array, output = self.cupy.ndarray, self.output
-        self.output = self.held = None
+        self.output, self.held = None, []
         outputs = [
             None if type.ref else new_array(type.shape, type.dtype, output + offset)
             for type, offset in zip(self.output_types[first:], self.offsets[first:])

@@ -7,8 +7,6 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
-import numpy as np
-
 from neuralode.compiler import loops
 from neuralode.compiler.arrays import Array, ArrayBuilder, clamp, dense_strides, integer, view
 from neuralode.compiler.loops import CAPACITY, Apply, Assign, Expr, Function, Load, Number, Scalar
@@ -332,7 +330,7 @@ class _Builder(ArrayBuilder):
 
 
 def _zero(type: Type) -> Expr:
-    return Number(np.zeros((), type.dtype)[()])
+    return Number(type.dtype.type(0))
 
 
 def _is_comparison(expr: Expr) -> bool:

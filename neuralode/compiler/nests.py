@@ -16,12 +16,12 @@ RUN_LENGTH = 256  # longer sums are added in runs, which keeps rounding errors s
 
 
 class _Stretch(NamedTuple):
-    """Part of an axis. Each turn of its loop covers `points` points of `count` elements."""
+    """Part of an axis. Each turn of its loop covers `points` points of `width` elements."""
 
     start: int
     turns: int
     points: int = 1
-    count: int = 1
+    width: int = 1
 
 
 def _stride(load: Load, axis: int) -> int:
@@ -35,7 +35,9 @@ def _can_vectorize(exprs: Sequence[Expr], axis: int, extent: int, lanes: int) ->
             if _stride(node, axis) not in (0, 1) or any(_stride(x, axis) for x in indices):
                 return False
         elif isinstance(node, Apply) and node.name not in NATIVE:
-            if node.name == "checked" or extent < 4 * lanes:  # it would be run on padding too
+            # These go lane by lane, and would be run on the padding too.
+            worthwhile = node.name != "checked" and extent >= 4 * lanes
+            if not worthwhile:
                 return False
     return extent > 1
 
@@ -153,7 +155,7 @@ class Nest:
         self, stretch: _Stretch, share: tuple[str, int] | None = None
     ) -> Iterator[tuple[str, int]]:
         """The loop over a stretch; with a `share` (task, tasks), over that task's turns."""
-        start, turns, step = stretch.start, stretch.turns, stretch.points * stretch.count
+        start, turns, step = stretch.start, stretch.turns, stretch.points * stretch.width
         if turns == 1:
             with self.code.block(f"if ({share[0]} == {share[1] - 1})" if share else ""):
                 yield "", start
@@ -189,12 +191,12 @@ class Nest:
         for stretch in self.stretches(axis):
             with self._turns(stretch, share) as (variable, start):
                 inner = [
-                    point.moved({axis: (variable, start + k * stretch.count)})
+                    point.moved({axis: (variable, start + k * stretch.width)})
                     for point in points
                     for k in range(stretch.points)
                 ]
                 for point in inner if axis == self.vector_axis else ():
-                    point.vector_axis, point.count = axis, stretch.count
+                    point.vector_axis, point.count = axis, stretch.width
                 self._write(axes[1:], inner, None)
 
     def reduce(self, points: list[Point]) -> None:
@@ -267,7 +269,7 @@ class Nest:
                 with self._turns(stretch) as (variable, offset):
                     names = " + ".join(filter(None, (base[0], variable)))
                     here = {axis: (f"({names})" if names else "", base[1] + offset)}
-                    descend(depth + 1, at | here, stretch.count, into)
+                    descend(depth + 1, at | here, stretch.width, into)
 
             if runs:
                 with self._turns(_Stretch(0, runs, length, width)) as base:

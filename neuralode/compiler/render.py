@@ -203,7 +203,8 @@ class _Writer(Expressions):
             return
         slot, slots = "(i32)blockIdx.x", "(i32)gridDim.x"
         if map.team.kind == "thread":  # warps are dealt round the blocks, so that few fill the GPU
-            slot = f"(i32)((threadIdx.x / {WARP} * gridDim.x + blockIdx.x) * {WARP} + threadIdx.x % {WARP})"
+            warp = f"(threadIdx.x / {WARP} * gridDim.x + blockIdx.x)"
+            slot = f"(i32)({warp} * {WARP} + threadIdx.x % {WARP})"
             slots += f" * {self.team.threads}"
         first = self.code.name("w")
         with self.code.block(

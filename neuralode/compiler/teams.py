@@ -125,5 +125,5 @@ def member_team(outer: Team, body: Graph, members: int) -> Team:
     if outer.on_gpu:
         alone = work <= 16 or (size <= 1024 and work <= 4096 and members >= 2048)
         return Team("thread", member=True) if alone else Team("block", 1, outer.threads, True)
-    side_by_side = size <= 512 and work <= 16384 and 2 * members >= outer.lanes
+    side_by_side = size <= 512 and work <= 16384 and members >= max(2, outer.lanes // 2)
     return Team("lanes" if side_by_side else "vector", outer.lanes, member=True)

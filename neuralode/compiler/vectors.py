@@ -95,11 +95,11 @@ class Vectors:
             return function
         if any(map(self._is_pair, (*args, result))):
             inner = self._half.operation(name, args, result)
-            halves = [
-                f"{inner}({', '.join(f'{self._half_of(d, side)}({x})' for d, x in zip(args, 'abc'))})"
+            low, high = (
+                ", ".join(f"{self._half_of(dtype, side)}({x})" for dtype, x in zip(args, "abc"))
                 for side in ("low", "high")
-            ]
-            body = f"return {self._join(result)}({halves[0]}, {halves[1]});"
+            )
+            body = f"return {self._join(result)}({inner}({low}), {inner}({high}));"
         else:
             body = self._body(name, args, result)
         return self._define(function, self.type(result), list(map(self.type, args)), body, args[-1])
@@ -143,13 +143,14 @@ class Vectors:
         if self._is_pair(dtype):
             body = f"return ({whole}){{a, b}};"
         else:
-            narrow, lanes = self._stored_half(dtype), range(self.lanes // 2)
+            narrow = self._stored_half(dtype)
+            elements = ", ".join(f"{v}[{k}]" for v in "xy" for k in range(self.lanes // 2))
             body = (
                 f"const {narrow} x = __builtin_convertvector(a, {narrow}), "
                 f"y = __builtin_convertvector(b, {narrow});\n"
                 "#if defined(__clang__) || __GNUC__ >= 12\n"
                 f"return __builtin_shufflevector(x, y, {', '.join(map(str, range(self.lanes)))});\n"
-                f"#else\nreturn (T){{{', '.join(f'{v}[{k}]' for v in 'xy' for k in lanes)}}};\n#endif\n"
+                f"#else\nreturn (T){{{elements}}};\n#endif\n"
             )
         return self._define(self._name("join", dtype), whole, [half, half], body, dtype)
 
@@ -171,7 +172,8 @@ class Vectors:
             body = f"{self._plain_type('u8', 1)} {copy} return -__builtin_convertvector(v, T);"
         elif self._is_pair(dtype):
             half, n = self._half.load(dtype), self.lanes // 2
-            body = f"return ({vector}){{{half}(a, b < {n} ? b : {n}), {half}(a + {n}, b < {n} ? 0 : b - {n})}};"
+            low, high = f"{half}(a, b < {n} ? b : {n})", f"{half}(a + {n}, b < {n} ? 0 : b - {n})"
+            body = f"return ({vector}){{{low}, {high}}};"
         else:
             whole = "T v; __builtin_memcpy(&v, a, sizeof v); return v;"
             body = f"if (b == LANES) {{ {whole} }} T {copy} return v;"
@@ -187,7 +189,8 @@ class Vectors:
             )
         elif self._is_pair(dtype):
             half, n = self._half.store(dtype), self.lanes // 2
-            body = f"{half}(a, b.low, c < {n} ? c : {n}); if (c > {n}) {half}(a + {n}, b.high, c - {n});"
+            body = f"{half}(a, b.low, c < {n} ? c : {n}); "
+            body += f"if (c > {n}) {half}(a + {n}, b.high, c - {n});"
         else:
             body = "__builtin_memcpy(a, &b, c * sizeof *a);"
         parameters = [f"{C_TYPES[dtype]} *", self.type(dtype), "int"]
@@ -198,7 +201,8 @@ class Vectors:
         elements = ", ".join(f"a[b[{lane}]]" for lane in range(self.lanes))
         body = f"return ({self.type(dtype)}){{{elements}}};"
         if dtype == BOOL or self._is_pair(dtype):
-            body = f"{C_TYPES[dtype]} v[] = {{{elements}}}; return {self.load(dtype)}(v, {self.lanes});"
+            body = f"{C_TYPES[dtype]} v[] = {{{elements}}}; "
+            body += f"return {self.load(dtype)}(v, {self.lanes});"
         parameters = [f"const {C_TYPES[dtype]} *", self.type(INT32)]
         return self._define(self._name("gather", dtype), self.type(dtype), parameters, body, dtype)
 

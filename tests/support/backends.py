@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from neuralode.compiler import building, cpu, cuda, toolchain
+from neuralode.compiler import building, cpu, cuda
 from neuralode.compiler.executable import Executable
 from neuralode.compiler.passes import prepare
 from neuralode.tracing import devices
