@@ -8,10 +8,10 @@ import numpy as np
 from neuralode.errors import NeedsValues, TraceError
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
+from neuralode.tracing.decisions import Explorer, explorers
 from neuralode.tracing.ir import Graph, Type, Value
 from neuralode.tracing.packing import Layout, is_numeric, pack, unpack
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import Stage, current
 
 MAX_PATHS = 128
 
@@ -32,13 +32,13 @@ def trace_function(
     A function that only wraps the user's must `adapt` theirs itself.
     """
     function = adapt(function)
-    with Stage(hoist) as trace:
+    with Explorer(hoist) as trace:
         inputs = [trace.new_input(t) for t in types]
         values, result = pack(_explore(trace, lambda: function(*unpack(layout, inputs))))
         return Traced(*trace.finish(values), result)
 
 
-def _explore(trace: Stage, run: Callable[[], trees.Tree]) -> trees.Tree:
+def _explore(trace: Explorer, run: Callable[[], trees.Tree]) -> trees.Tree:
     paths = 0
 
     def follow(script: list[bool]) -> trees.Tree:
@@ -59,6 +59,12 @@ def _explore(trace: Stage, run: Callable[[], trees.Tree]) -> trees.Tree:
                 trace.decision_line,
             ) from error
         result, decisions = unpack(layout, values), trace.decisions
+        if len(decisions) < len(script):
+            raise NeedsValues(
+                "A function with a Python `if` on a traced value took another way when run again.",
+                "Keep counters and random numbers out of its control flow, or use np.where.",
+                trace.decision_line,
+            )
         for position in reversed(range(len(script), len(decisions))):
             if paths >= MAX_PATHS:
                 raise NeedsValues(
@@ -74,15 +80,20 @@ def _explore(trace: Stage, run: Callable[[], trees.Tree]) -> trees.Tree:
 
 
 def _merge(condition: Tracer, chosen: trees.Tree, other: trees.Tree, line: str) -> trees.Tree:
-    def merge_leaf(a: Any, b: Any) -> Any:
-        if is_numeric(a) and lift(a).shape == lift(b).shape:
-            return np.where(condition, a, b)
-        if not is_numeric(a) and a == b:
-            return a
-        raise ValueError
+    def merge(a: Any, b: Any) -> Any:
+        if type(a) in (list, tuple) and type(b) in (list, tuple):
+            return type(a)([merge(*pair) for pair in zip(a, b, strict=True)])
+        if is_numeric(a) or is_numeric(b):  # one branch may give a list, and the other an array
+            if lift(a).shape != lift(b).shape:
+                raise ValueError
+            return np.where(condition, lift(a), lift(b))
+        structure = trees.flatten(a)[1]
+        if structure != trees.flatten(b)[1] or (structure is None and a != b):
+            raise ValueError
+        return a if structure is None else trees.map_leaves(merge, a, b)
 
     try:
-        return trees.map_leaves(merge_leaf, chosen, other)
+        return merge(chosen, other)
     except (ValueError, TypeError):
         raise NeedsValues(
             "The outcomes of a Python `if` on a traced value return different shapes.",
@@ -94,9 +105,7 @@ def _merge(condition: Tracer, chosen: trees.Tree, other: trees.Tree, line: str) 
 def path_condition() -> Any:
     """Whether the outcomes assumed so far on this run really hold."""
     holds: Any = True
-    trace = current()
-    while trace.active:
-        for condition, answer in trace.decisions if isinstance(trace, Stage) else ():
+    for trace in explorers():
+        for condition, answer in trace.decisions:
             holds = holds & (Tracer(condition) if answer else ~Tracer(condition))
-        trace = trace.parent
     return holds

@@ -18,7 +18,10 @@ from neuralode.tracing.traces import ROOT, concrete, current, is_uniform
 
 Parts = tuple[Value, ...]  # one real value, or the real and the imaginary part
 HANDLERS: dict[Any, Callable[..., Any]] = {}
-COMPLEX = {FLOAT32: np.dtype(np.complex64), FLOAT64: np.dtype(np.complex128)}
+COMPLEX: dict[np.dtype, np.dtype] = {
+    FLOAT32: np.dtype(np.complex64),
+    FLOAT64: np.dtype(np.complex128),
+}
 UNTRACEABLE_REMEDY = (
     "Write it with NumPy functions that can be traced (docs/numpy.md), give it a rule with "
     'custom_vjp, or, in a right-hand side, use autojacvec="finite_diff".'

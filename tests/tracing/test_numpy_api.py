@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 from numpy_cases import CASES, INPUTS, evaluate
+from staging import staged
 
 import neuralode as node
-from neuralode.tracing import ir, trees
-from neuralode.tracing.branching import trace_function
+from neuralode.tracing import trees
 from neuralode.tracing.devices import to_host
-from neuralode.tracing.packing import export, pack, unpack
+from neuralode.tracing.packing import export
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import interpret
 
 
 def assert_matches(found, case):
@@ -30,12 +29,7 @@ def test_eager_value(case, xp):
 
 @pytest.mark.parametrize("case", CASES)
 def test_staged_value(case):
-    values, layout = pack((INPUTS,))
-    types = [ir.type_of(value) for value in values]
-    graph, captured, result = trace_function(lambda inputs: evaluate(case, inputs), layout, types)
-    ir.check(graph)
-    with np.errstate(all="ignore"):
-        assert_matches(export(unpack(result, interpret(graph, [*captured, *values]))), case)
+    assert_matches(staged(lambda inputs: evaluate(case, inputs))(INPUTS), case)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -297,7 +297,7 @@ def _power(x: Any, exponent: Any) -> Tracer:
     if x.dtype == BOOL:
         x = astype(x, INT64)
     if count == 0:
-        return np.ones_like(x)  # type: ignore[return-value]
+        return np.ones_like(x)
     if count is not None:
         return _multiplied(x, count) if count > 0 else 1 / _multiplied(inexact(x), -count)
     if x.is_complex or exponent.is_complex:

@@ -104,9 +104,13 @@ def _fill_diagonal(a: Any, val: Any) -> None:
     a[(np.arange(min(a.shape)),) * a.ndim] = val
 
 
+def _below(m: Tracer, k: int) -> np.ndarray:
+    return np.tri(m.shape[-2], m.shape[-1], k, bool)
+
+
 def _kept(m: Tracer, mask: np.ndarray) -> Tracer:
     return where(mask, m, _zeros_like(m, shape=()))
 
 
-HANDLERS[np.tril] = lambda m, k=0: _kept(m, np.tri(*m.shape[-2:], k=k, dtype=bool))
-HANDLERS[np.triu] = lambda m, k=0: _kept(m, ~np.tri(*m.shape[-2:], k=k - 1, dtype=bool))
+HANDLERS[np.tril] = lambda m, k=0: _kept(m, _below(m, k))
+HANDLERS[np.triu] = lambda m, k=0: _kept(m, ~_below(m, k - 1))

@@ -51,7 +51,7 @@ def matmul(a: Any, b: Any) -> Tracer:
     if y.ndim <= 2:
         rows, columns = ascii_letters[26 : 25 + x.ndim], "n"[: y.ndim - 1]
         return contract(x, y, (rows + "k", "k" + columns, rows + columns))
-    return _einsum("k,...kn->...n" if x.ndim == 1 else "...mk,...kn->...mn", x, y)
+    return HANDLERS[np.einsum]("k,...kn->...n" if x.ndim == 1 else "...mk,...kn->...mn", x, y)
 
 
 @implements(np.tensordot)

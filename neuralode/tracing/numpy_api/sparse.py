@@ -19,7 +19,7 @@ def is_sparse(x: Any) -> bool:
 def _weighted(weights: np.ndarray, x: Tracer) -> Tracer:
     """Each row of `x` times its weight. Padding contributes nothing, even against NaN."""
     weights = weights.reshape(weights.shape + (1,) * (x.ndim - weights.ndim))
-    return weights * (x if weights.all() else np.where(weights != 0, x, 0))  # type: ignore[call-overload]
+    return weights * (x if weights.all() else np.where(weights != 0, x, 0))
 
 
 def _by_diagonals(matrix: Any, offsets: np.ndarray, x: Tracer) -> Tracer:

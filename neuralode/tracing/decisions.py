@@ -1,0 +1,57 @@
+"""A stage on which a function may run many times, assuming outcomes for its Python `if`s."""
+
+from collections.abc import Callable, Iterator
+
+from neuralode.errors import NeedsValues
+from neuralode.tracing.ir import Var
+from neuralode.tracing.traces import Stage, current
+
+MAX_REPEATED_TESTS = 10_000
+
+
+class Explorer(Stage):
+    """A stage that also ends a `while` loop which tests the same value for ever."""
+
+    _tests = 0
+
+    def restart(self, script: list[bool]) -> None:
+        super().restart(script)
+        self._tests = 0
+
+    def decide(self, condition: Var) -> bool:
+        self._tests += 1
+        if self._tests > MAX_REPEATED_TESTS:
+            raise NeedsValues(
+                "A `while` loop on a traced value does not end while that value is unknown.",
+                "Give the loop a fixed length, and use np.where inside it.",
+            )
+        return super().decide(condition)
+
+    def bookmark(self) -> Callable[[], None]:
+        decided, numbers = len(self.decisions), self._numbers_seen
+
+        def rewind() -> None:
+            del self.decisions[decided:]
+            self._numbers_seen = numbers
+
+        return rewind
+
+
+def explorers() -> Iterator[Explorer]:
+    """Those among the traces now running."""
+    trace = current()
+    while trace.active:
+        if isinstance(trace, Explorer):
+            yield trace
+        trace = trace.parent
+
+
+def bookmark() -> Callable[[], None]:
+    """A function that forgets the outcomes assumed from now on, so that code can run again."""
+    rewinds = [explorer.bookmark() for explorer in explorers()]
+
+    def rewind() -> None:
+        for one in rewinds:
+            one()
+
+    return rewind
