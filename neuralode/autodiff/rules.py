@@ -123,7 +123,7 @@ def _pull_place(step: Step, wanted: Sequence[bool], cotangent: Value) -> list[Va
         part = arrays.block(cotangent, window, piece.shape) if needed else None
         if overwrites:
             index = arrays.as_slices(window, piece.shape)
-            if needed and (hidden := np.array(covered[index])).any():
+            if part is not None and (hidden := np.array(covered[index])).any():
                 part = None if hidden.all() else bind(SELECT, hidden, part.dtype.type(0), part)
             covered[index] = True
         results.append(part)
@@ -152,9 +152,7 @@ def pull(step: Step, wanted: Sequence[bool], cotangent: Value) -> list[Any]:
     """The cotangents of the `wanted` operands of a step: values, `Block`s or `None`."""
     if step.primitive.name == "place":
         return _pull_place(step, wanted, cotangent)
-    rule = _pull_elementwise if step.primitive.elementwise else None
-    rule = _TRANSPOSES.get(step.primitive.name, rule)
-    assert rule is not None
+    rule = _TRANSPOSES.get(step.primitive.name, _pull_elementwise)
     return [rule(step, k, cotangent) if needed else None for k, needed in enumerate(wanted)]
 
 

@@ -9,8 +9,10 @@ import numpy as np
 from neuralode.autodiff.tape import Tape
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
+from neuralode.tracing.adapting.sessions import as_writable
+from neuralode.tracing.devices import any_on_device, is_device_array
 from neuralode.tracing.elementwise import STOP_GRADIENT
-from neuralode.tracing.packing import export, is_numeric, on_device, pack, unpack
+from neuralode.tracing.packing import export, on_device, pack, unpack
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind
 
@@ -18,26 +20,28 @@ Tree = trees.Tree
 Function = Callable[..., Any]
 
 
-def _only_inexact(derivatives: Tree) -> Tree:
+def only_inexact(derivatives: Tree) -> Tree:
+    """The tree with `None` for each leaf that has no derivative."""
     return trees.map_leaves(
         lambda x: x if isinstance(x, Tracer) and x.dtype.kind in "fc" else None, derivatives
     )
 
 
-def _fresh(tree: Tree) -> Tree:
+def fresh(tree: Tree) -> Tree:
+    """The tree as new tracers, which code may edit without harm."""
     values, layout = pack(tree)
     return unpack(layout, values)
 
 
-def _run(f: Function, primals: Sequence[Tree], reverse: bool) -> tuple[Tape, Tree, Tree, bool]:
+def record(f: Function, primals: Sequence[Tree], reverse: bool) -> tuple[Tape, Tree, Tree, bool]:
     """The tape of `f(*primals)`, its inputs and its result, and whether it touched the GPU."""
     with Tape(reverse) as tape:
         inputs = tape.watch(tuple(primals))
-        result = _fresh(adapt(f)(*_fresh(inputs)))
+        result = fresh(adapt(f)(*fresh(inputs)))
     return tape, inputs, result, on_device(pack((inputs, result))[0])
 
 
-def _split_aux(result: Tree, has_aux: bool) -> tuple[Tree, Tree]:
+def split_aux(result: Tree, has_aux: bool) -> tuple[Tree, Tree]:
     if not has_aux:
         return result, None
     if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -47,11 +51,11 @@ def _split_aux(result: Tree, has_aux: bool) -> tuple[Tree, Tree]:
 
 def vjp(f: Function, *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     """`f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents."""
-    tape, inputs, result, gpu = _run(f, primals, reverse=True)
-    output, aux = _split_aux(result, has_aux)
+    tape, inputs, result, gpu = record(f, primals, reverse=True)
+    output, aux = split_aux(result, has_aux)
 
     def pullback(cotangent: Tree) -> Tree:
-        return export(_only_inexact(tape.pull(output, cotangent, inputs)), gpu)
+        return export(only_inexact(tape.pull(output, cotangent, inputs)), gpu)
 
     value, aux = export(tape.values((output, aux)), gpu)
     return (value, pullback, aux) if has_aux else (value, pullback)
@@ -61,9 +65,16 @@ def jvp(f: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple
     """`f(*primals)` and its derivative in the direction `tangents`."""
     if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
         raise TypeError("jvp takes tuples with an entry for each argument: jvp(f, (x,), (dx,)).")
-    tape, inputs, result, gpu = _run(f, primals, reverse=False)
-    tangent = _only_inexact(tape.push(inputs, tuple(tangents), result))
+    tape, inputs, result, gpu = record(f, primals, reverse=False)
+    tangent = only_inexact(tape.push(inputs, tuple(tangents), result))
     return export((tape.values(result), tangent), gpu)
+
+
+def _shielded(arguments: Tree) -> Tree:
+    """Arguments that are not differentiated, with device arrays made to mix with host ones."""
+    if not any_on_device(trees.leaves(arguments)):
+        return arguments
+    return trees.map_leaves(lambda x: as_writable(x) if is_device_array(x) else x, arguments)
 
 
 def partial_in(
@@ -77,16 +88,16 @@ def partial_in(
         raise ValueError(f"argnums={argnums} names an argument twice.")
 
     def restricted(*chosen: Tree) -> Any:
-        merged = list(args)
+        merged, options = _shielded(list(args)), _shielded(kwargs)
         for k, value in zip(numbers, chosen):
             merged[k] = value
-        return adapt(f)(*merged, **kwargs)
+        return adapt(f)(*merged, **options)
 
     return restricted, [args[k] for k in numbers]
 
 
 def _require_real_scalar(value: Any) -> None:
-    if not is_numeric(value):
+    if type(value) is not Tracer:
         hint = " Pass has_aux=True to return extras." if isinstance(value, tuple) else ""
         raise TypeError(f"A gradient needs a scalar, but got {type(value).__name__}.{hint}")
     if value.shape:
@@ -105,10 +116,10 @@ def value_and_grad(
 
     @functools.wraps(f)
     def both(*args: Any, **kwargs: Any) -> Any:
-        tape, inputs, result, gpu = _run(*partial_in(f, argnums, args, kwargs), reverse=True)
-        value, _ = _split_aux(result, has_aux)
+        tape, inputs, result, gpu = record(*partial_in(f, argnums, args, kwargs), reverse=True)
+        value, _ = split_aux(result, has_aux)
         _require_real_scalar(value)
-        gradients = _only_inexact(tape.pull(value, 1.0, inputs))
+        gradients = only_inexact(tape.pull(value, 1.0, inputs))
         chosen = gradients[0] if isinstance(argnums, int) else gradients
         return export((tape.values(result), chosen), gpu)
 
