@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralode.compiler import loops
+from neuralode.compiler import loops, products
 from neuralode.compiler.loops import (
     COSTLY,
     REDUCED,
@@ -83,6 +83,29 @@ def _window_map(window: Window, shape: Shape) -> AxisMap:
     }
 
 
+def _regrouped(source: Expr, old: Shape, new: Shape) -> list[int] | None:
+    """The strides with which a load of shape `old` can be read in shape `new`, if there are any."""
+    if not isinstance(source, Load):
+        return None
+    runs: list[list[int]] = []  # extent and stride of each stretch of axes that acts as one
+    for axis, n in enumerate(old):
+        stride = dict(source.strides).get(axis, 0)
+        if n > 1 and runs and runs[-1][1] == n * stride:
+            runs[-1] = [runs[-1][0] * n, stride]
+        elif n > 1:
+            runs.append([n, stride])
+    strides = []
+    for n in new:
+        if n > 1 and runs[0][0] % n:
+            return None
+        if n > 1:
+            runs[0][0] //= n
+        strides.append(prod(runs[0]) if n > 1 else 0)
+        if runs and runs[0][0] == 1:
+            runs.pop(0)
+    return strides
+
+
 class ArrayBuilder:
     """Appends to `block` the statements that one team needs for array operations."""
 
@@ -129,12 +152,15 @@ class ArrayBuilder:
         self.store(target, x)
         return Array(target, x.shape)
 
+    @staticmethod
+    def is_free(x: Array) -> bool:
+        """Whether `x` is cheap to read many times."""
+        if isinstance(x.expr, Load):
+            return all(isinstance(index, Scalar) for index in x.expr.children)
+        return isinstance(x.expr, (Scalar, Number))
+
     def stored(self, x: Array) -> Array:
-        """`x` in a form that is cheap to read many times."""
-        free = isinstance(x.expr, (Scalar, Number)) or (
-            isinstance(x.expr, Load) and all(isinstance(i, Scalar) for i in x.expr.children)
-        )
-        return x if free else self.copied(x)
+        return x if self.is_free(x) else self.copied(x)
 
     def _without_reduction(self, x: Array) -> Array:
         return self.stored(x) if x.expr.reduction else x
@@ -167,15 +193,13 @@ class ArrayBuilder:
         if [n for n in x.shape if n != 1] == [shape[k] for k in new]:
             supply = iter(new)
             return Array(_moved(x, [next(supply) if n != 1 else None for n in x.shape]), shape)
-        source, strides = x.expr, dense_strides(x.shape)
-        if not (
-            isinstance(source, Load)
-            and self.stored(x) is x
-            and source.strides == view(source.buffer, strides).strides
-        ):
-            source = view(self.new_buffer(source.dtype, x.size, "frame", source.varying), strides)
+        source = x.expr
+        strides = _regrouped(source, x.shape, shape) if self.is_free(x) else None
+        if strides is None or not isinstance(source, Load):
+            buffer = self.new_buffer(source.dtype, x.size, "frame", source.varying)
+            source, strides = view(buffer, dense_strides(x.shape)), dense_strides(shape)
             self.store(source, x)
-        layout = view(source.buffer, dense_strides(shape)).strides
+        layout = view(source.buffer, strides).strides
         return Array(
             Load(source.buffer, source.offset, layout, source.children, source.scales), shape
         )
@@ -285,7 +309,12 @@ class ArrayBuilder:
         terms, size = prod(extents), prod(shape)
         if terms <= 1 or not size:
             return self.array(body if terms else Number(body.dtype.type(0)), shape)
-        parts = self._parts(size, terms, size == 1 or runs_along(body, REDUCED + len(extents) - 1))
+        product = products.recognise(self.team, body, extents, shape) if kind == "add" else None
+        parts = (
+            products.parts(product, shape, terms)
+            if product
+            else self._parts(size, terms, size == 1 or runs_along(body, REDUCED + len(extents) - 1))
+        )
         if parts == 1:
             return self.array(Reduce(kind, extents, body), shape)
         shifted = body.reindexed({k: (0, k + 1, 1) for k in range(len(shape))})
@@ -295,7 +324,7 @@ class ArrayBuilder:
 
     def _parts(self, size: int, terms: int, contiguous: bool) -> int:
         """Into how many partial results to split a reduction that would leave threads idle."""
-        if not self.team.cooperates or terms < 1024:
+        if not self.team.cooperates or terms <= 1024:
             return 1
         threads = GRID_THREADS if self.team.kind == "grid" else self.team.threads
         lanes = WARP if contiguous else 1

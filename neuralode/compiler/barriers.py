@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from neuralode.compiler.fusion import Footprint
 from neuralode.compiler.loops import (
+    Assign,
     Barrier,
     Block,
     Buffer,
@@ -16,7 +18,9 @@ from neuralode.compiler.loops import (
     While,
     reads,
 )
-from neuralode.compiler.teams import Team
+from neuralode.compiler.teams import ROW_PADDING, Team
+
+MAX_REORDERED = 200
 
 
 class _Access(NamedTuple):
@@ -25,39 +29,73 @@ class _Access(NamedTuple):
     owner: Any  # equal for accesses in which each element is touched by the same one thread
 
 
-def _overlap(a: Buffer, b: Buffer) -> bool:
-    if a is b:
-        return True
+def _share_memory(a: Buffer, b: Buffer) -> bool:
     same_memory = a.space == b.space and a.space in ("frame", "fast") and a.team == b.team
     return same_memory and a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes
 
 
-def _accesses(statement: Statement) -> set[_Access]:
-    def access(load: Load, writes: bool) -> _Access:
-        owner: Any = None
-        if isinstance(statement, Loop):
-            axes = [axis for axis, n in enumerate(statement.shape) if n > 1]
-            if not axes and not statement.reduction:
-                owner = "the first thread"
-            elif not statement.ordered and not load.children:
-                # Loops that reduce deal their points out differently.
-                exclusive = [axis for axis, _ in load.strides] == axes and not statement.reduction
-                owner = (statement.shape, load.signature) if exclusive else None
-        return _Access(load.buffer, writes, owner)
-
-    found = {access(x, False) for x in reads(statement) if isinstance(x, Load)}
-    found |= {access(x, True) for x in statement.targets() if isinstance(x, Load)}
-    return {entry for entry in found if entry.buffer.space != "none"}
+def _owner(loop: Loop, load: Load, team: Team) -> Any:
+    strides, axes = dict(load.strides), [axis for axis, n in enumerate(loop.shape) if n > 1]
+    if loop.ordered or (not axes and not loop.reduction):
+        return "the first thread"
+    if load.children:
+        return None
+    if team.has_a_row_each(loop.shape):
+        pitch = team.threads + ROW_PADDING
+        own_row = strides.pop(0, 0) == 1 and all(
+            n % pitch == 0 for n in (load.offset, *strides.values())
+        )
+        return ("its row", load.buffer) if own_row else None
+    # Loops that reduce deal their points out differently.
+    return (loop.shape, load.signature) if list(strides) == axes and not loop.reduction else None
 
 
-def _race(pending: set[_Access], new: set[_Access]) -> bool:
+def _accesses(statement: Statement, team: Team) -> set[_Access]:
+    loads = [(x, False) for x in reads(statement)] + [(x, True) for x in statement.targets()]
+    return {
+        _Access(
+            x.buffer, writes, _owner(statement, x, team) if isinstance(statement, Loop) else None
+        )
+        for x, writes in loads
+        if isinstance(x, Load) and x.buffer.space != "none"
+    }
+
+
+def _race(pending: set[_Access], new: set[_Access], placed: bool = True) -> bool:
+    """Whether two threads might touch one element. Once `placed`, buffers may overlap."""
     return any(
         (a.writes or b.writes)
-        and _overlap(a.buffer, b.buffer)
+        and (a.buffer is b.buffer or (placed and _share_memory(a.buffer, b.buffer)))
         and not (a.owner and a.owner == b.owner)
         for a in pending
         for b in new
     )
+
+
+def _order(block: Block, team: Team) -> None:
+    """Move each statement to the first phase, between two barriers, that it could run in."""
+    ranked: list[tuple[int, Statement]] = []
+    run: list[tuple[int, Footprint, set[_Access]]] = []
+    floor = 0
+    for statement in block:
+        for inner in statement.blocks():
+            _order(inner, getattr(statement, "team", team))
+        if not isinstance(statement, (Loop, Assign)) or len(run) > MAX_REORDERED:
+            floor, run = 2 + max([floor, *(phase for phase, _, _ in run)]), []
+            ranked.append((floor - 1, statement))
+            continue
+        footprint, accesses = Footprint(statement), _accesses(statement, team)
+        earlier = (n + _race(a, accesses, False) for n, other, a in run if other.clashes(footprint))
+        run.append((max(earlier, default=floor), footprint, accesses))
+        ranked.append((run[-1][0], statement))
+    if team.cooperates:
+        block[:] = [statement for _, statement in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def order_by_phase(program: Program) -> None:
+    """Bring independent loops together, so that they share barriers. Addresses come after this."""
+    for function in [*program.functions, program.main]:
+        _order(function.body, function.team)
 
 
 def _place(block: Block, team: Team, pending: set[_Access], flush: bool = False) -> set[_Access]:
@@ -69,7 +107,7 @@ def _place(block: Block, team: Team, pending: set[_Access], flush: bool = False)
         return set()
 
     for statement in block:
-        new = _accesses(statement)
+        new = _accesses(statement, team)
         if isinstance(statement, (While, Map)):  # every turn starts with nothing pending
             pending = wait() if pending else pending
             _place(statement.body, getattr(statement, "team", team), set(), flush=True)

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.compiler import cache as disk
-from neuralode.compiler import loops
-from neuralode.compiler.barriers import place_barriers
+from neuralode.compiler import loops, products
+from neuralode.compiler.barriers import order_by_phase, place_barriers
 from neuralode.compiler.fusion import fuse
 from neuralode.compiler.lowering import lower
 from neuralode.compiler.memory import Memory, Needs, allocate
 from neuralode.compiler.render import is_threaded, render
 from neuralode.compiler.teams import WARP, Team, cpu_team, gpu_team
+from neuralode.compiler.tiling import tile_rows
 from neuralode.tracing.ir import Graph
 
 
@@ -48,12 +49,16 @@ def generate(graph: Graph, register_bytes: int = 0, fast_bytes: int = 0) -> tupl
     The graph comes from `passes.prepare`.
     """
     team = cpu_team(graph, register_bytes) if register_bytes else gpu_team(graph)
-    program = lower(graph, team)
+    program = lower(tile_rows(graph, team), team)
     fuse(program)
+    if team.on_gpu:
+        order_by_phase(program)
     memory = allocate(program, fast_bytes)
+    if any(isinstance(s, loops.Loop) and products.in_loop(t, s) for t, s in program.walk()):
+        memory.main.fast = products.FAST_BYTES
     if team.on_gpu:
         place_barriers(program)
-    maps = [s for s in loops.statements(program.main.body) if isinstance(s, loops.Map)]
+    maps = program.maps
     stacks = [
         Stack(k, x.buffer.offset, [dict(x.strides).get(axis, 0) for axis in range(len(shape))])
         for k, x in program.stacks.items()
@@ -75,12 +80,11 @@ def _useful_blocks(program: loops.Program, team: Team) -> int:
     if team.kind != "grid":
         return 1
     counts = [1]
-    for function in [program.main, *program.functions]:
-        for s in loops.statements(function.body, into_maps=False) if function.team == team else ():
-            if isinstance(s, loops.Map):
-                counts.append(-(-s.workers // (WARP if s.team.kind == "thread" else 1)))
-            elif isinstance(s, loops.Loop):
-                counts.append(-(-min(prod(s.shape) * WARP, s.work // 4) // team.threads))
+    for owner, s in program.walk():
+        if isinstance(s, loops.Map):
+            counts.append(-(-s.workers // (WARP if s.team.kind == "thread" else 1)))
+        elif isinstance(s, loops.Loop) and owner == team:
+            counts.append(-(-min(prod(s.shape) * WARP, s.work // 4) // team.threads))
     return max(counts)
 
 

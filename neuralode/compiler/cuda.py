@@ -120,7 +120,7 @@ class _Workspace:
                 if self.blocks == 1 or not (member.heap or member.frame):
                     raise MemoryError(
                         f"The GPU has too little memory for this program ({error}). For a "
-                        "gradient, try DiscreteAdjoint(checkpoints=...); otherwise save fewer times."
+                        "gradient, try DiscreteAdjoint(checkpoints=...), or save fewer times."
                     ) from None
                 self.blocks //= 2
 

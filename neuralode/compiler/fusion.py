@@ -23,7 +23,7 @@ LOOK_BACK = 24
 MAX_STORES = 24
 
 
-class _Footprint:
+class Footprint:
     """A statement with what it reads and writes: signatures by buffer, and scalars."""
 
     def __init__(self, statement: Statement) -> None:
@@ -40,7 +40,7 @@ class _Footprint:
                 found[node].add(None)
         return dict(found)
 
-    def clashes(self, other: "_Footprint") -> set[object]:
+    def clashes(self, other: "Footprint") -> set[object]:
         return (self.writes.keys() & (other.reads.keys() | other.writes.keys())) | (
             self.reads.keys() & other.writes.keys()
         )
@@ -49,7 +49,7 @@ class _Footprint:
         return self.reads.get(key, set()) | self.writes.get(key, set())
 
 
-def _can_merge(first: _Footprint, second: _Footprint, team: Team) -> bool:
+def _can_merge(first: Footprint, second: Footprint, team: Team) -> bool:
     a, b = first.statement, second.statement
     if not (isinstance(a, Loop) and isinstance(b, Loop)) or a.ordered or b.ordered:
         return False
@@ -74,17 +74,17 @@ def _is_regular(loop: Loop) -> bool:
 
 
 def _merge_block(block: Block, team: Team) -> None:
-    done: list[_Footprint] = []
+    done: list[Footprint] = []
     for statement in block:
         for inner in statement.blocks():
             _merge_block(inner, getattr(statement, "team", team))
-        done.append(_Footprint(statement))
+        done.append(Footprint(statement))
         if isinstance(statement, Loop):
             _merge_last(done, team)
     block[:] = [footprint.statement for footprint in done]
 
 
-def _merge_last(done: list[_Footprint], team: Team) -> None:
+def _merge_last(done: list[Footprint], team: Team) -> None:
     """Join the last loop to an earlier one, if either can move past all between them."""
     last = done[-1]
     for position in range(len(done) - 2, max(len(done) - 2 - LOOK_BACK, -1), -1):
@@ -97,10 +97,10 @@ def _merge_last(done: list[_Footprint], team: Team) -> None:
         assert isinstance(last.statement, Loop)
         merged = Loop(last.statement.shape, earlier.statement.stores + last.statement.stores)
         if not any(last.clashes(other) for other in between):
-            done[position:] = [_Footprint(merged), *between]
+            done[position:] = [Footprint(merged), *between]
             return
         if not any(earlier.clashes(other) for other in between):
-            done[position:] = [*between, _Footprint(merged)]
+            done[position:] = [*between, Footprint(merged)]
             return
 
 
@@ -113,7 +113,7 @@ def _drop_local_buffers(block: Block) -> None:
         if buffer.space == "frame" and not others and isinstance(loop, Loop) and not loop.ordered:
             stores = [store for store in loop.stores if store.target.buffer is buffer]
             plain = len(stores) == 1 and not stores[0].add and not stores[0].masked
-            if plain and len(_Footprint(loop).accesses(buffer)) == 1:
+            if plain and len(Footprint(loop).accesses(buffer)) == 1:
                 buffer.space = "none"
 
 

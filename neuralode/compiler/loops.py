@@ -36,6 +36,8 @@ class Buffer:
     team: Team
     varying: bool = False  # it has a copy for each SIMD lane
     offset: int = 0
+    aligned: bool = True  # to 16 bytes; of a parameter, in every call
+    always_fast: bool = False  # a parameter that points to shared memory in every call
 
     @property
     def nbytes(self) -> int:
@@ -354,6 +356,18 @@ class Program:
     functions: list[Function]  # callees before their callers
     constants: list[np.ndarray]
     stacks: dict[int, Load]  # outputs that are stacks, by position
+
+    def walk(self) -> Iterator[tuple[Team, Statement]]:
+        """Every statement with the team that runs it, callers before callees."""
+        for function in [self.main, *reversed(self.functions)]:
+            for statement in statements(function.body, into_maps=False):
+                yield function.team, statement
+                if isinstance(statement, Map):
+                    yield from ((statement.team, inner) for inner in statements(statement.body))
+
+    @property
+    def maps(self) -> list[Map]:
+        return [statement for _, statement in self.walk() if isinstance(statement, Map)]
 
 
 def statements(block: Block, into_maps: bool = True) -> Iterator[Statement]:

@@ -11,10 +11,11 @@ from neuralode.compiler import loops
 from neuralode.compiler.arrays import Array, ArrayBuilder, clamp, dense_strides, integer, view
 from neuralode.compiler.loops import CAPACITY, Apply, Assign, Expr, Function, Load, Number, Scalar
 from neuralode.compiler.teams import Team, member_team, round_up
-from neuralode.tracing.ir import BOOL, GROWING, INT32, Constant, Graph, Op, Type, Var
+from neuralode.tracing.ir import BOOL, GROWING, INT32, Constant, Graph, Op, Shape, Type, Var
 
 CPU_TASKS = 64  # pieces of a map: enough to balance threads, few enough to sum quickly
 GPU_WORKERS = 2**16
+SMALL_ARRAY = 2**12
 MAX_PARTIAL_SUMS = 2**26
 
 
@@ -161,7 +162,7 @@ class _Builder(ArrayBuilder):
         """Whether a function can take `x` as it lies, without being compiled again for it."""
         if x.size <= 1:
             return True
-        if not isinstance(x.expr, Load) or self.stored(x) is not x:
+        if not isinstance(x.expr, Load) or not self.is_free(x):
             return False
         buffer, team = x.expr.buffer, self.team
         if any(index.varying for index in x.expr.children):
@@ -171,7 +172,7 @@ class _Builder(ArrayBuilder):
         # Vectors may read past an array's end, and a GPU block works best from shared memory.
         if buffer.space == "io" and team.kind == "vector":
             return False
-        if buffer.space in ("io", "heap") and team.kind == "block" and buffer.size <= 2**12:
+        if buffer.space in ("io", "heap") and team.cooperates and buffer.size <= SMALL_ARRAY:
             return False
         return x.expr.strides == view(buffer, team.layout(x.shape)[0]).strides
 
@@ -284,19 +285,18 @@ class _Builder(ArrayBuilder):
                 function.results.append(x.expr)
         return function
 
-    def _partial_sums(self, type: Type, workers: int, team: Team) -> Load:
-        """Zeros with a row for each worker. Workers that run side by side lie side by side."""
-        shape = (workers, *type.shape)
+    def _partial_sums(self, type: Type, workers: int, team: Team, zeroed: bool) -> Load:
+        """A row for each worker. Workers that run side by side lie side by side."""
+        shape: Shape = (workers, *type.shape)
         if team.kind in ("lanes", "thread"):
             buffer = self.new_buffer(type.dtype, workers * type.size, "frame", False)
-            sums = view(
-                buffer, [int(workers > 1)] + [s * workers for s in dense_strides(type.shape)]
-            )
-            flat = view(buffer, [int(buffer.size > 1)])
-            self.store(flat, Array(_zero(type), (buffer.size,)))
+            strides = [int(workers > 1)] + [s * workers for s in dense_strides(type.shape)]
+            sums, everything = view(buffer, strides), view(buffer, [int(buffer.size > 1)])
+            shape = (buffer.size,)
         else:
-            sums = self.allocate(shape, type.dtype, False, leading=1)
-            self.store(sums, Array(_zero(type), shape))
+            sums = everything = self.allocate(shape, type.dtype, False, leading=1)
+        if zeroed:
+            self.store(everything, Array(_zero(type), shape))
         return sums
 
     def _map(self, args: list[Array], body: Graph, shared: int, summed: int) -> list[Array]:
@@ -309,16 +309,21 @@ class _Builder(ArrayBuilder):
             self.allocate((members, *t.shape), t.dtype, False, leading=leading)
             for t in types[:split]
         ]
-        outputs += [self._partial_sums(t, workers, team) for t in types[split:]]
+        adds = workers != members  # otherwise each worker's sum is its one member's result
+        outputs += [self._partial_sums(t, workers, team, adds) for t in types[split:]]
         inner = self.nested([], team)
         member, worker = (self.new_scalar(INT32, inner.diverges) for _ in range(2))
         mine = [
             inner.array(x.rows([member], len(t.shape) + 1) if x else _zero(t), t.shape)
             for x, t in zip(rows, body.input_types[shared:])
         ]
-        for k, (x, output) in enumerate(zip(inner.run(body, args[:shared] + mine), outputs)):
+        common = [
+            inner.copied(x) if team.kind == "block" and 1 < x.size <= SMALL_ARRAY else x
+            for x in args[:shared]
+        ]
+        for k, (x, output) in enumerate(zip(inner.run(body, common + mine), outputs)):
             target = output.rows([member if k < split else worker], len(x.shape) + 1)
-            inner.store(target, x, add=k >= split, masked=True)
+            inner.store(target, x, add=adds and k >= split, masked=True)
         if members:
             self.block.append(loops.Map(team, members, workers, member, worker, inner.block))
         return [

@@ -8,6 +8,7 @@ from neuralode.compiler.loops import (
     Buffer,
     Call,
     Function,
+    Load,
     Map,
     Program,
     While,
@@ -119,11 +120,28 @@ def _allocate(scopes: list[tuple[Function | None, _Scope]], fast_bytes: int) -> 
 def allocate(program: Program, fast_bytes: int = 0) -> Memory:
     """Set the space and offset of every buffer, using at most `fast_bytes` of shared memory."""
     main = program.main
-    maps = [s for s in statements(main.body) if isinstance(s, Map)]
     scopes: list[tuple[Function | None, _Scope]] = [(None, _Scope(main.team, main.body))]
-    scopes += [(None, _Scope(m.team, m.body)) for m in maps]
+    scopes += [(None, _Scope(m.team, m.body)) for m in program.maps]
     scopes += [(f, _Scope(f.team, f.body)) for f in reversed(program.functions)]
-    return Memory(
+    memory = Memory(
         _allocate([pair for pair in scopes if not pair[1].team.member], fast_bytes),
         _allocate([pair for pair in scopes if pair[1].team.member], fast_bytes),
     )
+    _describe_parameters(program)
+    return memory
+
+
+def _describe_parameters(program: Program) -> None:
+    """Note what holds of each pointer parameter in every call, for the GPU's compiler."""
+    seen: set[Buffer] = set()
+    for _, call in program.walk():
+        pairs = zip(call.args, call.function.parameters) if isinstance(call, Call) else ()
+        for arg, parameter in pairs:
+            if isinstance(arg, Load) and isinstance(parameter, Buffer):
+                source = arg.buffer
+                fast = source.space == "fast" or source.always_fast
+                parameter.always_fast = fast and (parameter.always_fast or parameter not in seen)
+                steps = (n * source.dtype.itemsize for n in (arg.offset, *arg.scales))
+                placed = source.aligned and source.space not in ("io", "heap", "local")
+                parameter.aligned &= placed and all(step % 16 == 0 for step in steps)
+                seen.add(parameter)

@@ -56,10 +56,14 @@ class Nest:
         self.order = [axis for axis, n in enumerate(loop.shape) if n > 1]
         if first is not None and not loop.ordered:
             self.order.sort(key=lambda axis: -abs(_stride(first, axis)))
-        self.tiles = self._choose_tiles() if reduction and not writer.team.on_gpu else {}
+        size = 1
+        if writer.team.has_a_row_each(loop.shape) and not loop.ordered:
+            self.order.remove(0)
+            size = loop.shape[0]
+        self.tiles = self._choose_tiles() if reduction else {}
         if self.vector_axis is not None and reduction and len(self.order) > 1:
             self._order_for_reuse(reduction)
-        self.unrolled = writer.team.on_gpu and loop.work <= UNROLLED_WORK
+        self.unrolled = writer.team.on_gpu and loop.work <= UNROLLED_WORK * size
 
     def _choose_vector_axes(self) -> None:
         shape, reduction, lanes = self.loop.shape, self.reduction, self.lanes
@@ -108,6 +112,8 @@ class Nest:
             spread = {self.vector_axis: min(self.lanes, self.loop.shape[self.vector_axis])}
         if self.reduction.body.weight > 8:
             return {}
+        if self.writer.team.on_gpu:  # neighbouring loads can then be merged into wide ones
+            return {axis: min(self._units(axis), 16) for axis in self.order[-1:]}
 
         def cycles(tiles: dict[int, int]) -> float:
             sizes = {k: tiles.get(k, 1) * spread.get(k, 1) for k in self.order}
@@ -176,6 +182,11 @@ class Nest:
         with self.code.block():
             self._write(self.order, [Point()], share)
         self.code.forget()
+
+    def write_row(self, row: str) -> None:
+        """Write the part of the loop in which the first axis is at `row`."""
+        with self.code.block():
+            self._write(self.order, [Point({0: (row, 0)})], None)
 
     def _write(
         self, axes: Sequence[int], points: list[Point], share: tuple[str, int] | None

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import resources
 
-from neuralode.compiler import cooperative, loops, nests
+from neuralode.compiler import cooperative, loops, nests, products
 from neuralode.compiler.expressions import Expressions, Point, Text
 from neuralode.compiler.loops import Block, Buffer, Function, Load, Scalar, statements
 from neuralode.compiler.memory import Memory
@@ -41,11 +41,10 @@ def render(program: loops.Program, memory: Memory, register_bytes: int = 0) -> s
 
 def is_threaded(program: loops.Program) -> bool:
     """Whether a CPU program may use other threads."""
-    bodies = [f.body for f in [program.main, *program.functions] if not f.team.member]
     return any(
         isinstance(s, loops.Map) or (isinstance(s, loops.Loop) and _is_worth_threads(s))
-        for body in bodies
-        for s in statements(body)
+        for team, s in program.walk()
+        if not team.member
     )
 
 
@@ -84,6 +83,14 @@ class _Unit:
             self.parts.append(f"typedef struct {{ {listed} }} {name}_results;")
         result = f"{name}_results" if fields else "void"
         with self.definition(f"CALLED {result} {name}({', '.join(parameters)})", team) as writer:
+            for x in function.parameters if team.on_gpu else ():
+                if isinstance(x, Buffer) and x.aligned:
+                    element = C_TYPES[x.dtype]
+                    writer.code.line(
+                        f"{x.name} = ({element} *)__builtin_assume_aligned({x.name}, 16);"
+                    )
+                if isinstance(x, Buffer) and x.always_fast:
+                    writer.code.line(f"__builtin_assume(__isShared({x.name}));")
             writer.declare_locals(function.body)
             writer.block(function.body)
             values = [writer.widened(writer.value(x, Point()), in_lanes) for x in function.results]
@@ -124,7 +131,11 @@ class _Writer(Expressions):
         )
 
     def _write_loop(self, loop: loops.Loop) -> None:
-        if self.team.cooperates and not loop.ordered:
+        if self.team.has_a_row_each(loop.shape) and not loop.ordered:
+            nests.Nest(self, loop, loop.reduction).write_row("(i32)threadIdx.x")
+        elif product := products.in_loop(self.team, loop):
+            cooperative.write_product(self, loop, product)
+        elif self.team.cooperates and not loop.ordered:
             cooperative.write_loop(self, loop)
         elif self.team.cooperates:
             with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):

@@ -8,6 +8,7 @@ from neuralode.tracing.control import MAP, WHILE
 from neuralode.tracing.ir import FLOAT32, FLOAT64, Graph, Op, Shape, type_of
 
 WARP = 32
+ROW_PADDING = 4
 GRID_BLOCK = 256  # threads in each block of a team that spans the GPU
 GRID_THREADS = 2**17  # about as many as a large GPU runs at once; only used to split work
 
@@ -25,6 +26,7 @@ class Team:
     lanes: int = 1
     threads: int = 1
     member: bool = False  # it runs the body of a map
+    by_rows: bool = False  # a GPU block whose arrays have a row for each thread
 
     @property
     def on_gpu(self) -> bool:
@@ -34,6 +36,9 @@ class Team:
     def cooperates(self) -> bool:
         """Whether several threads share each loop, with barriers between loops."""
         return self.kind in ("block", "grid")
+
+    def has_a_row_each(self, shape: Shape) -> bool:
+        return self.by_rows and shape[:1] == (self.threads,)
 
     def layout(self, shape: Shape, leading: int = 0) -> tuple[list[int], int, int | None]:
         """The strides and size of an array, and the axis that is padded to whole vectors.
@@ -45,6 +50,10 @@ class Team:
             padded = max(order[leading:], key=lambda axis: (shape[axis], axis))
             order.append(order.pop(padded))
             extents[padded] = round_up(shape[padded], self.lanes)
+        elif self.has_a_row_each(shape) and len(shape) > 1 and not leading:
+            # Neighbouring threads get neighbouring addresses, and columns different banks.
+            order.append(order.pop(0))
+            extents[0] += ROW_PADDING
         strides, size = [0] * len(shape), 1
         for axis in reversed(order):
             strides[axis] = size if shape[axis] != 1 else 0
@@ -123,7 +132,12 @@ def member_team(outer: Team, body: Graph, members: int) -> Team:
     """Side by side in lanes or threads if members are many and small, else a team for each."""
     size, work = _largest(body)
     if outer.on_gpu:
+        if (
+            any(t.shape[:1] == (outer.threads,) for t in body.input_types)
+            and size <= 64 * outer.threads
+        ):
+            return Team("block", 1, outer.threads, True, by_rows=size > outer.threads)
         alone = work <= 16 or (size <= 1024 and work <= 4096 and members >= 2048)
         return Team("thread", member=True) if alone else Team("block", 1, outer.threads, True)
-    side_by_side = size <= 512 and work <= 16384 and members >= max(2, outer.lanes // 2)
+    side_by_side = size <= 256 and work <= 16384 and members >= max(2, outer.lanes // 2)
     return Team("lanes" if side_by_side else "vector", outer.lanes, member=True)

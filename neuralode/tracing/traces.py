@@ -199,7 +199,7 @@ class Stage(Trace):
                 return self._known[key]
         inferred = primitive.infer(*types, **params)
         outs = [Var(self, t) for t in (inferred if primitive.multiple else [inferred])]
-        op = Op(primitive, args, params, outs)
+        op = Op(primitive, args, params, list(outs))
         for out in outs:
             out.op = op
         self.ops.append(op)
