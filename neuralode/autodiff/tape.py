@@ -4,7 +4,7 @@ Values come from the enclosing trace, so the same tape serves eager code (it the
 Python control flow), code that is being staged, and code under another tape.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from neuralode.tracing.traces import (
     Trace,
     bind,
     bind_in,
+    current,
     escaped,
     interpret,
     running_in,
@@ -341,3 +342,26 @@ def _by_columns(rule: Rule, args: Sequence[Tracer], active: Mask, seeds: list[Va
         flat[start : start + x.size].reshape(x.shape).astype(x.dtype)
         for x, start in zip(watched, starts)
     ]
+
+
+def pushed(
+    function: Callable[..., Sequence[Tracer]], args: Sequence[Tracer], tangents: Sequence[Any]
+) -> tuple[list[Tracer], list[Tracer | None]]:
+    """The results of a `function` that may use loops and refs, and their tangents or `None`.
+
+    It takes real arrays, and captures nothing traced.
+    """
+    values, slopes = [x.value for x in args], [t if t is None else t.value for t in tangents]
+
+    def on_values(*values: Value) -> list[Value]:
+        return [lift(x).value for x in function(*map(Tracer, values))]
+
+    if current().staging:
+        graph = stage_closed(on_values, [type_of(x) for x in values])
+        results, found = forward.push_graph(graph, values, slopes)
+    else:
+        with Tape(reverse=False) as tape:
+            inputs = [x if t is None else tape.watch_value(x) for x, t in zip(values, slopes)]
+            outputs = on_values(*inputs)
+        results, found = list(map(tape.below, outputs)), tape.push_values(inputs, slopes, outputs)
+    return list(map(Tracer, results)), [t if t is None else Tracer(t) for t in found]

@@ -43,6 +43,10 @@ class Cell:
     def add(self, term: Value, *index: Value) -> list[Value]:
         return self.write((Tracer(self.read(*index)) + Tracer(term)).value, *index)
 
+    def rows(self) -> list[Value]:
+        """Those of a stack, up to the last that was written."""
+        return [self._row(i) for i in range(max(self._rows, default=-1) + 1)]
+
     def _row(self, i: int) -> Value:
         if i in self._rows:
             return self._rows[i]

@@ -1,0 +1,187 @@
+"""The reverse pass that all adjoints share: back through the entries of a solve, one by one.
+
+It handles firings and the outputs' cotangents. A subclass records what it needs of each step, and
+carries the state's cotangent, `lam`, across it. Times are constants throughout.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.autodiff.tape import Tape
+from neuralode.solvers import status
+from neuralode.solvers.events import NO_EVENT, Jump, moving_jump, switch
+from neuralode.solvers.loop import Entry, Outcome, Recorder, blank_entry
+from neuralode.solvers.probe import Attempt
+from neuralode.solvers.storage import Stack, counter, row
+from neuralode.solvers.system import System
+from neuralode.tracing.control import cond, for_loop, while_loop
+from neuralode.tracing.refs import Ref
+from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.trees import Tree
+
+
+class Back(NamedTuple):
+    """The state of the reverse loop."""
+
+    lam: Tracer
+    save: Tracer  # the rows from here on have been taken in
+    own: Any  # the subclass's part
+
+
+class Gradient(NamedTuple):
+    u0: Tracer
+    theta: list[Tracer | None]
+    status: Tracer  # of the reverse pass, or of the solve if a result that it lacks was used
+    t: Tracer
+
+
+class Sweep(Recorder):
+    def __init__(self, system: System, active: Sequence[bool]) -> None:
+        self.system, self.solver, self.inputs = system, system.solver, system.inputs
+        self.active = active
+        self.entries = Stack(blank_entry(system))
+        self.stacks = [self.entries]
+
+    def new_stack(self, template: Tree) -> Stack:
+        """A stack with a row for each entry."""
+        self.stacks.append(Stack(template))
+        return self.stacks[-1]
+
+    def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
+        self.entries.write(entry, number)
+
+    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
+        self.entries.write(entry, number)
+
+    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
+        """The subclass's part of the state at the end of the solve."""
+        raise NotImplementedError
+
+    def prepare(self, number: Tracer, back: Back) -> Back:
+        """Get ready to reverse an entry of either kind."""
+        return back
+
+    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
+        """Cross a step, taking in the rows that were saved in it."""
+        raise NotImplementedError
+
+    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
+        """The state just before a firing."""
+        raise NotImplementedError
+
+    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
+        """The cotangent of u0, the status of the reverse pass, and the time of a failure."""
+        raise NotImplementedError
+
+    def pull(
+        self,
+        function: Callable[..., Tree],
+        primals: Tree,
+        cotangents: Tree,
+        into_theta: bool = True,
+    ) -> Tree:
+        """The cotangents of `primals` in `function(tape, system, primals)`.
+
+        Those of theta are added to `self.sinks`.
+        """
+        sinks = self.sinks if into_theta else [None] * len(self.sinks)
+        with Tape() as tape:
+            theta = [tape.watch(x) if ref else x for x, ref in zip(self.inputs.theta, sinks)]
+            watched = tape.watch(primals)
+            results = function(tape, self.system.with_theta(theta), watched)
+        into = [(x, ref) for x, ref in zip(theta, sinks) if ref]
+        return tape.pull(results, cotangents, watched, into)
+
+    def has_save(self, save: Tracer, since: Tracer) -> Tracer:
+        """Whether the row before `save` has a cotangent, and was saved at `since` or later."""
+        if self.seeds.rows is None:
+            return lift(False)
+        return (save > 0) & (row(self.inputs.saves, save - 1) >= since)
+
+    def run(self, outcome: Outcome, seeds: Outcome) -> Gradient:
+        """The gradient, from the cotangents of the outcome, which are `None` where zero."""
+        self.outcome, self.seeds = outcome, seeds
+        self.sinks = [
+            Ref.new(x.shape, x.dtype) if moves else None
+            for x, moves in zip(self.inputs.theta, self.active)
+        ]
+        count = sum([log.fired for log in outcome.logs], outcome.naccept)
+        for stack in self.stacks:
+            count = np.where(stack.holds(count), count, 0)
+        lam, save = self._at_the_end()
+        back = Back(lam, save, self.begin(outcome, lam))
+        _, back = while_loop(
+            lambda turn: turn[0] > 0,
+            lambda turn: (turn[0] - 1, self._reverse(turn[0] - 1, turn[1])),
+            (count, back),
+        )
+        lam, code, t = self.finish(back)
+        missing = self._uses_missing_results()
+        lacking = missing & status.failed(outcome.status)
+        poison = np.where(missing, np.nan, 0.0)
+        return Gradient(
+            lam + poison,
+            [ref.read() + poison if ref else None for ref in self.sinks],
+            np.where(lacking, outcome.status, code),
+            np.where(lacking, outcome.t, t),
+        )
+
+    def _at_the_end(self) -> tuple[Tracer, Tracer]:
+        """The cotangent of the last state, which rows at that time hold too, and the rows left."""
+        outcome, seeds = self.outcome, self.seeds
+        lam = np.zeros_like(self.inputs.u0)
+        if seeds.u is not None:
+            lam = np.where(status.failed(outcome.status), 0.0, seeds.u)
+        if seeds.rows is None:
+            return lam, outcome.saved
+        return while_loop(
+            lambda s: self.has_save(s[1], outcome.t),
+            lambda s: (s[0] + row(seeds.rows, s[1] - 1), s[1] - 1),
+            (lam, outcome.saved),
+        )
+
+    def _uses_missing_results(self) -> Tracer:
+        """Whether a result that was never reached has a cotangent, so that the gradient is NaN."""
+        outcome, seeds, used = self.outcome, self.seeds, lift(False)
+        if seeds.u is not None:
+            used = status.failed(outcome.status) & np.any(seeds.u != 0)
+        if seeds.rows is None:
+            return used
+        return for_loop(
+            outcome.saved, self.system.rows, lambda k, s: s | np.any(row(seeds.rows, k) != 0), used
+        )
+
+    def _reverse(self, number: Tracer, back: Back) -> Back:
+        entry: Entry = self.entries.read(number)
+        back = self.prepare(number, back)
+        if entry.firing is None:
+            return self.reverse_step(number, entry, back)
+        return cond(
+            entry.firing.event == NO_EVENT,
+            lambda: self.reverse_step(number, entry, back),
+            lambda: self._reverse_jump(entry, *self.before_jump(number, back)),
+        )
+
+    def _reverse_jump(self, entry: Any, u: Tracer, back: Back) -> Back:
+        triggers, firing = self.system.plan.triggers, entry.firing
+
+        def reverse(k: int) -> Tracer:
+            trigger, log = triggers[k], self.seeds.logs[k]
+            logged = firing.number < trigger.capacity
+            time, state = (
+                None if x is None else np.where(logged, row(x, firing.number), 0.0) for x in log[:2]
+            )
+            if trigger.terminal and self.seeds.t is not None:
+                time = self.seeds.t if time is None else time + self.seeds.t
+            return self.pull(
+                lambda _, system, u: moving_jump(system, trigger, u, entry.t, firing.place),
+                u,
+                Jump(back.lam, time, state),  # type: ignore[arg-type]
+            )
+
+        return back._replace(lam=switch(firing.event, reverse, len(triggers)))
+
+    def succeeded(self, lam: Tracer) -> tuple[Tracer, Any, Any]:
+        return lam, counter(status.SUCCESS), self.inputs.t0

@@ -1,0 +1,225 @@
+"""One problem, made ready for the loop and solved."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from neuralode.solvers import status
+from neuralode.solvers.loop import Log, Outcome
+from neuralode.solvers.system import Inputs, Placed, Plan, System, Trigger, carried
+from neuralode.solving import rule
+from neuralode.solving.events import Event, TimedEvent
+from neuralode.solving.options import Options
+from neuralode.solving.problems import ODEProblem
+from neuralode.solving.running import Backend, over_rows
+from neuralode.solving.solution import Rows, Solution
+from neuralode.solving.times import Clock, Saves, stop_times, take
+from neuralode.solving.traced import Prepared, Role
+from neuralode.solving.values import (
+    as_parameters,
+    as_state,
+    as_times,
+    from_real,
+    in_precision,
+    is_watched,
+    numbers,
+    settled,
+    to_real,
+)
+from neuralode.tracing import trees
+from neuralode.tracing.packing import on_device
+from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.traces import current
+
+FIRST_CAPACITY = 16  # firings that there is room for when the user sets no limit; then more
+
+Preparer = Callable[[Role, Tracer], Prepared]
+
+
+class Job:
+    """A problem whose functions have been traced or wrapped by `prepare`.
+
+    `moving` names those of "tspan" and "saveat" that have derivatives although they do not show
+    it, being rows of an ensemble's. A `member` has results of fixed shapes.
+    """
+
+    def __init__(
+        self,
+        problem: ODEProblem,
+        options: Options,
+        prepare: Preparer,
+        backend: Backend | None,
+        member: bool = False,
+        moving: Sequence[str] = (),
+    ) -> None:
+        self.options, self.backend, self._prepare = options, backend, prepare
+        self.member, self.fixed_shapes, self.moving = member, member or current().staging, moving
+        self.u0, self.clock = as_state(problem.u0), Clock(problem.tspan)
+        if self.u0.is_constant and not member and not (abs(self.u0.known()) < np.inf).all():
+            raise ValueError("u0 holds NaN or infinity.")
+        self.p = as_parameters(problem.p, self.u0.real_dtype)
+        self.theta: list[Tracer] = []
+        self.stops, self.timed = [stop_times(options.tstops)], {}  # type: ignore[var-annotated]
+        rhs = self._place(Role("f", problem.f, self.p, self.u0))
+        triggers = tuple(map(self._trigger, range(len(options.events)), options.events))
+        self.plan = Plan(self._solver(problem.mass_matrix), rhs, triggers, options.adaptive)
+        self.inputs = self._inputs()
+
+    def _solver(self, mass_matrix: Any) -> Any:
+        solver = self.options.solver
+        if mass_matrix is not None:
+            if self.u0.is_complex:
+                raise TypeError("A mass_matrix needs a real state. Split u0 into its two parts.")
+            solver = solver.with_mass_matrix(mass_matrix, self.u0.size)
+        self.options.sensealg.check(solver)
+        return solver
+
+    def _place(self, role: Role) -> Placed:
+        function, theta, kinks = self._prepare(role, self.clock.given[0])
+        start = len(self.theta)
+        self.theta += theta
+        self.stops += map(settled, kinks)
+        return Placed(function, start, len(self.theta))
+
+    def _add(self, x: Tracer) -> int:
+        self.theta.append(x)
+        return len(self.theta) - 1
+
+    def _trigger(self, number: int, event: Event | TimedEvent) -> Trigger:
+        affect = Role("affect", event.affect, self.p, self.u0)  # type: ignore[arg-type]
+        if isinstance(event, TimedEvent):
+            return self._timed_trigger(number, event, affect)
+        capacity = event.max_firings or (0 if self.fixed_shapes else FIRST_CAPACITY)
+        return Trigger(
+            affect=self._place(affect) if event.affect else None,
+            capacity=int(event.max_firings or 1 if event.terminal else capacity),
+            limited=event.max_firings is not None,
+            condition=self._place(Role("condition", event.condition, self.p, self.u0, scalar=True)),
+            direction=int(event.direction),
+            terminal=bool(event.terminal),
+        )
+
+    def _timed_trigger(self, number: int, event: TimedEvent, affect: Role) -> Trigger:
+        times = as_times(event.times, "An event's times")
+        values = None if event.values is None else numbers(event.values, "An event's values")
+        if times.ndim > 1:
+            raise ValueError(f"An event's times must be a list, but have shape {times.shape}.")
+        if values is not None:
+            values = values if values.ndim and times.ndim else values[None]
+            if len(values) != times.size or values.is_complex:
+                raise ValueError(
+                    f"An event needs a real value for each of its {times.size} times, but values "
+                    f"is {values.dtype} of shape {values.shape}."
+                )
+            values = in_precision(values, self.u0.real_dtype)
+            values = values if times.size else np.zeros((1, *values.shape[1:]), values.dtype)
+            affect = affect._replace(extra=(lift(values[0], weak=False),))
+        times = times.reshape(-1) if times.size else as_times([np.nan], "")
+        self.timed[number] = settled(times)
+        self.stops.append(self.timed[number])
+        return Trigger(
+            affect=self._place(affect),
+            capacity=len(times),
+            times=self._add(self.clock.mirrored(times)),
+            values=None if values is None else self._add(lift(values, weak=False)),
+        )
+
+    def _inputs(self) -> Inputs:
+        clock, (dt, dtmax) = self.clock, self.options.steps()
+        inputs = Inputs(
+            *(to_real(self.u0), self.theta, clock.t0, clock.t1),
+            saves=np.array([np.inf]),
+            stops=clock.stops(self.stops),
+            schedule=clock.schedule(self.timed),
+            sign=clock.sign,
+            tolerance=self.options.tolerance(self.u0),
+            dt=dt,
+            dtmax=dtmax,
+            maxiters=self.options.maxiters,
+        )
+        leaves, structure = rule.flatten(inputs)
+        inputs = trees.unflatten(structure, leaves)
+        start = clock.given[0]
+        if not (is_watched(start) or "tspan" in self.moving):
+            return inputs
+        shift, t0 = self._shift(start, clock.start), inputs.t0
+        velocity = System(self.plan, inputs).velocity_at(t0, 1)
+        return inputs._replace(u0=carried(velocity, inputs.u0, t0 + shift, -shift))
+
+    def _shift(self, time: Tracer, value: Any) -> Tracer:
+        """Zero, with the derivatives of a time."""
+        return self.clock.mirrored(np.where(value == value, time - value, 0.0))
+
+    @property
+    def on_gpu(self) -> bool:
+        given = [self.options.saveat, self.options.tstops, self.options.atol]
+        leaves = [*trees.leaves((self.inputs, self.p, self.clock.given)), *given]
+        return on_device([v for x in leaves for v in (x.parts if type(x) is Tracer else [x])])
+
+    def program(self, inputs: Inputs) -> tuple[rule.Program, list[Tracer]]:
+        args, structure = rule.flatten(inputs)
+        return rule.Program(self.plan, structure, self.options.sensealg, self.options.throw), args
+
+    def make_room(self, outcome: Outcome) -> bool:
+        """Enlarge the logs that overflowed, and say whether any did."""
+        if self.fixed_shapes:
+            return False
+        triggers = list(self.plan.triggers)
+        for k, log in enumerate(outcome.logs):
+            while not triggers[k].limited and triggers[k].capacity < int(log.fired):
+                triggers[k] = triggers[k]._replace(capacity=16 * triggers[k].capacity)
+        enlarged = tuple(triggers) != self.plan.triggers
+        self.plan = self.plan._replace(triggers=tuple(triggers))
+        return enlarged
+
+    def solve(self, saveat: Any, padded: bool = False) -> Solution:
+        """The solution, with rows only if there is a `saveat`."""
+        saves = None if saveat is None else self.clock.saves(saveat, padded or self.member)
+        inputs = self.inputs if saves is None else self.inputs._replace(saves=saves.sorted)
+        while True:
+            program, args = self.program(inputs)
+            outcome = program.outcome(rule.Solve(program, self.backend)(*args))
+            if not self.make_room(outcome):
+                return self.solution(outcome, saves and self._rows(outcome, saves))
+
+    def _rows(self, outcome: Outcome, saves: Saves) -> Rows:
+        u, times = outcome.rows, saves.sorted[:-1]
+        if u is None:
+            u = lift(np.zeros((0, *outcome.u.shape), outcome.u.dtype), weak=False)
+        if saves.rank is not None:
+            u, times = take(u, saves.rank), take(times, saves.rank)
+        if len(u) and (is_watched(saves.given) or "saveat" in self.moving):
+            shifts = self._shift(saves.given, settled(saves.given))
+            u = over_rows(lambda row: self._moved(*row), (u, times, shifts), self.backend)
+        t = Tracer(saves.given.value, weak=True)
+        return Rows(t, from_real(u, self.u0.is_complex, 1), saves.rank, outcome.saved)
+
+    def _moved(self, u: Tracer, t: Tracer, shift: Tracer) -> Tracer:
+        return carried(System(self.plan, self.inputs).velocity_at(t, -1), u, t, shift)
+
+    def solution(self, outcome: Outcome, rows: Rows | None) -> Solution:
+        u, t, clock = outcome.u, outcome.t, self.clock
+        if is_watched(clock.given[1]) or "tspan" in self.moving:
+            shift = self._shift(clock.given[1], clock.end)
+            ended = outcome.status == status.SUCCESS
+            u = np.where(ended, self._moved(u, self.inputs.t1, shift), u)
+            t = np.where(ended, t + shift, t)
+        return Solution(
+            Tracer(clock.mirrored(t).value, weak=True),
+            from_real(u, self.u0.is_complex),
+            clock.start,
+            clock.end,
+            outcome.status,
+            (outcome.naccept, outcome.nreject, outcome.nf),
+            rows,
+            list(map(self._log, outcome.logs, self.plan.triggers)),
+            "yes" if self.backend and self.backend.compiled else "no",
+        )
+
+    def _log(self, log: Log, trigger: Trigger) -> Log | None:
+        if not trigger.capacity:
+            return None
+        times, states = self.clock.mirrored(log.times), from_real(log.states, self.u0.is_complex, 1)
+        kept = slice(None if self.fixed_shapes else int(log.fired))
+        return Log(Tracer(times[kept].value, weak=True), states[kept], None)

@@ -1,0 +1,103 @@
+"""A solve as one operation, which joins the loop to its derivatives and to the compiler."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.adjoints.base import Sensealg
+from neuralode.autodiff.forward import is_float
+from neuralode.autodiff.tape import pushed
+from neuralode.errors import TraceError
+from neuralode.solvers import status
+from neuralode.solvers.loop import Log, Loop, Outcome, Recorder
+from neuralode.solvers.probe import Probe
+from neuralode.solvers.system import Inputs, Plan, System
+from neuralode.solving.failures import GradientFailure
+from neuralode.tracing import trees
+from neuralode.tracing.control import report
+from neuralode.tracing.custom import Rule, Runner
+from neuralode.tracing.tracer import Tracer, lift
+
+
+class Program(NamedTuple):
+    """All that fixes the code of a solve, beside the types of its inputs."""
+
+    plan: Plan
+    structure: trees.Structure  # of the `Inputs`
+    sensealg: Sensealg
+    throw: bool
+
+    def system(self, args: Sequence[Tracer]) -> System:
+        return System(self.plan, trees.unflatten(self.structure, args))
+
+    def outcome(self, results: Sequence[Any]) -> Outcome:
+        """The outcome whose leaves are `results`."""
+        fields, size = len(Outcome._fields) - 1, len(Log._fields)
+        count = size * len(self.plan.triggers)
+        main = [None, *results[: len(results) - count]][-fields:]
+        logs = results[len(results) - count :]
+        return Outcome._make([*main, [Log(*logs[k : k + size]) for k in range(0, count, size)]])
+
+
+def flatten(inputs: Inputs) -> tuple[list[Tracer], trees.Structure]:
+    """The arguments of a `Solve`: u0, then theta, then the constants."""
+    leaves, structure = trees.flatten(inputs)
+    return [lift(x, weak=False) for x in leaves], structure
+
+
+class Solve(Rule):
+    """Compiled by `runner`, or without one run eagerly."""
+
+    def __init__(self, program: Program, runner: Runner | None) -> None:
+        self.key = self.program = program
+        self.runner, self.eager = runner, runner is None
+        if not program.sensealg.reverses:
+            self.forward = self.backward = None  # type: ignore[assignment]
+
+    def primal(self, *args: Tracer) -> list[Tracer]:
+        return trees.leaves(Loop(self.program.system(args)).run())
+
+    def _differentiated(
+        self, system: System, active: Sequence[bool], recorder: Recorder | None
+    ) -> Outcome:
+        count = 1 + len(system.inputs.theta)
+        if any(active[count:]):
+            raise TraceError(
+                "A time or a tolerance of a solve inside another traced function is being "
+                "differentiated.",
+                "Rescale time, so that the span is constant and its length a parameter.",
+            )
+        probe = None
+        if system.plan.adaptive:
+            probe = Probe(system, active[:count], sleeps=recorder is not None)
+        return Loop(system, recorder, probe, moving=True).run()
+
+    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[list[Tracer], Any]:
+        system = self.program.system(args)
+        sweep = self.program.sensealg.sweep(system, active[1 : 1 + len(system.inputs.theta)])
+        outcome = self._differentiated(system, active, sweep)
+        return trees.leaves(outcome), (sweep, outcome)
+
+    def backward(self, active: Sequence[bool], residuals: Any, cotangents: Any) -> list[Any]:
+        sweep, outcome = residuals
+        gradient = sweep.run(outcome, self.program.outcome(cotangents))
+        # Under throw=False, the solve's own failure only makes the gradient NaN.
+        its_own = self.program.throw or ~status.failed(outcome.status)
+        handler = GradientFailure(repr(self.program.sensealg))
+        time = gradient.t if sweep.inputs.sign is None else sweep.inputs.sign * gradient.t
+        report(status.failed(gradient.status) & its_own, handler, gradient.status, time)
+        found = [gradient.u0, *gradient.theta]
+        return found + [None] * (len(active) - len(found))
+
+    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
+        active = [t is not None for t in tangents]
+
+        def run(*args: Tracer) -> list[Tracer]:
+            return trees.leaves(self._differentiated(self.program.system(args), active, None))
+
+        results, slopes = pushed(run, args, tangents)
+        return [
+            np.where(x == x, 0.0 if slope is None else slope, x) if is_float(x) else None
+            for x, slope in zip(results, slopes)
+        ]

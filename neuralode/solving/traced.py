@@ -1,0 +1,121 @@
+"""The user's functions as graphs, traced afresh for each solve."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.solving.forcing import noting_kinks
+from neuralode.solving.values import from_real, in_precision, to_real
+from neuralode.tracing import arrays, control, trees
+from neuralode.tracing.adapting import adapt
+from neuralode.tracing.branching import trace_function
+from neuralode.tracing.ir import FLOAT64, Graph, Op, Type, Value, Var
+from neuralode.tracing.packing import Layout, Slot
+from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.traces import current, interpret
+
+
+class Role(NamedTuple):
+    """One of the user's functions, with what it is given and what it must return."""
+
+    name: str
+    function: Callable[..., Any]
+    p: trees.Tree
+    u: Tracer  # a state
+    scalar: bool = False  # whether it returns a real number rather than a state
+    extra: tuple[Tracer, ...] = ()
+
+    def result(self, returned: Any) -> Tracer:
+        """What the function returned, as a real array in the state's precision."""
+        if returned is None:
+            raise TypeError(f"{self.name} returned None. Return the result: u is not read back.")
+        x, shape = lift(returned), () if self.scalar else self.u.shape
+        if self.scalar and x.dtype == bool:
+            raise TypeError(f"{self.name} must return a number that crosses zero, not a boolean.")
+        if x.shape != shape:
+            if x.size != 1 or Type(shape, x.real_dtype).size != 1:
+                wanted = "one number" if self.scalar else f"the state's shape, {shape}"
+                raise ValueError(f"{self.name} must return {wanted}, but returned shape {x.shape}.")
+            x = x.reshape(shape)
+        x, is_complex = in_precision(x, self.u.real_dtype), self.u.is_complex and not self.scalar
+        if x.is_complex and not is_complex:
+            remedy = "Take the real part." if self.scalar else "Make u0 complex."
+            raise TypeError(f"{self.name} returned complex values. {remedy}")
+        if is_complex and not x.is_complex:
+            x = Tracer(x.value, arrays.full(shape, 0, x.dtype))
+        return to_real(x)
+
+    def call(self, function: Any, p: trees.Tree, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+        """Call `function` on tracers of its own, which it may overwrite."""
+        p, extra = trees.map_leaves(lambda x: x.__copy__() if type(x) is Tracer else x, (p, extra))
+        time = Tracer(t.value, weak=True)
+        return self.result(function(from_real(u, self.u.is_complex), p, time, *extra))
+
+
+class GraphFunction(NamedTuple):
+    """A graph of (*theta, u, t, *extra), without the `t` unless it is `timed`."""
+
+    graph: Graph
+    timed: bool
+
+    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+        args = [*theta, u, t, *extra] if self.timed else [*theta, u, *extra]
+        return Tracer(control.call(self.graph, *[x.value for x in args])[0])
+
+
+class Prepared(NamedTuple):
+    function: Any
+    theta: list[Tracer]
+    kinks: list[Any]  # lists of times at which it is not smooth
+
+
+def trace(role: Role) -> Prepared:
+    """The function as a graph, and everything else that it reads."""
+    function, u = adapt(role.function), role.u
+    types = [Type((2, *u.shape) if u.is_complex else u.shape, u.real_dtype), Type((), FLOAT64)]
+    types += [Type(x.shape, x.dtype) for x in role.extra]
+    layout = Layout((tuple, None, (None,) * len(types)), (Slot(1, False),) * len(types))
+    kinks: list[Any] = []
+
+    def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+        with noting_kinks(t, kinks):
+            return role.call(function, role.p, u, t, *extra)
+
+    graph, captured, _ = trace_function(wrapped, layout, types, hoist=not current().staging)
+    before, body = _split(graph, len(captured))
+    with np.errstate(all="ignore"):
+        return Prepared(body, list(map(Tracer, interpret(before, captured))), kinks)
+
+
+@lru_cache(maxsize=256)
+def _split(graph: Graph, captured: int) -> tuple[Graph, GraphFunction]:
+    """What depends on the `captured` inputs alone, and so runs once, and the rest."""
+    fixed = set(graph.inputs[:captured])
+    before, body = [], []
+    for op in graph.ops:
+        if _can_run_once(op, fixed):
+            before.append(op)
+            fixed.update(op.outs)
+        else:
+            body.append(op)
+    operands: list[Value] = [x for op in body for x in op.args] + graph.outputs
+    used = dict.fromkeys(x for x in operands if type(x) is Var)
+    theta = [x for x in used if x in fixed]
+    u, t, *extra = graph.inputs[captured:]
+    inputs = [*theta, u, t, *extra] if t in used else [*theta, u, *extra]
+    return (
+        Graph(graph.inputs[:captured], before, theta),
+        GraphFunction(Graph(inputs, body, graph.outputs), t in used),
+    )
+
+
+def _can_run_once(op: Op, fixed: set[Var]) -> bool:
+    variables = [x for x in op.args if type(x) is Var]
+    if not variables or not fixed.issuperset(variables) or op.primitive.structural:
+        return False
+    # A broadcast is cheaper to repeat than to store, and so is its derivative.
+    enlarges = op.outs[0].type.size > max(x.type.size for x in variables)
+    spreads = op.primitive is arrays.BROADCAST or op.primitive.elementwise
+    return not (spreads and enlarges)

@@ -1,0 +1,149 @@
+"""Step control for derivatives.
+
+The derivative of a step is only as good as the step is for the linearised problem, about which
+the state's error estimate can say nothing: at an equilibrium it is zero, and steps grow without
+bound. So a solve that is being differentiated pushes one tangent, in a fixed pseudo-random
+direction, through its steps, and holds that tangent's error to a looser tolerance.
+
+The probe sleeps while the state asks for shorter steps than it does. It wakes when they outgrow
+what it has vouched for, when the state or a component of it is at rest, and at each restart.
+"""
+
+from collections.abc import Sequence
+from math import log
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.autodiff.tape import Tape
+from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers.base import Step
+from neuralode.solvers.stepsize import growth, level_of, rms
+from neuralode.solvers.system import System
+from neuralode.tracing import arrays
+from neuralode.tracing.control import cond
+from neuralode.tracing.tracer import Tracer, lift
+
+LOOSENESS = 10.0
+OUTGROWN = 1.5  # a sleeping probe wakes at this multiple of the step that it last proposed
+AT_REST = log(1e-7)  # the level at which the state's estimate says nothing
+RELENTING = 0.7
+NEGLIGIBLE = 1e-7  # of the time elapsed: the probe never asks for less, even at a singularity
+
+
+class Reading(NamedTuple):
+    """What the probe carries from step to step."""
+
+    tangent: Tracer
+    wakes_at: Tracer  # the step from which it looks again; zero while it is awake
+    # Steps up to this pass anyway. A tangent that has slept is out of date, which excites fast
+    # modes that the true one lacks; they die out while this shrinks from the state's own step.
+    excused: Tracer
+
+
+class Attempt(NamedTuple):
+    """A step that the probe may look at."""
+
+    stop: Tracer | None
+    t: Tracer
+    h: Tracer
+    u: Tracer
+    slope: Tracer
+    kept: list[Tracer]
+
+
+def _scattered(like: Tracer, seed: int) -> Tracer:
+    """Fixed numbers of size 0.5 to 1.5 and mixed sign, as a sum of one short vector per axis."""
+    generator, total = np.random.default_rng(seed), lift(0.0)
+    for axis, extent in enumerate(like.shape):
+        shape = (extent,) + (1,) * (like.ndim - axis - 1)
+        total = total + lift(generator.uniform(size=shape).astype(like.dtype))
+    total = total + generator.uniform()
+    spread = 2 * (total - np.floor(total)) - 1
+    return Tracer(arrays.broadcast(lift(spread + np.copysign(0.5, spread)).value, like.shape))
+
+
+def _size(x: Tracer) -> Tracer:
+    return np.where(x > 0, x, 1.0)
+
+
+class Probe:
+    """The probe of a solve differentiated in the `active` ones of u0 and theta."""
+
+    def __init__(self, system: System, active: Sequence[bool], sleeps: bool) -> None:
+        self.system = System(system.plan, stop_gradient(system.inputs))
+        self.seeds_state, self.sleeps = active[0], sleeps
+        self.directions = [
+            _size(abs(x)) * _scattered(x, k + 1).astype(x.dtype) if moves else None
+            for k, (x, moves) in enumerate(zip(self.system.inputs.theta, active[1:]))
+        ]
+
+    def start(self, u: Tracer, dt: Tracer) -> Reading:
+        self.first_step = dt
+        idle = Reading(np.zeros_like(u), np.zeros_like(dt), np.zeros_like(dt))
+        return self.disturbed(idle, u) if self.seeds_state else idle
+
+    def disturbed(self, reading: Reading, u: Tracer) -> Reading:
+        """The reading after a jump in the state, which may depend on anything."""
+        kick = _size(rms(stop_gradient(u))) * _scattered(u, 0).astype(u.dtype)
+        return self.woken(reading._replace(tangent=reading.tangent + kick))
+
+    def woken(self, reading: Reading) -> Reading:
+        return reading._replace(wakes_at=np.zeros_like(reading.wakes_at))
+
+    def review(
+        self, reading: Reading, attempt: Attempt, step: Step, level: Tracer, wish: Tracer
+    ) -> tuple[Reading, Tracer, Tracer]:
+        """The new reading, whether the step stands, and the next, given the state's `wish`."""
+        reading, attempt = stop_gradient((reading, attempt))
+        accepted, h = level <= 0, attempt.h.astype(wish.dtype)
+        due: Any = accepted
+        if self.sleeps:
+            resting = np.any((step.error == 0) & (step.u == attempt.u)) | (level < AT_REST)
+            due = accepted & ((h >= reading.wakes_at) | resting)
+        return cond(
+            due,
+            lambda: self._look(reading, attempt, h, wish),
+            lambda: (
+                reading._replace(excused=np.where(accepted, h, reading.excused)),
+                accepted,
+                wish,
+            ),
+        )
+
+    def _look(self, reading: Reading, attempt: Attempt, h: Tracer, wish: Tracer) -> Any:
+        tangent, error = self._push(reading.tangent, attempt)
+        rtol, atol = self.system.inputs.tolerance
+        rtol = np.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
+        size = np.maximum(abs(tangent), rms(tangent))
+        level = level_of(error / (LOOSENESS * (atol + rtol * size)) + 0 * tangent)
+        usable = level < np.inf
+        level = np.where(usable, level, -np.inf)
+        elapsed = (attempt.t - self.system.inputs.t0).astype(h.dtype) + self.first_step
+        least = np.maximum(reading.excused, NEGLIGIBLE * elapsed)
+        stands = (level <= 0) | (h <= 1.01 * least)
+        order = self.system.solver.error_order or 0
+        proposal = np.maximum(h * growth(level * (-1 / (order + 1))), least)
+        asleep = (level <= 0) & (wish < proposal)
+        reading = Reading(
+            np.where(stands & usable, tangent, reading.tangent),
+            np.where(asleep, OUTGROWN * proposal, 0.0),
+            np.where(stands, RELENTING * reading.excused, reading.excused),
+        )
+        # A step that passed with room to spare, such as one cut short by a stop, limits nothing.
+        return reading, stands, np.where(level < AT_REST, wish, np.minimum(wish, proposal))
+
+    def _push(self, tangent: Tracer, attempt: Attempt) -> tuple[Tracer, Tracer]:
+        """The tangents of the new state and of its error estimate."""
+        stored = iter(attempt.kept)
+        with Tape(reverse=False) as tape:
+            u = tape.watch(attempt.u)
+            theta = [
+                x if direction is None else tape.watch(x)
+                for x, direction in zip(self.system.inputs.theta, self.directions)
+            ]
+            system = self.system.with_theta(theta)
+            f = system.field(attempt.stop, keep=lambda x: tape.remember(x, next(stored)))
+            slope = tape.remember(f(u, attempt.t), attempt.slope)
+            step = system.solver.step(f, u, slope, attempt.t, attempt.h)
+        return tape.push([u, *theta], [tangent, *self.directions], (step.u, step.error))

@@ -1,0 +1,36 @@
+"""How a solve ended. The loop carries one of these numbers."""
+
+from typing import Any
+
+import numpy as np
+
+from neuralode.tracing.tracer import Tracer
+
+(
+    SUCCESS,  # also while it is running
+    TERMINATED,
+    MAX_ITERS,
+    DT_TOO_SMALL,
+    UNSTABLE,
+    BAD_STATE,
+    BAD_SLOPE,
+    INCONSISTENT,
+    ENDLESS_EVENT,
+    TOO_MANY_FIRINGS,
+    DRIFTED,
+) = range(11)
+
+RETCODES = (
+    *("Success", "Terminated", "MaxIters", "DtLessThanMin"),
+    *("Unstable", "Unstable", "Unstable", "Unstable"),
+    *("MaxIters", "MaxIters", "Unstable"),
+)
+
+
+def failed(status: Any) -> Any:
+    return status > TERMINATED
+
+
+def unless_ended(status: Tracer, happened: Any, code: Any) -> Tracer:
+    """`code` if something `happened` to a running solve: the first cause is the one that stays."""
+    return np.where((status == SUCCESS) & happened, code, status)

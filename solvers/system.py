@@ -1,0 +1,145 @@
+"""A problem as the loop sees it: a `Plan`, which fixes the program, and the `Inputs` to run it on.
+
+Time only increases here. A solve that may run backward is *mirrored*: its times are multiplied
+by `sign`, which is undone whenever one of the user's functions is called.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers.base import Field, Solver
+from neuralode.solvers.dense import weak
+from neuralode.solvers.stepsize import TIME_ROUNDING, Tolerance
+from neuralode.solvers.storage import row
+from neuralode.tracing.tracer import Tracer
+
+
+class Function(Protocol):
+    """One of the user's functions, with everything else that it reads made explicit in `theta`."""
+
+    @property
+    def timed(self) -> bool: ...
+
+    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer: ...
+
+
+class Placed(NamedTuple):
+    """A function, and its part of `Inputs.theta`."""
+
+    function: Function
+    start: int
+    stop: int
+
+
+class Trigger(NamedTuple):
+    """An event. It has a `condition`, or else `times`, which like `values` is a place in theta."""
+
+    affect: Placed | None
+    capacity: int  # how many firings are logged
+    limited: bool = False  # whether a firing beyond those is a failure
+    condition: Placed | None = None
+    direction: int = 0
+    terminal: bool = False
+    times: int | None = None
+    values: int | None = None
+
+
+class Plan(NamedTuple):
+    solver: Solver
+    rhs: Placed
+    triggers: tuple[Trigger, ...]
+    adaptive: bool
+
+
+class Schedule(NamedTuple):
+    """The firings of all timed events in order, each with its event and its place in that."""
+
+    times: Tracer
+    events: Tracer
+    places: Tracer
+
+
+class Inputs(NamedTuple):
+    """Lists of times are sorted and end with infinity. Only `u0` and `theta` have derivatives."""
+
+    u0: Tracer
+    theta: list[Tracer]
+    t0: Tracer
+    t1: Tracer
+    saves: Tracer
+    stops: Tracer | None
+    schedule: Schedule | None
+    sign: Tracer | None
+    tolerance: Tolerance
+    dt: Tracer | None
+    dtmax: Tracer | None
+    maxiters: Tracer
+
+
+def nudge(t: Any) -> Any:
+    """How far from a jump in `f` its value on either side is taken."""
+    return TIME_ROUNDING * abs(t) + 1e-290
+
+
+def carried(velocity: Callable[..., Tracer], u: Tracer, t: Tracer, shift: Tracer) -> Tracer:
+    """`u` at `t + shift`, for a `shift` whose value is zero but whose derivatives are not.
+
+    Steps are taken at constant times, and this midpoint rule supplies every first and second
+    derivative in a time: an end of the span, a save time or an event's.
+    """
+    half = weak(0.5 * shift)
+    return u + weak(shift) * velocity(u + half * velocity(u, t), t + half)
+
+
+class System:
+    """A plan with its inputs."""
+
+    def __init__(self, plan: Plan, inputs: Inputs) -> None:
+        self.plan, self.inputs, self.solver = plan, inputs, plan.solver
+        self.rows = len(inputs.saves) - 1
+        self.restarts = inputs.stops is not None or bool(plan.triggers)
+        self.has_roots = any(trigger.condition for trigger in plan.triggers)
+
+    def with_theta(self, theta: Sequence[Tracer]) -> "System":
+        return System(self.plan, self.inputs._replace(theta=list(theta)))
+
+    def call(self, placed: Placed, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+        sign, theta = self.inputs.sign, self.inputs.theta[placed.start : placed.stop]
+        return placed.function(theta, u, t if sign is None else sign * t, *extra)
+
+    def target(self, stop: Tracer | None) -> Tracer:
+        """The end of the stretch before the stop of this index."""
+        t1, stops = self.inputs.t1, self.inputs.stops
+        return t1 if stops is None else np.minimum(row(stops, stop), t1)
+
+    def field(self, stop: Tracer | None, **options: Any) -> Field:
+        """The right-hand side on the stretch before the stop of this index."""
+        low, high, stops = self.inputs.t0, self.inputs.t1, self.inputs.stops
+        if stops is not None and stop is not None and self.plan.rhs.function.timed:
+            before, after = row(stops, stop - 1), row(stops, stop)
+            low = np.where((stop > 0) & (before >= low), before + nudge(before), low)
+            high = np.where(after <= high, after - nudge(after), high)
+        return self.field_between(low, high, **options)
+
+    def field_between(self, low: Tracer, high: Tracer, **options: Any) -> Field:
+        """The right-hand side, never called outside these times."""
+        rhs, sign = self.plan.rhs, self.inputs.sign
+
+        def slope(u: Tracer, t: Tracer) -> Tracer:
+            if rhs.function.timed:
+                t = t + stop_gradient(np.minimum(np.maximum(t, low), high) - t)
+            du = self.call(rhs, u, t)
+            return du if sign is None else weak(sign) * du
+
+        return Field(slope, rhs.function.timed, **options)
+
+    def velocity_at(self, t: Tracer, side: int) -> Callable[[Tracer, Tracer], Tracer]:
+        """du/dt just before (-1) or just after (1) the constant time `t`, inside the span."""
+        t0, t1 = self.inputs.t0, self.inputs.t1
+        near = np.minimum(np.maximum(t + side * nudge(t), t0 + nudge(t0)), t1 - nudge(t1))
+        near = np.where(near >= t0, near, t0)
+        field = self.field_between(near, near)
+        return lambda u, time: self.solver.velocity(field, u, time)
