@@ -1,0 +1,67 @@
+"""Constraints on parameters, kept by a change of variables that the loss never sees."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neuralode.nn.activations import sigmoid
+
+
+class Constraint:
+    """A rising map from the free variable that an optimiser moves to a parameter's value."""
+
+    def value(self, free: Any) -> Any:
+        """The parameter. This is traced."""
+        raise NotImplementedError
+
+    def free(self, value: np.ndarray) -> np.ndarray:
+        """The inverse of `value`: not finite where the constraint is broken."""
+        raise NotImplementedError
+
+    def slope(self, free: Any) -> Any:
+        """The derivative of `value`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Keep this part of the tree at its starting value."""
+
+
+@dataclass(frozen=True)
+class Positive(Constraint):
+    """Keep values above zero by fitting their logarithms, which also evens out their scales."""
+
+    def value(self, free: Any) -> Any:
+        return np.exp(free)
+
+    def free(self, value: np.ndarray) -> np.ndarray:
+        return np.log(value)
+
+    def slope(self, free: Any) -> Any:
+        return np.exp(free)
+
+
+@dataclass(frozen=True)
+class Between(Constraint):
+    """Keep values between two finite numbers by fitting their logits."""
+
+    lower: float
+    upper: float
+
+    def __post_init__(self) -> None:
+        if not -np.inf < self.lower < self.upper < np.inf:
+            raise ValueError(
+                f"Between needs finite limits with lower < upper, not {self.lower} and "
+                f"{self.upper}. For a limit on one side use Positive() or bounds=."
+            )
+
+    def value(self, free: Any) -> Any:
+        return self.lower + (self.upper - self.lower) * sigmoid(free)
+
+    def free(self, value: np.ndarray) -> np.ndarray:
+        return np.log(value - self.lower) - np.log(self.upper - value)
+
+    def slope(self, free: Any) -> Any:
+        return (self.upper - self.lower) * sigmoid(free) * sigmoid(-free)

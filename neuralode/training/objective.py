@@ -1,0 +1,126 @@
+"""The user's loss as a compiled function from a vector to a value and a gradient."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.autodiff.transforms import value_and_grad
+from neuralode.compiler.jit import jit
+from neuralode.errors import NoCompiler, TraceError, warn_eager
+from neuralode.solving.failures import SolverError
+from neuralode.tracing.adapting import adapt
+from neuralode.tracing.devices import is_device_array, to_device, to_host
+from neuralode.tracing.packing import pack, unpack
+from neuralode.training.parameters import Parameters
+
+# Up to this length, an optimiser's arithmetic costs less on the host, with one transfer each
+# way, than the dozen kernel launches and the synchronisations that it needs on the GPU.
+LONGEST_ON_HOST = 32_768
+
+
+class Point(NamedTuple):
+    """A vector of free variables and what the loss gave there. Nobody changes its arrays."""
+
+    x: Any
+    value: float
+    grad: Any
+    extras: tuple[Any, ...]
+
+
+class Compiled:
+    """A function under the `compile` option: compiled if it can be, else eager with a warning."""
+
+    def __init__(self, function: Callable[..., Any], compile: bool | str) -> None:
+        if compile not in ("auto", True, False):
+            raise ValueError(f'compile is "auto", True or False, not {compile!r}.')
+        self._eager, self._strict = function, compile != "auto"
+        self._call = jit(function, eager_fallback=False) if compile else function
+
+    def __call__(self, *args: Any) -> Any:
+        try:
+            return self._call(*args)
+        except (TraceError, NoCompiler) as error:
+            if self._strict or self._call is self._eager:
+                raise
+            obstacle = error
+        self._call = self._eager
+        result = self._call(*args)  # first, since code that fails here too needs no warning
+        warn_eager(
+            f"The loss cannot be compiled whole, so it runs eagerly. {obstacle}\n"
+            "  Pass compile=False to accept this.",
+            key=object(),
+        )
+        return result
+
+
+class Objective:
+    """Evaluates the loss on the current `batch`."""
+
+    def __init__(
+        self, loss: Callable[..., Any], parameters: Parameters, compile: bool | str, extras: bool
+    ) -> None:
+        self.parameters = parameters
+        self.batch: tuple[Any, ...] = ()
+        self.failure = ""  # why the latest failed trial failed
+        self._on_device = parameters.gpu and parameters.size > LONGEST_ON_HOST
+
+        def of_vector(x: Any, *batch: Any) -> tuple[Any, tuple[Any, ...]]:
+            values, layout = pack(batch)  # so that an eager loss gets what a compiled one does
+            result = adapt(loss)(parameters.tree(x), *unpack(layout, values))
+            value, *rest = result if isinstance(result, tuple) and result else (result,)
+            return value, tuple(rest) if extras else ()
+
+        def evaluate(x: Any, *batch: Any) -> tuple[Any, tuple[Any, ...]]:
+            (value, rest), gradient = value_and_grad(of_vector, has_aux=True)(x, *batch)
+            # One array makes one transfer. x - x is zero if x is finite, and otherwise NaN.
+            summary = np.stack([value.astype(float), np.sum(gradient - gradient)])
+            return np.concatenate([summary, gradient]), rest
+
+        self._evaluate = Compiled(evaluate, compile)
+
+    def place(self, array: Any) -> Any:
+        """`array`, where the optimiser keeps its vectors."""
+        return to_device(array) if self._on_device else to_host(array)
+
+    def at(self, x: Any) -> Point:
+        """The point at `x`. Raises `SolverError` or `NotFinite` where there is none."""
+        with np.errstate(all="ignore"):
+            packed, extras = self._evaluate(to_device(x) if self.parameters.gpu else x, *self.batch)
+        self.parameters.gpu = is_device_array(packed)  # the loss may bring device arrays too
+        packed = self.place(packed)
+        value, check = packed[:2].tolist()
+        if not math.isfinite(value):
+            raise NotFinite(f"The loss is {value}")
+        if check != 0:
+            first = np.flatnonzero(~np.isfinite(to_host(packed[2:])))[0]
+            raise NotFinite(f"The gradient in {self.parameters.names()[first]} is not finite")
+        return Point(x, value, packed[2:], extras)
+
+    def trial(self, x: Any) -> Point | None:
+        """The point at `x`, or `None` if a solve fails there or the loss is not finite."""
+        try:
+            return self.at(x)
+        except (SolverError, NotFinite) as error:
+            self.failure = str(error).rstrip(".")
+            return None
+
+    def clip(self, x: Any) -> Any:
+        """The nearest vector within the bounds."""
+        return x if self.parameters.bounds is None else x.clip(*self.parameters.bounds)
+
+    def blocked(self, x: Any, direction: Any) -> Any:
+        """Which entries of `x` lie on a bound that `direction` points out of."""
+        lower, upper = self.parameters.bounds or (-np.inf, np.inf)
+        return ((x <= lower) & (direction < 0)) | ((x >= upper) & (direction > 0))
+
+    def feasible(self, x: Any, direction: Any) -> Any:
+        """`direction`, less the entries that a bound stops at `x`."""
+        if self.parameters.bounds is None:
+            return direction
+        return direction * ~self.blocked(x, direction)
+
+
+class NotFinite(ValueError):
+    """The loss or its gradient is NaN or infinite."""

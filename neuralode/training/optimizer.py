@@ -1,0 +1,69 @@
+"""What an optimiser owes the training loop."""
+
+import dataclasses
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, ClassVar, NoReturn
+
+from neuralode.training.objective import Objective, Point
+
+# An optimiser's state between iterations: a tree of arrays and numbers, empty at the start.
+# Steps make a new one and change nothing in place, so an interrupt cannot leave it half updated.
+Memory = dict[str, Any]
+
+
+class Stop(Exception):
+    """Ends an optimiser's run."""
+
+    def __init__(self, message: str, converged: bool = False) -> None:
+        self.message, self.converged = message, converged
+
+
+class Stuck(Stop):
+    """Ends a run that failing trial points keep from going on."""
+
+
+class Optimizer:
+    """A dataclass of settings. A subclass defines `step`, or `minimize` to own the loop."""
+
+    takes_minibatches: ClassVar[bool] = False
+
+    def step(self, objective: Objective, point: Point, memory: Memory) -> tuple[Point, Memory]:
+        """The next iterate and state, or `Stop`."""
+        raise NotImplementedError
+
+    def minimize(
+        self,
+        objective: Objective,
+        point: Point,
+        memory: Memory,
+        accept: Callable[[Point, Memory], None],
+    ) -> NoReturn:
+        """Hand each iterate to `accept`, until it or this raises `Stop`."""
+        while True:
+            point, memory = self.step(objective, point, memory)
+            accept(point, memory)
+
+    def describe(self) -> str:
+        """The settings, as text that is the same in every process."""
+        settings = (f"{name}={_stable(value)}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+
+def _stable(setting: Any) -> str:
+    if isinstance(setting, Real):
+        return repr(float(setting))
+    anonymous = callable(setting) and not dataclasses.is_dataclass(setting)
+    return "<function>" if anonymous else repr(setting)
+
+
+def require_number(
+    name: str, value: Any, *, zero: bool = False, below: float = float("inf")
+) -> None:
+    """Raise unless `value` is a positive number (or `zero`) less than `below`."""
+    if not (
+        isinstance(value, Real) and (float(value) > 0 or (zero and value == 0)) and value < below
+    ):
+        limit = f" and below {below}" if below < float("inf") else ""
+        kind = "at least" if zero else "above"
+        raise ValueError(f"{name} must be a finite number {kind} 0{limit}, not {value!r}.")

@@ -1,0 +1,133 @@
+"""BFGS and L-BFGS. Within bounds, they work on the variables that no bound holds."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neuralode.tracing.devices import on_one_device
+from neuralode.training.line_search import wolfe_search
+from neuralode.training.objective import Objective, Point
+from neuralode.training.optimizer import Memory, Optimizer, Stop, Stuck, require_number
+
+LARGEST_DENSE = 16_384  # parameters: BFGS's matrix then takes 2 GiB
+
+
+@dataclass(frozen=True, kw_only=True)
+class _QuasiNewton(Optimizer):
+    initial_stepnorm: float | None = None
+    gtol: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.initial_stepnorm is not None:
+            require_number("initial_stepnorm", self.initial_stepnorm)
+        if self.gtol is not None:
+            require_number("gtol", self.gtol, zero=True)
+
+    def inverse_hessian_times(self, memory: Memory, vector: Any) -> Any:
+        """The product of the current estimate with `vector`."""
+        raise NotImplementedError
+
+    def updated(self, memory: Memory, s: Any, y: Any, curvature: float) -> Memory:
+        """The estimate after a step `s` changed the gradient by `y`; `curvature` is s·y > 0."""
+        raise NotImplementedError
+
+    def step(self, objective: Objective, point: Point, memory: Memory) -> tuple[Point, Memory]:
+        downhill = objective.feasible(point.x, -point.grad)
+        steepest = float(abs(downhill).max())
+        if steepest <= (self.gtol or 0):
+            raise Stop(f"The largest entry of the gradient fell to {steepest:.3g}.", converged=True)
+        objective.failure, found = "", None
+        if memory:
+            direction = self.inverse_hessian_times(memory, downhill)
+            if objective.parameters.bounds is not None:
+                held = objective.blocked(point.x, -point.grad)
+                direction = objective.feasible(point.x, direction * ~held)
+            found = wolfe_search(objective, point, direction)
+        if found is None:
+            unit = downhill / steepest
+            cautious = unit * (self._first_length(point) / math.sqrt(unit @ unit))
+            found = wolfe_search(objective, point, cautious)
+            if found is None:
+                raise self._verdict(objective, point, direction if memory else None)
+            memory = {}
+        s, y = found.x - point.x, found.grad - point.grad
+        if objective.parameters.bounds is not None:
+            y = y * ~objective.blocked(point.x, -point.grad)
+        curvature = float(s @ y)
+        if curvature > 1e-12 * math.sqrt(s @ s) * math.sqrt(y @ y) > 1e-150:
+            memory = self.updated(memory, s, y, curvature)
+        return found, memory
+
+    def _first_length(self, point: Point) -> float:
+        return self.initial_stepnorm or 0.1
+
+    def _verdict(self, objective: Objective, point: Point, newton_step: Any) -> Stop:
+        """Whether a point from which no step descends is a minimum."""
+        if objective.failure:
+            return Stuck(f"No step lowers the loss, and longer ones fail. {objective.failure}.")
+        if self.gtol is not None:
+            return Stop("No step lowers the loss, though the gradient is above gtol.")
+        if newton_step is None:  # the change that a relative 1e-4 in every parameter would make
+            newton_step = 1e-4 * abs(point.x) * np.sign(objective.feasible(point.x, -point.grad))
+        promised = -float(point.grad @ newton_step)
+        tiny = float(abs(newton_step).max()) <= 1e-5 * float(abs(point.x).max())
+        if tiny or promised <= 1e-4 * abs(point.value):
+            return Stop("The loss is at a minimum, as far as its precision shows.", converged=True)
+        return Stop(
+            "No step lowers the loss, though the gradient says that one should. The loss has a "
+            "kink here, or it is noisy: tighten rtol and atol, or use float64."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BFGS(_QuasiNewton):
+    """BFGS with a dense matrix: the fastest to converge, for up to a few thousand parameters.
+
+    `initial_stepnorm` is the length of the first trial step. It stops when no entry of the
+    gradient exceeds `gtol`, or when no step lowers the loss; by default only then, so that the
+    loss may have any scale.
+    """
+
+    def inverse_hessian_times(self, memory: Memory, vector: Any) -> Any:
+        return memory["scale"] * (memory["matrix"] @ vector)
+
+    def updated(self, memory: Memory, s: Any, y: Any, curvature: float) -> Memory:
+        xp, _ = on_one_device((s,))
+        if not memory:
+            memory = {"scale": curvature / float(y @ y), "matrix": xp.eye(s.size)}
+        scale, matrix = memory["scale"], memory["matrix"]
+        image = matrix @ y
+        height = float(y @ image)
+        scale = max(scale, curvature / height) if height > 0 else scale
+        left = (s * ((1 / scale + height / curvature) / 2) - image) / curvature
+        changed = xp.stack([left, s], axis=1) @ xp.stack([s, left])
+        changed += matrix
+        return {"scale": scale, "matrix": changed}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LBFGS(_QuasiNewton):
+    """BFGS from the last `memory` steps alone, for any number of parameters. See `BFGS`."""
+
+    memory: int = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.memory, int) or self.memory < 1:
+            raise ValueError(f"memory must be a positive integer, not {self.memory!r}.")
+
+    def inverse_hessian_times(self, memory: Memory, vector: Any) -> Any:
+        weights = []
+        for s, y, curvature in reversed(memory["pairs"]):
+            weights.append(s @ vector / curvature)
+            vector = vector - weights[-1] * y
+        vector = memory["scale"] * vector
+        for s, y, curvature in memory["pairs"]:
+            vector = vector + (weights.pop() - y @ vector / curvature) * s
+        return vector
+
+    def updated(self, memory: Memory, s: Any, y: Any, curvature: float) -> Memory:
+        pairs = [*memory.get("pairs", ()), (s, y, curvature)]
+        return {"scale": curvature / float(y @ y), "pairs": pairs[-self.memory :]}

@@ -1,0 +1,285 @@
+"""`sciml_train`: the loop around an optimiser, with its callbacks, data and checkpoints."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.errors import user_stacklevel
+from neuralode.solving.keywords import refusing_unknown
+from neuralode.tracing import trees
+from neuralode.training.batches import Batches, Position
+from neuralode.training.checkpoints import Checkpoint
+from neuralode.training.first_order import Adam
+from neuralode.training.objective import NotFinite, Objective, Point
+from neuralode.training.optimizer import Memory, Optimizer, Stop, Stuck
+from neuralode.training.parameters import Parameters
+from neuralode.training.quasi_newton import BFGS, LARGEST_DENSE, LBFGS
+from neuralode.training.results import FitResult, TrainState, progress_bar
+
+DEFAULT_MAXITERS = 1000
+_DEFAULT_WARM_UP = 300
+_LARGEST_DENSE_BY_DEFAULT = 2000
+
+
+class Stage(NamedTuple):
+    """An optimiser, and the most updates that it may make."""
+
+    optimizer: Optimizer
+    maxiters: float
+
+
+@refusing_unknown(
+    {"cb": "callback", "optimizer": "opt", "method": "opt", "x0": "p0", "verbose": "progress"}
+    | dict.fromkeys(("lb", "ub", "lower_bounds", "upper_bounds"), "bounds")
+    | dict.fromkeys(("iterations", "steps"), "maxiters")
+)
+def sciml_train(
+    loss: Callable[..., Any],
+    p0: trees.Tree,
+    opt: Optimizer | None = None,
+    data: Any = None,
+    *,
+    maxiters: int | None = None,
+    epochs: int | None = None,
+    callback: Callable[..., Any] | None = None,
+    bounds: Any = None,
+    constraints: trees.Tree = None,
+    save_best: bool = True,
+    compile: bool | str = "auto",
+    progress: bool | str = "auto",
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> FitResult:
+    """Minimise `loss(p, *batch)` over the tree `p`, starting from `p0`.
+
+    Args:
+        loss: Returns the objective, or a tuple of it and extras for the callback.
+        p0: The starting parameters, on the device where the work is to run.
+        opt: The optimiser. By default Adam, then BFGS; with `data`, Adam alone.
+        data: A re-iterable of batches, or a function from the epoch to its batches.
+        maxiters: The most updates, for each optimiser. By default 1000, or no limit with `epochs`.
+        epochs: The most passes over `data`.
+        callback: Called as `callback(state, value, *extras)` after each update; `True` stops.
+        bounds: `(lower, upper)`, each a number or a tree in which a missing key is unbounded.
+        constraints: A tree, which may be partial too, of `Positive()`, `Between()` and `Frozen()`.
+        save_best: Return the lowest iterate instead of the last. With `data` it is the last.
+        compile: `True` raises if the loss cannot be compiled whole; `False` runs it eagerly.
+        progress: Whether to show a bar. "auto" does in terminals and notebooks.
+        checkpoint: A file to save to as the fit goes, and to resume from if it exists.
+    """
+    _check_arguments(loss, callback, progress, maxiters=maxiters, epochs=epochs)
+    if epochs is not None and data is None:
+        raise ValueError("epochs counts passes over data, but there is none. Use maxiters.")
+    parameters = Parameters(p0, bounds, constraints)
+    stages = _stages(opt, maxiters, epochs, data is not None, parameters.size)
+    objective = Objective(loss, parameters, compile, extras=callback is not None)
+    if parameters.bounds is not None:
+        parameters.bounds = trees.map_leaves(objective.place, parameters.bounds)
+    run = _Run(objective, stages, callback, save_best and data is None)
+    if data is not None:
+        run.batches, run.epochs = Batches(data, epochs), math.inf if epochs is None else epochs
+    if checkpoint is not None:
+        optimizers = " then ".join(stage.optimizer.describe() for stage in stages)
+        run.checkpoint = Checkpoint(checkpoint, [optimizers, *parameters.describe()])
+    return run.fit(progress)
+
+
+def _check_arguments(loss: Any, callback: Any, progress: Any, **counts: Any) -> None:
+    if not callable(loss):
+        raise TypeError(f"The loss comes first and is a function, not a {type(loss).__name__}.")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback is a function of (state, value, *extras), not {callback!r}.")
+    if progress not in ("auto", True, False):
+        raise ValueError(f'progress is "auto", True or False, not {progress!r}.')
+    for name, count in counts.items():
+        whole = isinstance(count, Integral) or (isinstance(count, float) and count.is_integer())
+        if count is not None and not (whole and count >= 0):
+            raise ValueError(f"{name} must be a whole number, at least 0, not {count!r}.")
+
+
+def _stages(
+    opt: Any, maxiters: int | None, epochs: int | None, minibatches: bool, size: int
+) -> list[Stage]:
+    limit = maxiters if maxiters is not None else DEFAULT_MAXITERS if epochs is None else math.inf
+    if opt is None and minibatches:
+        return [Stage(Adam(0.01), limit)]
+    if opt is None:
+        second = BFGS() if size <= _LARGEST_DENSE_BY_DEFAULT else LBFGS()
+        warm_up = _DEFAULT_WARM_UP if maxiters is None else limit
+        return [Stage(Adam(0.01), warm_up), Stage(second, limit)]
+    if not isinstance(opt, Optimizer):
+        raise TypeError(
+            "opt is an optimiser such as Adam(0.01), BFGS() or SciPy('L-BFGS-B'), "
+            f"with its parentheses, not {opt!r}."
+        )
+    if minibatches and not opt.takes_minibatches:
+        raise ValueError(
+            f"{type(opt).__name__} needs the same loss at every step, so it takes no minibatches. "
+            "Use Adam, or let the loss cover all the data."
+        )
+    if isinstance(opt, BFGS) and size > LARGEST_DENSE:
+        raise ValueError(
+            f"BFGS's matrix for {size:,} parameters takes {size**2 / 2**27:.1f} GiB. Use LBFGS()."
+        )
+    return [Stage(opt, limit)]
+
+
+class _State(NamedTuple):
+    """All that a run needs to go on. It is replaced in one assignment, so it is always whole."""
+
+    point: Point
+    best: Point
+    memory: Memory
+    iteration: int = 0
+    stage: int = 0
+    stage_began: int = 0
+    position: Position = (0, 0)  # of the batch on which `point` was evaluated
+
+
+class _Run:
+    """One call of `sciml_train`."""
+
+    state: _State
+
+    def __init__(
+        self, objective: Objective, stages: list[Stage], callback: Any, keep_best: bool
+    ) -> None:
+        self.objective, self.stages = objective, stages
+        self.callback, self.keep_best = callback, keep_best
+        self.batches: Batches | None = None
+        self.epochs = math.inf
+        self.checkpoint: Checkpoint | None = None
+        self.history: list[float] = []
+        self.position: Position = (0, 0)
+        self.cancelled = False
+
+    def fit(self, progress: bool | str) -> FitResult:
+        self._begin()
+        self._save()  # so that a path that cannot be written fails before any work is done
+        total = sum(stage.maxiters for stage in self.stages)
+        self.bar = progress_bar(
+            progress, int(total) if total < math.inf else None, self.state.iteration
+        )
+        try:
+            stop = self._run_stages()
+        except KeyboardInterrupt:
+            stop = Stop("Interrupted.")
+        finally:
+            self._save()
+            if self.bar is not None:
+                self.bar.close()
+        if isinstance(stop, Stuck):
+            warnings.warn(f"The fit ended early. {stop.message}", stacklevel=user_stacklevel())
+        final, done = self._final, self.state.iteration
+        return FitResult(
+            minimizer=self.objective.parameters.tree(final.x),
+            minimum=final.value if self.batches is None else self._mean_loss(self.batches),
+            history=np.array(self.history[: done + 1]),
+            iterations=done,
+            converged=stop.converged,
+            message=stop.message,
+        )
+
+    @property
+    def _final(self) -> Point:
+        return self.state.best if self.keep_best else self.state.point
+
+    def _begin(self) -> None:
+        saved = self.checkpoint.read() if self.checkpoint else None
+        if self.batches is not None:
+            self.upcoming = self.batches.following(saved["position"] if saved else (0, 0))
+        self._next_batch()
+        if saved is not None:
+            return self._resume(saved)
+        try:
+            point = self.objective.at(self.objective.place(self.objective.parameters.start))
+        except NotFinite as error:
+            raise ValueError(
+                f"{error} at p0. Look for NaN in the data, and for a logarithm, a root or a "
+                "division at zero; or start elsewhere."
+            ) from None
+        self.state, self.history = _State(point, point, {}), [point.value]
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        def place(leaf: Any) -> Any:
+            return self.objective.place(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+        self.history = saved.pop("history").tolist()
+        saved = trees.map_leaves(place, saved)
+        # Evaluated again, so that no stale value survives a change in the loss or its data.
+        x, best_x = (self.objective.clip(saved.pop(name)) for name in ("x", "best_x"))
+        point = self.objective.at(x)
+        best = self.objective.at(best_x) if self.batches is None else point
+        if self.batches is not None:  # with more epochs, another batch may now come next
+            self.history[-1] = point.value
+        self.state = _State(point, best, **saved)
+
+    def _save(self) -> None:
+        if self.checkpoint is None:
+            return
+        fields = self.state._asdict()
+        fields["x"], fields["best_x"] = fields.pop("point").x, fields.pop("best").x
+        fields["history"] = np.array(self.history[: self.state.iteration + 1])
+        self.checkpoint.write(fields, self.objective.parameters.tree(self._final.x))
+
+    def _next_batch(self) -> None:
+        if self.batches is not None:
+            self.position, self.objective.batch = next(self.upcoming)
+
+    def _run_stages(self) -> Stop:
+        while True:
+            state = self.state
+            optimizer = self.stages[state.stage].optimizer
+            if self.bar is not None:
+                self.bar.set_description(type(optimizer).__name__)
+            try:
+                self._prepare_update()
+                optimizer.minimize(self.objective, state.point, state.memory, self._accept)
+            except Stop as stop:
+                if self.cancelled or state.stage + 1 == len(self.stages):
+                    return stop
+            best, done = self.state.best, self.state.iteration
+            self.state = _State(best, best, {}, done, state.stage + 1, stage_began=done)
+
+    def _prepare_update(self) -> None:
+        state = self.state
+        limit = self.stages[state.stage].maxiters
+        if state.iteration - state.stage_began >= limit:
+            raise Stop(f"Reached maxiters={limit}.")
+        if state.position[0] >= self.epochs:
+            raise Stop(f"Reached epochs={self.epochs}.")
+        self._next_batch()
+
+    def _accept(self, point: Point, memory: Memory) -> None:
+        _, best, _, iteration, stage, began, _ = self.state
+        self.history.append(point.value)
+        best = point if point.value <= best.value else best
+        self.state = _State(point, best, memory, iteration + 1, stage, began, self.position)
+        if self.bar is not None:
+            self.bar.set_postfix_str(f"loss={point.value:.4e}", refresh=False)
+            self.bar.update()
+        if self.callback is not None:
+            seen = TrainState(self.objective.parameters, point, iteration + 1)
+            if _is_true(self.callback(seen, point.value, *point.extras)):
+                self.cancelled = True
+                raise Stop("The callback asked to stop.")
+        if self.checkpoint is not None and self.checkpoint.due:
+            self._save()
+        self._prepare_update()
+
+    def _mean_loss(self, batches: Batches) -> float:
+        values = []
+        for batch in batches.of_epoch(self.state.position[0]):
+            self.objective.batch = batch
+            point = self.objective.trial(self.state.point.x)
+            values.append(math.nan if point is None else point.value)
+        return math.fsum(values) / len(values)
+
+
+def _is_true(answer: Any) -> bool:
+    """Only a boolean counts, so that a callback may end by plotting or by writing to a file."""
+    return answer is True or (getattr(answer, "dtype", None) == np.dtype(bool) and bool(answer))
