@@ -1,4 +1,4 @@
-"""Staging a function and interpreting its graph: what `jit` means, without the cost of compiling."""
+"""Staging a function and interpreting its graph: what `jit` means, without compiling."""
 
 import numpy as np
 

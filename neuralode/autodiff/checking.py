@@ -50,7 +50,7 @@ def check_gradient(f: Callable[[Any], Any], x: trees.Tree, *, rtol: float | None
     """Compare `grad(f)(x)` with central differences, and return the largest relative error.
 
     Small leaves are checked element by element, and large ones along random directions. An error
-    above `rtol` (1e-4 in double precision, 2e-2 in single) raises `AssertionError`, naming the leaf.
+    above `rtol` (1e-4 in double precision, 2e-2 in single) raises `AssertionError` with its place.
     """
     leaves, structure = trees.flatten(x)
     gradients = trees.leaves_like(structure, grad(f)(x))
@@ -94,9 +94,10 @@ def _check_leaf(
         if not best[0] <= tolerance:
             length = np.linalg.norm(direction.ravel())
             raise AssertionError(
-                f"The derivative in {name}{where} is {claimed / length:.8g}, but finite differences "
-                f"give {best[1] / length:.8g}: a relative error of {best[0]:.2g}, above {tolerance:g}. "
-                "Check any custom rule; if f solves an equation, tighten its rtol and atol."
+                f"The derivative in {name}{where} is {claimed / length:.8g}, but finite "
+                f"differences give {best[1] / length:.8g}: a relative error of {best[0]:.2g}, "
+                f"above {tolerance:g}. Check any custom rule; if f solves an equation, tighten "
+                "its rtol and atol."
             )
         worst = max(worst, best[0])
     return worst

@@ -26,7 +26,7 @@ def _real_parts(leaves: Sequence[Tracer]) -> list[Tracer]:
 def _sweeps(
     sweep: Callable[[list[Tracer]], list[Tracer]], seeded: list[Tracer]
 ) -> list[list[Tracer]]:
-    """`blocks[i][j]`: result `j` of `sweep`, for each unit seed of array `i` along the first axes."""
+    """`blocks[i][j]`: result `j` of `sweep`, stacked over the unit seeds of array `i`."""
     starts = [0, *accumulate(x.size for x in seeded)]
 
     def one(index: Tracer) -> tuple[list[Tracer], None]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy_cases import CASES, INPUTS, evaluate
+from numpy_cases import CASES, GROUPS, INPUTS, evaluate
 from staging import staged
 
 import neuralode as node
@@ -30,6 +30,16 @@ def test_eager_value(case, xp):
 @pytest.mark.parametrize("case", CASES)
 def test_staged_value(case):
     assert_matches(staged(lambda inputs: evaluate(case, inputs))(INPUTS), case)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_compiled_value(group, xp):
+    def everything(inputs):
+        return [evaluate(case, inputs) for case in GROUPS[group]]
+
+    results = node.jit(everything, eager_fallback=False)(trees.map_leaves(xp.asarray, INPUTS))
+    for case, found in zip(GROUPS[group], results, strict=True):
+        assert_matches(found, case)
 
 
 @pytest.mark.parametrize("case", CASES)

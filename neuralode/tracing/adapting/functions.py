@@ -110,7 +110,7 @@ class _Globals(dict[str, Any]):
 
     def __init__(self, real: dict[str, Any], usage: Usage) -> None:
         self.real, self.usage = real, usage
-        self.fixed = {name: real[name] for name in ("__name__", "__package__") if name in real}
+        self.fixed: dict[str, Any] = {name: real[name] for name in ("__name__", "__package__") if name in real}
         self.fixed["__builtins__"] = _BUILTINS[usage.writes_arrays]
         super().__init__(self.fixed)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.tracing.adapting.sessions import as_writable, current_session
+from neuralode.tracing.numpy_api.arithmetic import is_python_type
 from neuralode.tracing.tracer import HANDLERS, Tracer, dispatch, holds_arrays, lift
 
 Function = Callable[..., Any]
@@ -32,11 +33,10 @@ MODULES = ("numpy", "numpy.linalg", "numpy.fft", "math", "cmath")
 def _convert(function: Function, x: Any, dtype: Any = None, **options: Any) -> Tracer:
     result = lift(x).copy() if function is np.array and options.get("copy", True) else lift(x)
     # `dtype=float` is a habit, and does not ask a single-precision model for double.
-    habit = dtype is None or (
-        dtype == float and isinstance(dtype, type) and result.dtype.kind == "f"
-    )
-    if not habit and np.dtype(dtype) not in (result.dtype, object):
-        result = result.astype(np.result_type(result.real_dtype, 1j) if dtype is complex else dtype)
+    if is_python_type(dtype) and result.real_dtype.kind == "f":
+        dtype = np.result_type(result.real_dtype, np.dtype(dtype).type(0).item())
+    if dtype is not None and np.dtype(dtype) not in (result.dtype, object):
+        result = result.astype(dtype)
     missing = options.get("ndmin", 0) - result.ndim
     return result.reshape((1,) * missing + result.shape) if missing > 0 else result
 
@@ -141,7 +141,7 @@ def substitute_for(value: Any, writes_arrays: bool) -> Any:
     """What adapted code sees in place of a library's module or function."""
     if type(value) is ModuleType:
         return _module(value, writes_arrays) if value.__name__ in MODULES else value
-    if isinstance(value, _NUMPY_FUNCTIONS):
+    if type(value) in _NUMPY_FUNCTIONS:
         if value in _SUBSTITUTES:
             return _SUBSTITUTES[value]
         if (getattr(value, "__module__", None) or "") in MODULES[:3]:

@@ -51,7 +51,7 @@ def matmul(a: Any, b: Any) -> Tracer:
     if y.ndim <= 2:
         rows, columns = ascii_letters[26 : 25 + x.ndim], "n"[: y.ndim - 1]
         return contract(x, y, (rows + "k", "k" + columns, rows + columns))
-    return HANDLERS[np.einsum]("k,...kn->...n" if x.ndim == 1 else "...mk,...kn->...mn", x, y)
+    return _einsum("k,...kn->...n" if x.ndim == 1 else "...mk,...kn->...mn", x, y)
 
 
 @implements(np.tensordot)
@@ -83,7 +83,7 @@ def _inner(a: Any, b: Any) -> Tracer:
 
 HANDLERS[np.outer] = lambda a, b: ravel(a)[:, None] * ravel(b)
 HANDLERS[np.vdot] = lambda a, b: matmul(ravel(a).conj(), ravel(b))
-HANDLERS[np.vecdot] = lambda a, b: _einsum("...k,...k->...", lift(a).conj(), b)
+HANDLERS[np.vecdot] = lambda a, b: (lift(a).conj() * b).sum(-1)
 HANDLERS[np.linalg.multi_dot] = lambda factors: reduce(matmul, factors)
 
 
