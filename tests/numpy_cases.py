@@ -58,7 +58,9 @@ np.around(y) | y.round(2) | (3 * y).astype(int) | np.astype(i, float) | x.astype
 z.conjugate() | z.real * z.imag | np.add.outer(x, y) | np.nan_to_num(np.where(mask, x, nan), nan=2)
 np.logaddexp(s, 0.7) | np.divide(x, y, out=np.zeros_like(x), where=y > 0)
 np.add(i, 1, dtype=float)
-np.fmax(np.where(mask, x, nan), y) | np.result_type(x, i).itemsize
+np.fmax(np.where(mask, x, nan), y) | np.result_type(x, i).itemsize | round(y[0], 1)
+np.piecewise(y, [y < 0, y < -0.3], [np.sin, 2, lambda v: v * v]) | np.digitize(y, [-0.5, 0])
+np.digitize(x, [0.8, 0.3], True)
 """,
     "reductions": """
 T.sum((0, 2)) | T.mean(-1) | T.max(0) | T.min() | T.prod(1) | T.var(1, ddof=1) | T.std() | z.var()
@@ -115,7 +117,8 @@ v = x[[0, 1]]; v[0] = s; x | v = x[0]; x[0] = s; v | v = x.copy(); v[0] = s; x
 np.multiply(x, y, out=A[1]); A | np.sum(A, 0, out=x); x | np.add.at(x, [0, 0, 2], y[:3]); x
 np.subtract.at(A, (slice(None), i), s); A | x.fill(s); x | np.copyto(x, y, where=mask); x
 np.fill_diagonal(M, x[:3]); M | a, b, c = M; a * b - c | np.array([s, 2 * s]) * x[:2]
-np.exp(np.array([s, x[0]])) | np.array([x, y]).sum(0) | z.real[1] = s; z | z.imag[:] = x; z
+np.exp(np.array([s, x[0]])) | np.array([x, y]).sum(0) | z.real[1] = s; z | z.imag = x; z
+z.real = y; z | M.flat[::4] += s; M | A.T.flat[1] = s; A
 """,
     "linear algebra": """
 np.linalg.norm(A) | np.linalg.norm(z) | np.linalg.norm(T, axis=1, keepdims=True)

@@ -236,8 +236,8 @@ class custom_vjp:
         self._rules = fwd, bwd
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if current() is ROOT:
-            return adapt(self._function)(*args, **kwargs)
+        if current() is ROOT and Tracer not in map(type, trees.leaves((args, kwargs))):
+            return self._function(*args, **kwargs)
         if not self._rules:
             raise TypeError("This custom_vjp function has no rules yet. Call its defvjp(fwd, bwd).")
         if kwargs:
@@ -279,9 +279,12 @@ class custom_vjp:
                 traced += _trace_rules(functions, layout, types, traced[0])
         except NeedsValues:
             raise
-        except TraceError as error:
-            remedy = "A custom_vjp that cannot be traced runs eagerly, as does what calls it."
-            raise NeedsValues(error.cause, remedy, error.line) from None
+        except Exception as error:  # if it is the user's mistake, the eager run will show it
+            raise NeedsValues(
+                getattr(error, "cause", None) or f"Tracing a custom_vjp raised {error!r}.",
+                "A custom_vjp that cannot be traced runs eagerly, as does what calls it.",
+                getattr(error, "line", None),
+            ) from error
         finally:
             self._tracing[thread] = depth
         captured = [value for t in traced for value in t.captured]

@@ -92,6 +92,7 @@ class Tracer:
 
     __slots__ = ("_adopted", "_parts", "_seen", "shared", "weak")
     __array_priority__ = 1000
+    __pandas_priority__ = 5000  # so that `series * tracer` is left to us
     __hash__ = None  # type: ignore[assignment]
     _seen: Parts
 
@@ -160,6 +161,14 @@ class Tracer:
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    real = property(lambda self: HANDLERS[np.real](self), lambda self, new: self.real.fill(new))
+    imag = property(lambda self: HANDLERS[np.imag](self), lambda self, new: self._set_imag(new))
+
+    def _set_imag(self, new: Any) -> None:
+        if not (self.is_complex and self.shape):
+            raise TypeError("Only a complex array has an imaginary part to set.")
+        self.imag[...] = new
 
     def __len__(self) -> int:
         if not self.shape:
@@ -241,7 +250,7 @@ class Tracer:
         return int(self._number(False))
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        return int(HANDLERS[np.rint](self)) if ndigits is None else self.round(ndigits)
+        return HANDLERS[np.rint](self).astype(int) if ndigits is None else self.round(ndigits)
 
     def __index__(self) -> int:
         if self.dtype.kind != "i" or self.shape:
@@ -357,6 +366,8 @@ def lift(x: Any, weak: bool = True) -> Tracer:
     if not is_device_array(x):
         if isinstance(x, (list, tuple)) and holds_arrays(x):
             return HANDLERS[np.stack](x)
+        if kind is np.matrix:  # its `*` and its shapes are not an array's
+            raise TraceError("np.matrix cannot be traced.", "Convert it with np.asarray.")
         if hasattr(x, "tocsr"):
             unsupported("This operation on a sparse matrix")
         x = np.asarray(x)

@@ -41,7 +41,10 @@ CASES = {
     "scale": [((A, B), {}, np.multiply)],
     "stop_gradient": [((A,), {}, lambda a: A)],
     "select": [((A > 0.5, A, B), {}, np.where)],
-    "cast": [((A,), {"dtype": np.dtype(float)}, np.copy), ((A,), {"dtype": np.dtype(bool)}, lambda a: a != 0)],
+    "cast": [
+        ((A,), {"dtype": np.dtype(float)}, np.copy),
+        ((A,), {"dtype": np.dtype(bool)}, lambda a: a != 0),
+    ],
     "checked": [((ROWS, ROWS >= 0), {}, lambda index, ok: index)],
     "constant": [((), {"data": Constant(A)}, lambda: A)],
     "broadcast": [((B,), {"shape": (2, 3)}, lambda b: np.array([b, b]))],

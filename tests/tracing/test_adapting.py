@@ -10,6 +10,7 @@ from math import exp
 
 import numpy as np
 import pytest
+import scipy.fft
 import scipy.integrate
 import scipy.interpolate
 import scipy.linalg
@@ -148,6 +149,30 @@ class Derived(Model):
         return math.exp(u[0]) * u * super().rate(1.0)
 
 
+class Lazy:
+    work = None
+
+    def __call__(self, u):
+        if self.work is None:
+            self.work = np.zeros(3)
+        self.work[0] = u[1]
+        self.work[1:] = u[0]
+        return self.work
+
+
+def from_scipy(u):
+    smooth = scipy.fft.irfft(scipy.fft.rfft(u) * [1, 0.5], 3)
+    solved = scipy.linalg.solve(np.diag(u) + 1, smooth)
+    return solved * scipy.special.logsumexp(u) + scipy.special.softmax(800 * u)
+
+
+def defines_a_class(u):
+    class Local:
+        rate = math.exp(RATE)
+
+    return Local.rate * u
+
+
 MODEL = Model()
 HELPERS = types.SimpleNamespace(rhs=preallocated)
 
@@ -160,6 +185,8 @@ FUNCTIONS = {
     **{f.__name__: f for f in (preallocated, unpacked, imported_names, builtins, lists, branches)},
     **{f.__name__: f for f in (captured_buffer, filled_by_helper, edited_constant, table_lookup)},
     **{f.__name__: f for f in (constants_stay_numpy, branch_before_buffer, make_closure())},
+    **{f.__name__: f for f in (from_scipy, defines_a_class)},
+    "lazy buffer": Lazy(),
     "object": Model(),
     "method": Model().__call__,
     "derived": Derived(),
@@ -293,6 +320,8 @@ def unreachable_buffer(u):
         (lambda u: scipy.linalg.expm(np.diag(u)), "expm"),
         (lambda u: scipy.linalg.solve_banded((0, 0), u[None], u), "solve_banded"),
         (lambda u: scipy.integrate.quad(lambda x: x * u[0], 0, 1)[0], "quad"),
+        (lambda u: scipy.linalg.lapack.dgesv(np.diag(u), u)[2], "dgesv"),
+        (lambda u: scipy.linalg.solve(np.diag(u), u, assume_a="pos"), "assume_a="),
         (lambda u: u.tobytes(), "ndarray.tobytes"),
         (lambda u: u.strides, "ndarray.strides"),
         (lambda u: np.interp(u, u, u, period=1), "period="),
@@ -307,6 +336,11 @@ def test_untraceable_code_is_refused_with_its_name_and_line(f, named):
             attempt(U)
         assert named in str(caught.value)
         assert __file__ in caught.value.line
+
+
+def test_a_series_acts_as_an_array():
+    series = pytest.importorskip("pandas").Series(TABLE)
+    np.testing.assert_allclose(node.grad(lambda u: np.sum(series * u - (series - u)))(U), TABLE + 1)
 
 
 def test_the_users_own_mistake_is_not_disguised():

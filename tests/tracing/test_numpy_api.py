@@ -1,5 +1,8 @@
 """Every supported function against NumPy: eagerly, staged and differentiated."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy_cases import CASES, GROUPS, INPUTS, evaluate
@@ -8,8 +11,9 @@ from staging import staged
 import neuralode as node
 from neuralode.tracing import trees
 from neuralode.tracing.devices import to_host
+from neuralode.tracing.numpy_api.foreign import name_of
 from neuralode.tracing.packing import export
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import HANDLERS, Tracer, lift
 
 
 def assert_matches(found, case):
@@ -73,3 +77,52 @@ def test_constants_keep_single_precision(case):
     tracers = {name: lift(x.astype(single[x.dtype.kind]), weak=False) for name, x in INPUTS.items()}
     for leaf in trees.leaves(evaluate(case, tracers)):
         assert not isinstance(leaf, Tracer) or leaf.weak or leaf.real_dtype != np.float64
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_functions_of_the_time_stay_weak(case):
+    for leaf in trees.leaves(evaluate(case, {name: lift(x) for name, x in INPUTS.items()})):
+        assert not isinstance(leaf, Tracer) or leaf.weak or leaf.real_dtype.kind != "f"
+
+
+def public_name(key):
+    """What docs/numpy.md calls a handler, or None for the tracer's own hooks."""
+    if not isinstance(key, str):
+        return name_of(key).removeprefix("numpy.")
+    return "." + key[1:] if key[0] in ".@" else key if "." in key else None
+
+
+def test_the_manual_lists_exactly_what_is_supported():
+    page = (Path(__file__).parents[2] / "docs" / "numpy.md").read_text()
+    section = page.split("## Supported functions")[1].split("\n## ")[0]
+    rows = [line for line in section.splitlines() if line.startswith("|")]
+    listed = set(re.findall(r"`([^`]+)`", "\n".join(rows)))
+    assert listed == set(map(public_name, HANDLERS)) - {None}
+
+
+@pytest.mark.parametrize(
+    ("case", "error", "message"),
+    [
+        ("x[5]", IndexError, "out of"),
+        ("x[[0, -6]]", IndexError, "out of"),
+        ("x[k + 3]", IndexError, "out of"),
+        ("x[s]", IndexError, "integers"),
+        ("x[mask[:2]]", IndexError, "boolean"),
+        ("x[:2] = y; x", ValueError, "does not fit"),
+        ("x[0] = z[0]; x", TypeError, "dtype=complex"),
+        ("i[0] = s; i", TypeError, "dtype=float"),
+        ("i += s; i", TypeError, "cannot be stored"),
+        ("A @ A", ValueError, "cannot be multiplied"),
+        ("band @ M", ValueError, "dimension|multiplied"),
+        ("np.concatenate([A, M])", ValueError, "cannot be joined"),
+        ("np.einsum('ij,j->k', A, x)", ValueError, "does not fit"),
+        ("np.linalg.solve(A, x)", np.linalg.LinAlgError, "square"),
+        ("z < 0", TypeError, "no order"),
+        ("x[:0].max()", ValueError, "initial"),
+        ("band.todense() * x", TypeError, "np.matrix"),
+        ("1 if x > 0 else 0", ValueError, "np.where"),
+    ],
+)
+def test_mistakes_are_named(case, error, message):
+    with pytest.raises(error, match=message):
+        staged(lambda inputs: evaluate(case, inputs))(INPUTS)

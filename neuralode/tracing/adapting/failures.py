@@ -17,11 +17,14 @@ from neuralode.tracing.traces import current
 _REFUSED_INDEX = ("only integers, slices", "arrays used as indices")
 
 
-def _wrapped(error: BaseException) -> TraceError | None:
+def _wrapped(error: Exception, ambient: BaseException | None) -> TraceError | None:
+    """The `TraceError` behind `error`, short of the `ambient` one, already being handled."""
     cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, TraceError):
-        cause = cause.__cause__
-    return cause
+    while cause is not None and cause is not ambient:
+        if isinstance(cause, TraceError):
+            return cause
+        cause = cause.__cause__ or cause.__context__
+    return None
 
 
 def _is_refused_index(error: Exception) -> bool:
@@ -38,11 +41,11 @@ def _failed_while_storing(error: Exception) -> bool:
     return name in ("STORE_SUBSCR", "STORE_SLICE")
 
 
-def needs_more_tracers(error: Exception) -> bool:
+def needs_more_tracers(error: Exception, ambient: BaseException | None) -> bool:
     """Whether the failure came from a plain array, where a tracer would have served."""
     if isinstance(error, StoredInConstant) or _is_refused_index(error):
         return True
-    if (cause := _wrapped(error)) is not None:
+    if (cause := _wrapped(error, ambient)) is not None:
         return not isinstance(cause, NeedsValues) and _failed_while_storing(error)
     # CuPy refuses to mix its arrays with NumPy's.
     mixed = "numpy.ndarray" in str(error) or "Implicit conversion to a NumPy array" in str(error)
@@ -74,7 +77,7 @@ def _library_call(error: Exception) -> TraceError | None:
     )
 
 
-def explained(error: Exception) -> Exception:
+def explained(error: Exception, ambient: BaseException | None) -> Exception:
     """The `TraceError` that `error` stands for, else `error` itself."""
     if _is_refused_index(error) and current().staging:
         return NeedsValues(
@@ -82,4 +85,4 @@ def explained(error: Exception) -> Exception:
             "integer.",
             "Use np.take(array, index) with an integer index.",
         )
-    return _wrapped(error) or _library_call(error) or error
+    return _wrapped(error, ambient) or _library_call(error) or error

@@ -6,6 +6,7 @@ the user's helpers found there are adapted in turn.
 
 import builtins
 import dataclasses
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +28,7 @@ from neuralode.tracing.traces import ROOT, current
 Function = Callable[..., Any]
 
 _PLAIN = {float, int, bool, str, tuple, list, dict, type(None), Tracer, np.float64, np.ufunc}
+_READ_BY_PYTHON = ("__name__", "__package__", "__warningregistry__")
 _needing_thorough: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
@@ -74,7 +76,9 @@ def _resolve(value: Any, usage: Usage, name: str | None = None) -> Any:
     if name is None:
         is_data = dataclasses.is_dataclass(value) or hasattr(kind, "__len__")
         return _Adapted(value) if not is_data and _users_code(value) else value
-    if name in usage.passed_on or (name in usage.called and not _users_code(value)):
+    if name in usage.passed_on:
+        return value
+    if name in usage.called and (hasattr(kind, "__getitem__") or not _users_code(value)):
         return value
     return _Attributes(value, usage) if _is_users_object(value) else value
 
@@ -90,7 +94,10 @@ class _Attributes:
         return _resolve(getattr(target, name), usage)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(object.__getattribute__(self, "state")[0], name, _original(value))
+        target = object.__getattribute__(self, "state")[0]
+        setattr(target, name, _original(value))
+        if (session := current_session()) and not isinstance(target, type):
+            session.note_store(getattr(target, "__dict__", {}), name)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         return _Adapted(object.__getattribute__(self, "state")[0])(*args, **options)
@@ -110,7 +117,7 @@ class _Globals(dict[str, Any]):
 
     def __init__(self, real: dict[str, Any], usage: Usage) -> None:
         self.real, self.usage = real, usage
-        self.fixed: dict[str, Any] = {name: real[name] for name in ("__name__", "__package__") if name in real}
+        self.fixed: dict[str, Any] = {name: real[name] for name in _READ_BY_PYTHON if name in real}
         self.fixed["__builtins__"] = _BUILTINS[usage.writes_arrays]
         super().__init__(self.fixed)
 
@@ -118,6 +125,11 @@ class _Globals(dict[str, Any]):
         """Move what the copy has assigned to the real globals."""
         for name in self.keys() - self.fixed.keys():
             self.real[name] = _original(self.pop(name))
+            if session := current_session():
+                session.note_store(self.real, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.real
 
     def __getitem__(self, name: str) -> Any:
         session = current_session()
@@ -152,7 +164,7 @@ def _cell(cell: CellType, usage: Usage, name: str) -> CellType:
 def _call_copy(function: Any, args: Any, options: dict[str, Any], session: Session) -> Any:
     code = function.__code__
     usage = usage_of(code)
-    if usage.deletes_globals:
+    if usage.needs_real_globals:
         return function(*args, **options)
     namespace = _Globals(getattr(function.__globals__, "real", function.__globals__), usage)
     cells = [_cell(c, usage, name) for c, name in zip(function.__closure__ or (), code.co_freevars)]
@@ -199,14 +211,15 @@ def _enter(function: Any, args: Any, options: dict[str, Any]) -> Any:
         return function(*args, **options)
     code: Any = _users_code(function)
     thorough = code in _needing_thorough
+    ambient = sys.exception()
     while True:
         undo = _undo(args, options)
         try:
             with Session(thorough) as session:
                 result = _call(function, args, options, session)
         except Exception as error:
-            if thorough or not failures.needs_more_tracers(error):
-                if (explanation := failures.explained(error)) is error:
+            if thorough or not failures.needs_more_tracers(error, ambient):
+                if (explanation := failures.explained(error, ambient)) is error:
                     raise
                 raise explanation.with_traceback(error.__traceback__) from None
         else:

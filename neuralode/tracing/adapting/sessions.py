@@ -57,6 +57,7 @@ class Session:
         self.outer: Session | None = _state.session
         self.namespaces: list[Any] = [] if self.outer is None else self.outer.namespaces
         self._captured: dict[int, _Captured] = {}
+        self._kept: list[tuple[dict[str, Any], str, Tracer]] = []
 
     def __enter__(self) -> Self:
         _state.session = self
@@ -67,6 +68,17 @@ class Session:
         for captured in self._captured.values():
             if captured.backup is not None:
                 captured.array[...] = captured.backup
+        for variables, name, x in self._kept:
+            if variables.get(name) is x:
+                variables[name] = (
+                    x.known().copy() if x.is_constant else np.full(x.shape, np.nan, x.dtype)
+                )
+
+    def note_store(self, variables: dict[str, Any], name: str) -> None:
+        """A constant that the code keeps for later calls becomes a plain array when this ends."""
+        x = variables.get(name)
+        if type(x) is Tracer and x.is_constant and x.real_dtype.kind == "f":
+            self._kept.append((variables, name, x))
 
     def _find(self, array: Any) -> _Captured | None:
         found = self._captured.get(id(array))

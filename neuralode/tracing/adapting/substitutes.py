@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.tracing.adapting.sessions import as_writable, current_session
+from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.numpy_api.arithmetic import is_python_type
 from neuralode.tracing.tracer import HANDLERS, Tracer, dispatch, holds_arrays, lift
 
@@ -27,7 +28,14 @@ _TAKE_SEQUENCES = {np.linalg.multi_dot} | {
     for name in "concatenate stack hstack vstack dstack column_stack block select".split()
 }
 _NUMPY_FUNCTIONS = (BuiltinFunctionType, type(np.ones), type(np.sum))
-MODULES = ("numpy", "numpy.linalg", "numpy.fft", "math", "cmath")
+_NUMPY_MODULES = ("numpy", "numpy.linalg", "numpy.fft")
+# SciPy's functions that mean the same as a handler, by module and name.
+_SCIPY: dict[str, dict[str, Any]] = {
+    "scipy.fft": {name: getattr(np.fft, name) for name in np.fft.__all__},
+    "scipy.linalg": {name: getattr(np.linalg, name) for name in ("solve", "inv", "det", "norm")},
+    "scipy.special": {name: f"scipy.special.{name}" for name in ("logsumexp", "softmax")},
+}
+_MODULES = {*_NUMPY_MODULES, *_SCIPY, "scipy", "math", "cmath"}
 
 
 def _convert(function: Function, x: Any, dtype: Any = None, **options: Any) -> Tracer:
@@ -86,6 +94,20 @@ def _when_traced(function: Function, traced: Function) -> Function:
     return substitute
 
 
+@cache
+def _when_followed(function: Function, key: Any) -> Function:
+    """SciPy's own function, unless a trace follows an argument or it is on the GPU."""
+
+    @wraps(function)
+    def substitute(*args: Any, **options: Any) -> Any:
+        tracers = [lift(x) for x in args if holds_arrays([x])]
+        if any(not x.is_constant or is_device_array(x.known()) for x in tracers):
+            return dispatch(key, *args, **options)
+        return function(*args, **options)
+
+    return substitute
+
+
 def _logarithm(x: Any, base: Any = None) -> Any:
     return np.log(x) if base is None else np.log(x) / np.log(base)
 
@@ -140,12 +162,17 @@ _SUBSTITUTES: dict[Any, Function] = {
 def substitute_for(value: Any, writes_arrays: bool) -> Any:
     """What adapted code sees in place of a library's module or function."""
     if type(value) is ModuleType:
-        return _module(value, writes_arrays) if value.__name__ in MODULES else value
+        return _module(value, writes_arrays) if value.__name__ in _MODULES else value
     if type(value) in _NUMPY_FUNCTIONS:
         if value in _SUBSTITUTES:
             return _SUBSTITUTES[value]
-        if (getattr(value, "__module__", None) or "") in MODULES[:3]:
+        if (getattr(value, "__module__", None) or "") in _NUMPY_MODULES:
             return _numpy_function(value, writes_arrays)
+    if callable(value) and str(getattr(value, "__module__", "")).startswith("scipy."):
+        module = ".".join(value.__module__.split(".")[:2])
+        key = _SCIPY.get(module, {}).get(getattr(value, "__name__", ""))
+        if key in HANDLERS:
+            return _when_followed(value, key)
     return value
 
 
@@ -178,7 +205,7 @@ def _to_int(x: Tracer) -> Any:
 
 
 def _to_float(x: Tracer) -> Any:
-    if x.is_constant and x.weak:
+    if x.is_constant:
         return float(x)
     return x.reshape(()) if x.dtype.kind == "f" else x.reshape(()).astype(float)
 

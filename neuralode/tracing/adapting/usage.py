@@ -11,6 +11,7 @@ from neuralode.errors import _NOT_THE_USERS
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
+_REFLECTIVE = {"eval", "exec", "globals"}
 _WRITERS = {"at", "fill", "fill_diagonal", "copyto"}
 
 
@@ -29,7 +30,7 @@ class Usage(NamedTuple):
     rebound: frozenset[str]  # variables of enclosing functions that it assigns
     writes_globals: bool
     writes_arrays: bool  # perhaps: it assigns items, has an in-place operator or passes `out=`
-    deletes_globals: bool
+    needs_real_globals: bool  # it reaches them in ways that a copy's globals cannot intercept
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -75,5 +76,5 @@ def usage_of(code: CodeType) -> Usage:
         frozenset(i.argval for i in everything if i.opname in ("STORE_DEREF", "DELETE_DEREF")),
         "STORE_GLOBAL" in operations,
         passes_out or any(map(_writes_array, everything)),
-        "DELETE_GLOBAL" in operations,
+        bool(operations & {"DELETE_GLOBAL", "LOAD_BUILD_CLASS"} or called & _REFLECTIVE),
     )

@@ -102,12 +102,12 @@ def _part(x: Tracer, position: int) -> Tracer:
     return view_of(View(_Part(x, position)))
 
 
-@implements(np.real, "@real")
+@implements(np.real)
 def _real(val: Tracer) -> Tracer:
     return _part(val, 0) if val.is_complex else val
 
 
-@implements(np.imag, "@imag")
+@implements(np.imag)
 def _imag(val: Tracer) -> Tracer:
     return _part(val, 1) if val.is_complex else np.zeros_like(val)  # type: ignore[return-value]
 
@@ -126,7 +126,7 @@ def is_python_type(dtype: Any) -> bool:
 @implements(".astype", np.astype)
 def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
     x, target = lift(x), np.dtype(dtype)
-    weak = x.real_dtype.kind != "f" and is_python_type(dtype)
+    weak = (x.real_dtype.kind != "f" or x.weak) and is_python_type(dtype)
     if target.kind == "c":
         real = supported_dtype(np.finfo(target).dtype)
         return Tracer(*[arrays.cast(part, real) for part in padded_parts(x, 2)], weak=weak)
@@ -147,6 +147,8 @@ def _binary(name: str, on_complex: Any, on_booleans: Any) -> Callable[[Any, Any]
         left, right = x.parts, y.parts
         if len(left) + len(right) > 2:
             return on_complex(x, y)
+        if left[0].dtype is right[0].dtype is not BOOL:
+            return Tracer(bind(primitive, left[0], right[0]), weak=x.weak and y.weak)
         dtype, weak = common_dtype((x, y))
         if dtype == BOOL:
             return on_booleans(x, y)
@@ -323,6 +325,14 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tracer:
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         result = where(condition, choice, result)
     return result
+
+
+@implements(np.piecewise)
+def _piecewise(x: Any, condlist: Any, funclist: Any) -> Tracer:
+    conditions = condlist if isinstance(condlist, (list, tuple)) else [condlist]
+    pieces = [f(x) if callable(f) else f for f in funclist]
+    result = np.zeros_like(x) + (pieces.pop() if len(pieces) == len(conditions) + 1 else 0)
+    return _select(conditions[::-1], pieces[::-1], result)
 
 
 @implements(np.clip, ".clip")

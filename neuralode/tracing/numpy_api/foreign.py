@@ -41,7 +41,7 @@ class StoredInConstant(TraceError):
 def name_of(key: Any) -> str:
     """What a user calls a function, a ufunc or a method."""
     if isinstance(key, str):
-        return "ndarray" + key
+        return "ndarray" + key if key.startswith(".") else key
     if isinstance(getattr(key, "__self__", None), np.ufunc):
         return f"{name_of(key.__self__)}.{key.__name__}"
     if isinstance(key, np.ufunc):
@@ -82,14 +82,16 @@ def on_constants(key: Any, args: Any, options: dict[str, Any], what: str = "") -
     if any_on_device(leaves):
         leaves = [to_device(x) if isinstance(x, np.ndarray) else x for x in leaves]
     args, options = trees.unflatten(structure, leaves)
-    function = partial(_call_method, key[1:]) if isinstance(key, str) else key
+    function = partial(_call_by_name, key) if isinstance(key, str) else key
     return trees.map_leaves(
         partial(_as_tracer, weak=all(x.weak for x in tracers)), function(*args, **options)
     )
 
 
-def _call_method(name: str, x: Any, *args: Any, **options: Any) -> Any:
-    return getattr(x, name)(*args, **options)
+def _call_by_name(key: str, x: Any, *args: Any, **options: Any) -> Any:
+    module, _, name = key.rpartition(".")
+    function = partial(getattr(sys.modules[module], name), x) if module else getattr(x, name)
+    return function(*args, **options)
 
 
 def _as_tracer(x: Any, weak: bool) -> Any:

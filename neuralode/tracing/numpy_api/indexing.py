@@ -213,6 +213,8 @@ def _traced_row(selection: _Selection) -> Tracer:
 
 @implements("getitem")
 def _getitem(x: Tracer, index: Any) -> Tracer:
+    if type(index) is int and x.ndim == 1 and 0 <= index < x.shape[0]:  # the commonest by far
+        return x.map_parts(lambda v: arrays.reshape(arrays.block(v, ((index, 1),), (1,)), ()))
     items = _items(index)
     if _is_basic(items):
         return _basic_view(x, items)

@@ -23,7 +23,7 @@ def _vector_norm(x: Tracer, order: Any, axis: int) -> Tracer:
     if order in (math.inf, -math.inf):
         return abs(x).max(axis) if order > 0 else abs(x).min(axis)
     if order == 0:
-        return (x != 0).astype(x.real_dtype).sum(axis)
+        return np.where(x != 0, 1, np.zeros_like(x.real)).sum(axis)
     return abs(x).sum(axis) if order == 1 else root((abs(x) ** order).sum(axis), order)
 
 

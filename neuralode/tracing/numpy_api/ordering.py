@@ -95,3 +95,11 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Tracer:
         trial = HANDLERS[np.minimum](count + 2**bit, table.size)
         count = where(passed(gather_rows(table, trial - 1), x), trial, count)
     return count
+
+
+@implements(np.digitize)
+def _digitize(x: Any, bins: Any, right: bool = False) -> Tracer:
+    edges = lift(bins)
+    rising = searchsorted(edges, x, "left" if right else "right")
+    falling = edges.size - searchsorted(edges[::-1], x, "left" if right else "right")
+    return where(edges[0] <= edges[-1], rising, falling)

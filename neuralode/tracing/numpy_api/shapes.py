@@ -79,6 +79,11 @@ def ravel(a: Any, order: str = "C") -> Tracer:
     return _reshaped(x, (x.size,), x.shared is None or _layout(x).flags.c_contiguous)
 
 
+@implements("@flat")
+def _flat(x: Tracer) -> Tracer:
+    return _reshaped(x, (x.size,), shares=True)
+
+
 @implements(".flatten")
 def _flatten(x: Tracer, order: str = "C") -> Tracer:
     return ravel(x, order).copy()

@@ -172,6 +172,20 @@ HANDLERS[np.iscomplexobj] = lambda x: x.is_complex
 HANDLERS[np.isrealobj] = lambda x: not x.is_complex
 
 
+@implements("scipy.special.logsumexp")
+def _logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    x: Array = inexact(a)
+    peak = x.max(axis, keepdims=True)
+    peak = apply("stop_gradient", where(np.isfinite(peak), peak, 0))
+    result = np.log(np.exp(x - peak).sum(axis, keepdims=True)) + peak
+    return result if keepdims else result.squeeze(axis)
+
+
+@implements("scipy.special.softmax")
+def _softmax(x: Any, axis: Any = None) -> Array:
+    return np.exp(x - _logsumexp(x, axis, keepdims=True))
+
+
 @implements(np.angle)
 def _angle(z: Array, deg: bool = False) -> Array:
     angle = np.arctan2(z.imag, z.real)
@@ -183,9 +197,8 @@ def _round(a: Array, decimals: int = 0) -> Array:
     if a.dtype.kind == "i" and decimals >= 0:
         return a.copy()
     scale = 10.0 ** abs(decimals)
-    return astype(
-        np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale, a.dtype
-    )
+    rounded = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    return astype(rounded, a.dtype) if a.dtype.kind == "i" else rounded
 
 
 @implements(np.nan_to_num)
