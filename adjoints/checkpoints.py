@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.solvers.dense import Piece, weak
-from neuralode.solvers.events import NO_EVENT, moving_jump, switch
+from neuralode.solvers.events import NO_EVENT, replayed
 from neuralode.solvers.loop import Entry
 from neuralode.solvers.storage import Stack, counter
 from neuralode.solvers.system import System
@@ -60,17 +60,13 @@ class Checkpoints:
 
     def _replay(self, number: Tracer, u: Tracer) -> Tracer:
         entry: Entry = self.entries.read(number)
-        firing, triggers = entry.firing, self.system.plan.triggers
+        firing = entry.firing
         if firing is None:
             return self._step(entry, u)
-
-        def fire(k: int) -> Tracer:
-            return moving_jump(self.system, triggers[k], u, entry.t, firing.place).u
-
         return cond(
             firing.event == NO_EVENT,
             lambda: self._step(entry, u),
-            lambda: switch(firing.event, fire, len(triggers)),
+            lambda: replayed(self.system, firing, u, entry.t),
         )
 
     def _step(self, entry: Entry, u: Tracer) -> Tracer:

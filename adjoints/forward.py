@@ -8,6 +8,6 @@ from neuralode.adjoints.base import Sensealg
 
 @dataclass(frozen=True)
 class ForwardSensitivity(Sensealg, name="forward"):
-    """Tangents beside the state, storing nothing. A gradient costs a solve for each input element."""
+    """Tangents beside the state. A gradient costs a solve for each element of the inputs."""
 
     reverses: ClassVar[bool] = False

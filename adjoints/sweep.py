@@ -33,7 +33,7 @@ class Back(NamedTuple):
 class Gradient(NamedTuple):
     u0: Tracer
     theta: list[Tracer | None]
-    status: Tracer  # of the reverse pass, or of the solve if a result that it lacks was used
+    status: Tracer
     t: Tracer
 
 
@@ -100,16 +100,20 @@ class Sweep(Recorder):
             return lift(False)
         return (save > 0) & (row(self.inputs.saves, save - 1) >= since)
 
-    def run(self, outcome: Outcome, seeds: Outcome) -> Gradient:
-        """The gradient, from the cotangents of the outcome, which are `None` where zero."""
+    def run(self, outcome: Outcome, seeds: Outcome, throw: bool) -> Gradient:
+        """The gradient, from the cotangents of the outcome, which are `None` where zero.
+
+        It is NaN if a result that was never reached has a cotangent. With `throw`, the status then
+        tells why: the refined steps of this solve may fail where those of the value did not.
+        """
         self.outcome, self.seeds = outcome, seeds
-        self.sinks = [
+        self.sinks: list[Any] = [
             Ref.new(x.shape, x.dtype) if moves else None
             for x, moves in zip(self.inputs.theta, self.active)
         ]
         count = sum([log.fired for log in outcome.logs], outcome.naccept)
-        for stack in self.stacks:
-            count = np.where(stack.holds(count), count, 0)
+        whole = self.is_whole(count)
+        count = np.where(whole, count, 0)
         lam, save = self._at_the_end()
         back = Back(lam, save, self.begin(outcome, lam))
         _, back = while_loop(
@@ -119,14 +123,18 @@ class Sweep(Recorder):
         )
         lam, code, t = self.finish(back)
         missing = self._uses_missing_results()
-        lacking = missing & status.failed(outcome.status)
+        lacking = missing & status.failed(outcome.status) & throw
         poison = np.where(missing, np.nan, 0.0)
         return Gradient(
             lam + poison,
             [ref.read() + poison if ref else None for ref in self.sinks],
-            np.where(lacking, outcome.status, code),
+            np.where(lacking, outcome.status, np.where(whole, code, status.SUCCESS)),
             np.where(lacking, outcome.t, t),
         )
+
+    def is_whole(self, count: Tracer) -> Tracer:
+        """Whether the stacks held everything. If not, the program will run again with more room."""
+        return np.all(np.stack([stack.holds(count) for stack in self.stacks]))
 
     def _at_the_end(self) -> tuple[Tracer, Tracer]:
         """The cotangent of the last state, which rows at that time hold too, and the rows left."""

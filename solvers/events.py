@@ -90,6 +90,16 @@ def moving_jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: T
     return fired._replace(u=carried(system.velocity_at(t, 1), fired.u, fired.t, -shift))
 
 
+def replayed(system: System, firing: Firing, u: Tracer, t: Tracer) -> Tracer:
+    """The state after a firing that has been recorded."""
+    triggers = system.plan.triggers
+    return switch(
+        firing.event,
+        lambda k: moving_jump(system, triggers[k], u, t, firing.place).u,
+        len(triggers),
+    )
+
+
 def _shift_of_root(system: System, trigger: Trigger, velocity: Any, u: Tracer, t: Tracer) -> Tracer:
     """Zero, with the root's derivatives: each chord iteration makes one more order right."""
     placed: Any = trigger.condition

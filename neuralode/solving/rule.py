@@ -81,12 +81,10 @@ class Solve(Rule):
 
     def backward(self, active: Sequence[bool], residuals: Any, cotangents: Any) -> list[Any]:
         sweep, outcome = residuals
-        gradient = sweep.run(outcome, self.program.outcome(cotangents))
-        # Under throw=False, the solve's own failure only makes the gradient NaN.
-        its_own = self.program.throw or ~status.failed(outcome.status)
+        gradient = sweep.run(outcome, self.program.outcome(cotangents), self.program.throw)
         handler = GradientFailure(repr(self.program.sensealg))
         time = gradient.t if sweep.inputs.sign is None else sweep.inputs.sign * gradient.t
-        report(status.failed(gradient.status) & its_own, handler, gradient.status, time)
+        report(status.failed(gradient.status), handler, gradient.status, time)
         found = [gradient.u0, *gradient.theta]
         return found + [None] * (len(active) - len(found))
 

@@ -40,7 +40,7 @@ def as_times(x: Any, name: str) -> Tracer:
 
 
 def as_parameters(p: trees.Tree, dtype: np.dtype) -> trees.Tree:
-    """`p` with its arrays copied, and in the state's precision. Python's numbers stay as they are."""
+    """`p` with its arrays copied, and in the state's precision. Python's numbers are left."""
 
     def convert(leaf: Any) -> Any:
         if type(leaf) in (float, int, bool, complex) or not is_numeric(leaf):

@@ -49,7 +49,7 @@ class Rule:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self.key == other.key  # type: ignore[attr-defined]
+        return type(other) is type(self) and self.key == other.key
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.key!r})"

@@ -1,0 +1,250 @@
+"""What the continuous adjoints share: integrating λ' = -(∂f/∂u)ᵀ λ backward, adaptively.
+
+Backward steps never straddle a forward step or a save time. So the state along them is one
+polynomial, and whatever the forward steps resolved, the integral for the parameters resolves too.
+The backward clock, `back`, is minus the time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.adjoints.base import Sensealg
+from neuralode.adjoints.sweep import Back, Sweep
+from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers import status
+from neuralode.solvers.base import Field, Solver, Step
+from neuralode.solvers.dense import Piece
+from neuralode.solvers.loop import Entry, Outcome
+from neuralode.solvers.stepsize import Controller, Tolerance, aim
+from neuralode.solvers.storage import counter, row
+from neuralode.solvers.system import System
+from neuralode.tracing.control import cond, while_loop
+from neuralode.tracing.tracer import Tracer, lift
+
+FLOOR = 0.01  # of the largest cotangent so far: below this, errors count absolutely
+
+
+@dataclass(frozen=True)
+class ContinuousAdjoint(Sensealg):
+    def check(self, solver: Solver) -> None:
+        if solver.has_mass_matrix:
+            raise ValueError(
+                f"{type(self).__name__} does not support a mass_matrix, under which the adjoint "
+                "has algebraic conditions of its own. Use DiscreteAdjoint() or "
+                "ForwardSensitivity()."
+            )
+
+
+class March(NamedTuple):
+    """The state of the backward integration, beside λ."""
+
+    t: Tracer
+    slope: Tracer
+    stale: Tracer  # whether the slope must be evaluated again
+    controller: Controller
+    largest: Tracer  # cotangent so far
+    turns: Tracer
+    status: Tracer
+    extra: Any = None  # a subclass's
+
+
+class Stretch(NamedTuple):
+    """An accepted backward step."""
+
+    f: Field
+    y: Tracer
+    step: Step
+    back: Tracer
+    h: Tracer
+
+
+class Marching(Sweep):
+    """A subclass says what is integrated, `y`, and how a step of it adds to the gradient."""
+
+    def start_of_step(self, back: Back) -> Tracer:
+        """`y` from the state of the reverse loop."""
+        return back.lam
+
+    def end_of_step(self, back: Back, y: Tracer) -> Back:
+        """The inverse of `start_of_step`."""
+        return back._replace(lam=y)
+
+    def field(self, entry: Entry, piece: Any) -> Field:
+        """dy/d(back) within a forward step."""
+        raise NotImplementedError
+
+    def commit(self, entry: Entry, piece: Any, stretch: Stretch) -> None:
+        """Add an accepted step's part of the parameters' gradient to the sinks."""
+        raise NotImplementedError
+
+    def level(self, tolerance: Tolerance, y: Tracer, step: Any) -> Tracer:
+        return tolerance.level(step.error, y, step.u)
+
+    def recall(self, number: Tracer) -> Any:
+        """What was recorded of a step."""
+
+    def arrive_at_save(self, back: Back) -> Back:
+        return back
+
+    def start_extra(self, outcome: Outcome) -> Any:
+        return None
+
+    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
+        zero = np.zeros_like(np.sum(lam))
+        march = March(
+            *(stop_gradient(outcome.t), lam, lift(True), Controller.starting(zero + np.inf)),
+            *(zero, counter(), counter(), self.start_extra(outcome)),
+        )
+        return march._replace(slope=np.zeros_like(self.start_of_step(Back(lam, counter(), march))))
+
+    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
+        piece = self.recall(number)
+        back = while_loop(
+            lambda back: (back.own.t > entry.t) & (back.own.status == status.SUCCESS),
+            lambda back: self._take_saves(self._attempt(entry, piece, back)),
+            back,
+        )
+        if entry.fresh is None:
+            return back
+        return back._replace(own=back.own._replace(stale=back.own.stale | entry.fresh))
+
+    def _take_saves(self, back: Back) -> Back:
+        if self.seeds.rows is None:
+            return back
+
+        def take(back: Back) -> Back:
+            back = self.arrive_at_save(back._replace(save=back.save - 1))
+            lam = back.lam + row(self.seeds.rows, back.save)
+            return Back(lam, back.save, back.own._replace(stale=lift(True)))
+
+        return while_loop(lambda back: self.has_save(back.save, back.own.t), take, back)
+
+    def _attempt(self, entry: Entry, piece: Any, back: Back) -> Back:
+        march: March = back.own
+        target, clock = entry.t, -stop_gradient(march.t)
+        if self.seeds.rows is not None:
+            saved = row(self.inputs.saves, back.save - 1)
+            target = np.where(self.has_save(back.save, entry.t), saved, target)
+        end, h, arrives = aim(clock, stop_gradient(march.controller.dt), -target)
+        f, y = self.field(entry, piece), self.start_of_step(back)
+        slope = cond(march.stale, lambda: f(y, clock), lambda: march.slope)
+        step = self.solver.step(f, y, slope, clock, h)
+        largest = np.maximum(march.largest, np.max(abs(stop_gradient(back.lam))))
+        march, accepted = self._judge(march._replace(largest=largest), y, step, h, arrives)
+        idle = self.is_idle(march)
+        moves = accepted & ~idle
+        stretch = Stretch(f, y, step, clock, h)
+        cond(moves, lambda: self.commit(entry, piece, stretch), lambda: None)
+        code = status.unless_ended(
+            march.status, march.turns >= self.inputs.maxiters, status.MAX_ITERS
+        )
+        march = march._replace(
+            t=np.where(idle, target, np.where(accepted, -end, march.t)),
+            slope=np.where(moves, step.slope, slope),
+            stale=idle,
+            controller=Controller(
+                np.where(idle, np.inf, march.controller.dt), march.controller.level
+            ),
+            turns=march.turns + counter(~(accepted & arrives)),
+            status=np.where(idle, status.SUCCESS, code),
+        )
+        return self.end_of_step(back._replace(own=march), np.where(moves, step.u, y))
+
+    def is_idle(self, march: March) -> Tracer:
+        """Between a failure and the last row that counts there is nothing to integrate."""
+        return status.failed(self.outcome.status) & (march.largest == 0)
+
+    def _judge(
+        self, march: March, y: Tracer, step: Step, h: Tracer, arrives: Tracer
+    ) -> tuple[March, Tracer]:
+        if not self.system.plan.adaptive:
+            return march, lift(True)
+        # A cotangent that is not finite passes through, as it does in any other operation.
+        hopeless = ~(march.largest < np.inf)
+        rtol, atol = self.inputs.tolerance
+        rtol = np.where(rtol > 0, rtol, np.max(atol))
+        floor = FLOOR * rtol * march.largest + float(np.finfo(y.dtype).tiny)
+        level = np.where(hopeless, -np.inf, self.level(Tolerance(rtol, floor), y, step))
+        controller = march.controller.after(h, level, arrives, self.solver.error_order or 0)
+        accepted = level <= 0
+        code = np.where(accepted, march.status, controller.check(march.status, march.t, level))
+        return march._replace(controller=controller, status=code), accepted
+
+    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
+        return back.lam, back.own.status, back.own.t
+
+    def moving_parameters(self) -> list[int]:
+        """The places in theta of the parameters of `f` that need a gradient."""
+        rhs = self.system.plan.rhs
+        return [k for k in range(rhs.start, rhs.stop) if self.active[k]]
+
+    def products(self, entry: Entry, u: Tracer, t: Tracer, lam: Tracer) -> list[Tracer]:
+        """f, λᵀ ∂f/∂u, and λᵀ ∂f/∂θ for each moving parameter."""
+        places, found = self.moving_parameters(), []
+
+        def slope(tape: Any, system: System, primals: Any) -> Tracer:
+            theta = list(system.inputs.theta)
+            for k, x in zip(places, primals[1:]):
+                theta[k] = x
+            du = system.with_theta(theta).field(entry.stop)(primals[0], t)
+            found.append(tape.values(du))
+            return du
+
+        primals = [u, *[self.inputs.theta[k] for k in places]]
+        pulled = self.pull(slope, primals, lam, into_theta=False)
+        return found + pulled
+
+    def joined(self, parts: Sequence[Tracer]) -> Tracer:
+        return np.concatenate([x.reshape(-1).astype(self.inputs.u0.dtype) for x in parts])
+
+    def parameter_zeros(self) -> list[Tracer]:
+        return [np.zeros_like(self.inputs.theta[k]) for k in self.moving_parameters()]
+
+    def add_to_sinks(self, flat: Tracer) -> None:
+        """Add the parameters' cotangents that `joined` put in one vector."""
+        start = 0
+        for k in self.moving_parameters():
+            x, sink = self.inputs.theta[k], self.sinks[k]
+            sink.add(flat[start : start + x.size].reshape(x.shape))
+            start += x.size
+
+
+class OverInterpolant(Marching):
+    """Integrates λ alone, reading the state from the forward solve's interpolant."""
+
+    wants_pieces = True
+
+    def __init__(self, system: System, active: Sequence[bool]) -> None:
+        super().__init__(system, active)
+        u0, t0 = self.inputs.u0, self.inputs.t0
+        self.pieces = self.new_stack(Piece(t0, t0, u0, [u0] * self.solver.degree))
+
+    def piece(self, number: Tracer, piece: Piece) -> None:
+        self.pieces.write(piece, number)
+
+    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
+        super().jump(number, entry, u)
+        self.pieces.write(Piece(entry.t, entry.t, u, [u] * self.solver.degree), number)
+
+    def recall(self, number: Tracer) -> Piece:
+        return self.pieces.read(number)
+
+    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
+        return self.recall(number).u, back._replace(own=back.own._replace(stale=lift(True)))
+
+    def field(self, entry: Entry, piece: Piece) -> Field:
+        def slope(lam: Tracer, back: Tracer) -> Tracer:
+            def f(_: Any, system: System, u: Tracer) -> Tracer:
+                return system.field(entry.stop)(u, -back)
+
+            return self.pull(f, piece.at(-back), lam, into_theta=False)
+
+        return Field(slope)
+
+    def interpolant(self, stretch: Stretch) -> Piece:
+        """That of λ, in the backward clock."""
+        f, lam, step, back, h = stretch
+        return Piece(back, h, lam, self.solver.dense(f, lam, step, back, h))

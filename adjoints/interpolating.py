@@ -1,0 +1,53 @@
+"""The continuous adjoint over the forward interpolant, the parameters' integral beside λ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from neuralode.adjoints.continuous import ContinuousAdjoint, OverInterpolant, Stretch
+from neuralode.adjoints.gauss import GaussSweep
+from neuralode.adjoints.sweep import Back, Sweep
+from neuralode.solvers.base import Field
+from neuralode.solvers.dense import Piece
+from neuralode.solvers.loop import Entry
+from neuralode.solvers.stepsize import Tolerance
+from neuralode.solvers.system import System
+from neuralode.tracing.tracer import Tracer
+
+
+@dataclass(frozen=True)
+class InterpolatingAdjoint(ContinuousAdjoint, name="interpolating"):
+    """The solver integrates λ and the parameters' gradient as one state.
+
+    An implicit solver would then factor a matrix with a row for each parameter, so with one this
+    is `GaussAdjoint`.
+    """
+
+    def sweep(self, system: System, active: Sequence[bool]) -> Sweep:
+        return (GaussSweep if system.solver.implicit else _Augmented)(system, active)
+
+
+class _Augmented(OverInterpolant):
+    """`y` is λ, then what the step adds to the gradient."""
+
+    def _lam(self, y: Tracer) -> Tracer:
+        return y[: self.inputs.u0.size].reshape(self.inputs.u0.shape)
+
+    def start_of_step(self, back: Back) -> Tracer:
+        return self.joined([back.lam, *self.parameter_zeros()])
+
+    def end_of_step(self, back: Back, y: Tracer) -> Back:
+        return back._replace(lam=self._lam(y))
+
+    def field(self, entry: Entry, piece: Piece) -> Field:
+        return Field(
+            lambda y, back: self.joined(
+                self.products(entry, piece.at(-back), -back, self._lam(y))[1:]
+            )
+        )
+
+    def level(self, tolerance: Tolerance, y: Tracer, step: Any) -> Tracer:
+        return tolerance.level(self._lam(step.error), self._lam(y), self._lam(step.u))
+
+    def commit(self, entry: Entry, piece: Piece, stretch: Stretch) -> None:
+        self.add_to_sinks(stretch.step.u[self.inputs.u0.size :])
