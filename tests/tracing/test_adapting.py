@@ -302,6 +302,14 @@ def test_a_second_attempt_starts_from_the_same_arguments():
     np.testing.assert_array_equal(staged(f)(U), 2 * U)
 
 
+def test_a_buffer_may_be_an_argument_that_is_not_differentiated():
+    def f(u, work):
+        work[:] = u * u
+        return work.sum()
+
+    np.testing.assert_allclose(node.grad(f)(U, np.zeros(3)), 2 * U)
+
+
 SPLINE = scipy.interpolate.CubicSpline([0, 1, 2], [0, 1, 0])
 BUFFERS = {"du": np.zeros(3)}
 

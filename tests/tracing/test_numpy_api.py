@@ -1,5 +1,6 @@
 """Every supported function against NumPy: eagerly, staged and differentiated."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -46,27 +47,38 @@ def test_compiled_value(group, xp):
         assert_matches(found, case)
 
 
+VARIED = {name: x for name, x in INPUTS.items() if x.dtype.kind in "fc"}
+
+
+def weighted_sum(case, inputs):
+    total = 0.0 * inputs["s"]
+    for leaf in trees.leaves(evaluate(case, INPUTS | inputs)):
+        weights = np.exp(1j * np.arange(1, 1 + np.size(leaf))).reshape(np.shape(leaf))
+        total = total + np.real(np.sum(leaf * weights))
+    return total
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_compiled_gradient(group, xp):
+    gradient = node.grad(lambda inputs: sum(weighted_sum(case, inputs) for case in GROUPS[group]))
+    found = node.jit(gradient, eager_fallback=False)(trees.map_leaves(xp.asarray, VARIED))
+    for name, expected in gradient(VARIED).items():
+        np.testing.assert_allclose(to_host(found[name]), expected, rtol=1e-9, atol=1e-11)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_both_modes_match_finite_differences(case):
-    rng = np.random.default_rng(1)
-    varied = {name: x for name, x in INPUTS.items() if x.dtype.kind in "fc"}
-    direction = {name: x * rng.normal(size=x.shape) for name, x in varied.items()}
+    rng, scalar = np.random.default_rng(1), functools.partial(weighted_sum, case)
+    direction = {name: x * rng.normal(size=x.shape) for name, x in VARIED.items()}
     direction["z"] = direction["z"] * np.exp(1j * rng.normal(size=5))
 
-    def scalar(inputs):
-        total = 0.0 * inputs["s"]
-        for leaf in trees.leaves(evaluate(case, INPUTS | inputs)):
-            weights = np.exp(1j * np.arange(1, 1 + np.size(leaf))).reshape(np.shape(leaf))
-            total = total + np.real(np.sum(leaf * weights))
-        return total
-
     def moved(h):
-        return scalar({name: x + h * direction[name] for name, x in varied.items()})
+        return scalar({name: x + h * direction[name] for name, x in VARIED.items()})
 
     expected = pytest.approx((moved(1e-6) - moved(-1e-6)) / 2e-6, rel=1e-6, abs=1e-7)
-    gradient = node.grad(scalar)(varied)
-    assert sum(np.vdot(gradient[name], direction[name]).real for name in varied) == expected
-    assert node.jvp(scalar, (varied,), (direction,))[1] == expected
+    gradient = node.grad(scalar)(VARIED)
+    assert sum(np.vdot(gradient[name], direction[name]).real for name in VARIED) == expected
+    assert node.jvp(scalar, (VARIED,), (direction,))[1] == expected
 
 
 @pytest.mark.parametrize(

@@ -216,7 +216,8 @@ def _enter(function: Any, args: Any, options: dict[str, Any]) -> Any:
         undo = _undo(args, options)
         try:
             with Session(thorough) as session:
-                result = _call(function, args, options, session)
+                given = [session.stand_in(x) if type(x) is np.ndarray else x for x in args]
+                result = _call(function, given, options, session)
         except Exception as error:
             if thorough or not failures.needs_more_tracers(error, ambient):
                 if (explanation := failures.explained(error, ambient)) is error:

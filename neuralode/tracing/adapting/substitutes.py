@@ -23,6 +23,7 @@ _ALLOCATORS = _CONVERTERS | {
     for name in "zeros empty ones full eye identity copy zeros_like empty_like ones_like "
     "full_like".split()
 }
+_FILLS: dict[Any, int] = {np.zeros: 0, np.empty: 0, np.ones: 1}
 _TAKE_SEQUENCES = {np.linalg.multi_dot} | {
     getattr(np, name)
     for name in "concatenate stack hstack vstack dstack column_stack block select".split()
@@ -81,7 +82,11 @@ def _numpy_function(function: Function, writes_arrays: bool) -> Function:
         if any(result is x for x in args):  # as from np.asarray: writes must reach the original
             return result
         kinds = "bifc" if session.thorough else "fc" if allocates else ""
-        return as_writable(result) if result.dtype.kind in kinds else result
+        if result.dtype.kind not in kinds:
+            return result
+        if function in _FILLS:  # one number, where a whole array would become a program's input
+            result = np.broadcast_to(result.dtype.type(_FILLS[function]), result.shape)
+        return as_writable(result)
 
     return substitute
 

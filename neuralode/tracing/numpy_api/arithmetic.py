@@ -22,7 +22,7 @@ from neuralode.tracing.tracer import (
     supported_dtype,
     view_of,
 )
-from neuralode.tracing.traces import bind, is_uniform
+from neuralode.tracing.traces import bind
 
 MAX_MULTIPLIED_EXPONENT = 16
 _PRIMITIVES = Primitive.registry
@@ -276,12 +276,12 @@ def _divmod(x: Any, y: Any) -> tuple[Tracer, Tracer]:
     return _floor_divide(x, y), _remainder(x, y)
 
 
-def _small_integer(exponent: Tracer) -> int | None:
+def _fixed_number(exponent: Tracer) -> float:
+    """The exponent if it is one real constant, else NaN."""
     value = exponent.parts[0]
     if exponent.is_complex or exponent.shape or type(value) is Var or is_device_array(value):
-        return None
-    number = float(value) if is_uniform(value) else np.nan
-    return int(number) if number.is_integer() and abs(number) <= MAX_MULTIPLIED_EXPONENT else None
+        return np.nan
+    return float(value)
 
 
 def _multiplied(x: Tracer, count: int) -> Tracer:
@@ -294,13 +294,16 @@ def _multiplied(x: Tracer, count: int) -> Tracer:
 @implements(np.power)
 def _power(x: Any, exponent: Any) -> Tracer:
     exponent = lift(exponent)
-    count = _small_integer(exponent)
+    number = _fixed_number(exponent)
     x, exponent = promote(x, exponent)
     if x.dtype == BOOL:
         x = astype(x, INT64)
-    if count == 0:
+    if number == 0:
         return np.ones_like(x)
-    if count is not None:
+    if number == 0.5:
+        return HANDLERS[np.sqrt](x)
+    if number.is_integer() and abs(number) <= MAX_MULTIPLIED_EXPONENT:
+        count = int(number)
         return _multiplied(x, count) if count > 0 else 1 / _multiplied(inexact(x), -count)
     if x.is_complex or exponent.is_complex:
         z = make_complex(x.real, x.imag)
