@@ -183,7 +183,8 @@ def plot_function(
     ax, points = _axes(ax), _host(x).ravel()
     _curve(ax, points, values(f), band, {"label": "learned"} | style)
     if truth is not None:
-        ax.plot(points, values(truth), "--", color="black", linewidth=1.2, label="true")
+        line, *_ = ax.plot(points, values(truth), "--", color="black", linewidth=1.2)
+        line.set_label("true")
     return _finish(ax, "x", "f(x)")
 
 

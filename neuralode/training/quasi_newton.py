@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from neuralode.tracing.devices import on_one_device
 from neuralode.training.line_search import wolfe_search
 from neuralode.training.objective import Objective, Point
 from neuralode.training.optimizer import Memory, Optimizer, Stop, Stuck, require_number
 
 LARGEST_DENSE = 16_384  # parameters: BFGS's matrix then takes 2 GiB
+_FIRST_STEP = 0.1
+_NEGLIGIBLE = 1e-5  # a relative change that a solve's error or single precision may hide
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +47,11 @@ class _QuasiNewton(Optimizer):
             found = wolfe_search(objective, point, direction)
         if found is None:
             unit = downhill / steepest
-            cautious = unit * (self._first_length(point) / math.sqrt(unit @ unit))
+            cautious = unit * ((self.initial_stepnorm or _FIRST_STEP) / math.sqrt(unit @ unit))
             found = wolfe_search(objective, point, cautious)
             if found is None:
-                raise self._verdict(objective, point, direction if memory else None)
+                newton = direction if memory else _secant_step(objective, point, 1e-3 * cautious)
+                raise self._verdict(objective, point, newton)
             memory = {}
         s, y = found.x - point.x, found.grad - point.grad
         if objective.parameters.bounds is not None:
@@ -60,25 +61,33 @@ class _QuasiNewton(Optimizer):
             memory = self.updated(memory, s, y, curvature)
         return found, memory
 
-    def _first_length(self, point: Point) -> float:
-        return self.initial_stepnorm or 0.1
-
     def _verdict(self, objective: Objective, point: Point, newton_step: Any) -> Stop:
-        """Whether a point from which no step descends is a minimum."""
+        """Why no step descends from `point`."""
+        if newton_step is not None and _is_negligible(point, newton_step):
+            if self.gtol is not None:
+                return Stop("The loss has too little precision to bring the gradient below gtol.")
+            return Stop("The loss is at a minimum, as far as its precision shows.", converged=True)
         if objective.failure:
             return Stuck(f"No step lowers the loss, and longer ones fail. {objective.failure}.")
-        if self.gtol is not None:
-            return Stop("No step lowers the loss, though the gradient is above gtol.")
-        if newton_step is None:  # the change that a relative 1e-4 in every parameter would make
-            newton_step = 1e-4 * abs(point.x) * np.sign(objective.feasible(point.x, -point.grad))
-        promised = -float(point.grad @ newton_step)
-        tiny = float(abs(newton_step).max()) <= 1e-5 * float(abs(point.x).max())
-        if tiny or promised <= 1e-4 * abs(point.value):
-            return Stop("The loss is at a minimum, as far as its precision shows.", converged=True)
         return Stop(
             "No step lowers the loss, though the gradient says that one should. The loss has a "
             "kink here, or it is noisy: tighten rtol and atol, or use float64."
         )
+
+
+def _secant_step(objective: Objective, point: Point, probe: Any) -> Any:
+    """The step to the minimum along `probe`, judged from the gradients; `None` if there is none."""
+    other = objective.trial(objective.clip(point.x + probe))
+    if other is None:
+        return None
+    s = other.x - point.x
+    curvature = float(s @ (other.grad - point.grad))
+    return s * (-float(s @ point.grad) / curvature) if curvature > 0 else None
+
+
+def _is_negligible(point: Point, step: Any) -> bool:
+    short = float(abs(step).max()) <= _NEGLIGIBLE * float(abs(point.x).max())
+    return short or -float(point.grad @ step) <= _NEGLIGIBLE * abs(point.value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +109,8 @@ class BFGS(_QuasiNewton):
         scale, matrix = memory["scale"], memory["matrix"]
         image = matrix @ y
         height = float(y @ image)
+        # BFGS mends an inverse Hessian that is too large quickly, and one that is too small
+        # slowly, so the whole estimate grows whenever a step finds it short (Al-Baali's scaling).
         scale = max(scale, curvature / height) if height > 0 else scale
         left = (s * ((1 / scale + height / curvature) / 2) - image) / curvature
         changed = xp.stack([left, s], axis=1) @ xp.stack([s, left])

@@ -58,6 +58,19 @@ def test_a_wrong_gradient_is_not_called_convergence():
     assert not fit.converged and fit.iterations == 0
 
 
+def test_a_restart_at_the_minimum_has_converged_and_a_wall_has_not():
+    def loss(x):
+        return rosenbrock(x) + np.sum(x**2)
+
+    fit = node.sciml_train(loss, START, node.BFGS(), compile=False)
+    assert node.sciml_train(loss, fit.minimizer, node.BFGS(), compile=False).converged
+    with pytest.warns(UserWarning, match="longer ones fail"):
+        fit = node.sciml_train(
+            lambda x: np.where(x > 1, x, np.nan), 2.0, node.BFGS(), compile=False
+        )
+    assert not fit.converged and fit.minimizer == pytest.approx(1)
+
+
 def test_the_line_search_meets_the_strong_wolfe_conditions():
     objective = Objective(rosenbrock, Parameters(START), "auto", extras=False)
     rng = np.random.default_rng(0)
