@@ -7,6 +7,7 @@ import numpy as np
 
 from neuralode.errors import TraceError
 from neuralode.tracing.devices import is_device_array, to_device, to_host
+from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Parts, Tracer, View, lift, view_of
 
 
@@ -70,14 +71,14 @@ class Session:
                 captured.array[...] = captured.backup
         for variables, name, x in self._kept:
             if variables.get(name) is x:
-                variables[name] = (
-                    x.known().copy() if x.is_constant else np.full(x.shape, np.nan, x.dtype)
-                )
+                contents = to_host(x.known()) if x.is_constant else np.nan
+                variables[name] = np.full(x.shape, contents, x.dtype)
 
     def note_store(self, variables: dict[str, Any], name: str) -> None:
         """A constant that the code keeps for later calls becomes a plain array when this ends."""
-        x = variables.get(name)
-        if type(x) is Tracer and x.is_constant and x.real_dtype.kind == "f":
+        x: Any = variables.get(name)
+        is_constant = type(x) is Tracer and x.is_constant and x.real_dtype.kind == "f"
+        if is_constant and x.shape and not on_device(x.parts):
             self._kept.append((variables, name, x))
 
     def _find(self, array: Any) -> _Captured | None:
