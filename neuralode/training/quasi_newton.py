@@ -11,6 +11,7 @@ from neuralode.training.optimizer import Memory, Optimizer, Stop, Stuck, require
 
 LARGEST_DENSE = 16_384  # parameters: BFGS's matrix then takes 2 GiB
 _FIRST_STEP = 0.1
+_MOST_PENDING = 32
 _NEGLIGIBLE = 1e-5  # a relative change that a solve's error or single precision may hide
 
 
@@ -100,22 +101,31 @@ class BFGS(_QuasiNewton):
     """
 
     def inverse_hessian_times(self, memory: Memory, vector: Any) -> Any:
-        return memory["scale"] * (memory["matrix"] @ vector)
+        pending = (memory["right"] @ vector) @ memory["left"]
+        return memory["scale"] * (memory["matrix"] @ vector + pending)
 
     def updated(self, memory: Memory, s: Any, y: Any, curvature: float) -> Memory:
+        # The estimate is scale * (matrix + leftᵀ right). Adding to the matrix costs as much as a
+        # small gradient, so updates wait in `left` and `right` and are added many at a time.
         xp, _ = on_one_device((s,))
         if not memory:
-            memory = {"scale": curvature / float(y @ y), "matrix": xp.eye(s.size)}
+            none = xp.zeros((2, s.size))
+            scale = curvature / float(y @ y)
+            memory = {"scale": scale, "matrix": xp.eye(s.size), "left": none, "right": none}
         scale, matrix = memory["scale"], memory["matrix"]
-        image = matrix @ y
+        image = self.inverse_hessian_times(memory, y) / scale
         height = float(y @ image)
-        # BFGS mends an inverse Hessian that is too large quickly, and one that is too small
-        # slowly, so the whole estimate grows whenever a step finds it short (Al-Baali's scaling).
-        scale = max(scale, curvature / height) if height > 0 else scale
-        left = (s * ((1 / scale + height / curvature) / 2) - image) / curvature
-        changed = xp.stack([left, s], axis=1) @ xp.stack([s, left])
-        changed += matrix
-        return {"scale": scale, "matrix": changed}
+        # BFGS mends an estimate that is too large quickly, and one that is too small slowly.
+        # So the whole of it grows whenever a step finds it short (Al-Baali's self-scaling).
+        if height > 0:
+            scale = max(scale, curvature / height)
+        term = (s * ((1 / scale + height / curvature) / 2) - image) / curvature
+        left = xp.concatenate([memory["left"], term[None], s[None]])
+        right = xp.concatenate([memory["right"], s[None], term[None]])
+        if len(left) >= _MOST_PENDING:
+            matrix = matrix + left.T @ right
+            left = right = xp.zeros((2, s.size))
+        return {"scale": scale, "matrix": matrix, "left": left, "right": right}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,6 +41,17 @@ def test_the_scale_of_the_loss_does_not_matter(opt, scale):
     np.testing.assert_allclose(fit.minimizer, 1, atol=1e-6)
 
 
+def test_both_estimates_take_the_latest_change_in_gradient_to_the_latest_step():
+    rng = np.random.default_rng(0)
+    for opt in QUASI_NEWTON:
+        memory = {}
+        for _ in range(40):
+            s = rng.normal(size=6)
+            y = rng.uniform(0.5, 2, 6) * s
+            memory = opt.updated(memory, s, y, s @ y)
+            np.testing.assert_allclose(opt.inverse_hessian_times(memory, y), s)
+
+
 def test_gtol_and_initial_stepnorm():
     seen = []
     opt = node.BFGS(initial_stepnorm=0.25, gtol=0.1)
