@@ -10,14 +10,14 @@ from neuralode.adjoints.continuous import ContinuousAdjoint, Marching, Stretch
 from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
-from neuralode.solvers.base import Field, Solver
+from neuralode.solvers.base import Array, Field, Solver
 from neuralode.solvers.events import replayed
 from neuralode.solvers.loop import Entry, Outcome
 from neuralode.solvers.stepsize import Tolerance
 from neuralode.solvers.storage import Stack, counter, row
 from neuralode.solvers.system import System
 from neuralode.tracing.refs import Ref
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import lift
 
 DRIFT_IN_TOLERANCES = 1000.0
 DRIFT_OF_STATE = 0.01  # no more than this is allowed, however loose the tolerances
@@ -42,9 +42,9 @@ class BacksolveAdjoint(ContinuousAdjoint, name="backsolve"):
 
 
 class _Rebuilt(NamedTuple):
-    u: Tracer
-    size: Tracer  # of the state where it was last reset
-    firings: Tracer  # that are still to be reversed
+    u: Array
+    size: Array  # of the state where it was last reset
+    firings: Array  # that are still to be reversed
 
 
 class _Backsolve(Marching):
@@ -55,12 +55,12 @@ class _Backsolve(Marching):
         if system.plan.triggers:
             self.firings, self.before = Ref.new((), np.int32), Stack(self.inputs.u0)
 
-    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
+    def jump(self, number: Array, entry: Entry, u: Array) -> None:
         super().jump(number, entry, u)
         self.before.write(u, self.firings.read())
         self.firings.write(self.firings.read() + 1)
 
-    def is_whole(self, count: Tracer) -> Tracer:
+    def is_whole(self, count: Array) -> Array:
         whole = super().is_whole(count)
         return whole & self.before.holds(self.firings.read()) if self.outcome.logs else whole
 
@@ -75,25 +75,25 @@ class _Backsolve(Marching):
             u = np.where(outcome.status == status.TERMINATED, np.nan, u)
         return _Rebuilt(u, _size(u), sum([log.fired for log in outcome.logs], counter()))
 
-    def _part(self, y: Tracer, k: int) -> Tracer:
+    def _part(self, y: Array, k: int) -> Array:
         u0 = self.inputs.u0
         return y[k * u0.size : (k + 1) * u0.size].reshape(u0.shape)
 
-    def start_of_step(self, back: Back) -> Tracer:
+    def start_of_step(self, back: Back) -> Array:
         return self.joined([back.own.extra.u, back.lam, *self.parameter_zeros()])
 
-    def end_of_step(self, back: Back, y: Tracer) -> Back:
+    def end_of_step(self, back: Back, y: Array) -> Back:
         extra = back.own.extra._replace(u=self._part(y, 0))
         return Back(self._part(y, 1), back.save, back.own._replace(extra=extra))
 
     def field(self, entry: Entry, piece: None) -> Field:
-        def slope(y: Tracer, back: Tracer) -> Tracer:
+        def slope(y: Array, back: Array) -> Array:
             du, *pulled = self.products(entry, self._part(y, 0), -back, self._part(y, 1))
             return self.joined([-du, *pulled])
 
         return Field(slope)
 
-    def level(self, tolerance: Tolerance, y: Tracer, step: Any) -> Tracer:
+    def level(self, tolerance: Tolerance, y: Array, step: Any) -> Array:
         state, lam = (
             within.level(*[self._part(x, k) for x in (step.error, y, step.u)])
             for k, within in enumerate((self.inputs.tolerance, tolerance))
@@ -103,7 +103,7 @@ class _Backsolve(Marching):
     def commit(self, entry: Entry, piece: None, stretch: Stretch) -> None:
         self.add_to_sinks(stretch.step.u[2 * self.inputs.u0.size :])
 
-    def _reset(self, back: Back, expected: Tracer, u: Tracer) -> Back:
+    def _reset(self, back: Back, expected: Array, u: Array) -> Back:
         """Go on from `u`, having compared the rebuilt state with the `expected` one."""
         march, (rtol, atol) = back.own, self.inputs.tolerance
         size = np.maximum(march.extra.size, _size(expected))
@@ -121,18 +121,18 @@ class _Backsolve(Marching):
         saved = row(self.outcome.rows, back.save)
         return self._reset(back, saved, saved)
 
-    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
+    def before_jump(self, number: Array, back: Back) -> tuple[Array, Back]:
         entry, extra = self.entries.read(number), back.own.extra
         u = self.before.read(extra.firings - 1)
         back = back._replace(own=back.own._replace(extra=extra._replace(firings=extra.firings - 1)))
         return u, self._reset(back, replayed(self.system, entry.firing, u, entry.t), u)
 
-    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
+    def finish(self, back: Back) -> tuple[Array, Any, Any]:
         u0, stalled = self.inputs.u0, back.own.status != status.SUCCESS
         lam, code, t = super().finish(self._reset(back, u0, u0))
         drifted = stalled & (code != status.MAX_ITERS)  # it blew up on the way
         return lam, np.where(drifted, status.DRIFTED, code), t
 
 
-def _size(u: Tracer) -> Tracer:
+def _size(u: Array) -> Array:
     return np.max(abs(stop_gradient(u)))

@@ -1,6 +1,6 @@
 """What a sensitivity algorithm is, and the ways of making vector-Jacobian products of `f`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -26,7 +26,7 @@ class FiniteDiffVJP:
 AUTOJACVECS = {"vectorized": VectorizedVJP, "tape": TapeVJP, "finite_diff": FiniteDiffVJP}
 
 
-def chosen(choice: Any, table: dict[str, type], base: Any, what: str) -> Any:
+def chosen(choice: Any, table: Mapping[str, type], base: Any, what: str) -> Any:
     """An instance, from itself, its class or its name in `table`."""
     if isinstance(choice, str):
         choice = table.get(choice, choice)

@@ -15,14 +15,14 @@ from neuralode.adjoints.base import Sensealg
 from neuralode.adjoints.sweep import Back, Sweep
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
-from neuralode.solvers.base import Field, Solver, Step
+from neuralode.solvers.base import Array, Field, Solver, Step
 from neuralode.solvers.dense import Piece
 from neuralode.solvers.loop import Entry, Outcome
 from neuralode.solvers.stepsize import Controller, Tolerance, aim
 from neuralode.solvers.storage import counter, row
 from neuralode.solvers.system import System
 from neuralode.tracing.control import cond, while_loop
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import lift
 
 FLOOR = 0.01  # of the largest cotangent so far: below this, errors count absolutely
 
@@ -41,13 +41,13 @@ class ContinuousAdjoint(Sensealg):
 class March(NamedTuple):
     """The state of the backward integration, beside λ."""
 
-    t: Tracer
-    slope: Tracer
-    stale: Tracer  # whether the slope must be evaluated again
+    t: Array
+    slope: Array
+    stale: Array  # whether the slope must be evaluated again
     controller: Controller
-    largest: Tracer  # cotangent so far
-    turns: Tracer
-    status: Tracer
+    largest: Array  # cotangent so far
+    turns: Array
+    status: Array
     extra: Any = None  # a subclass's
 
 
@@ -55,20 +55,20 @@ class Stretch(NamedTuple):
     """An accepted backward step."""
 
     f: Field
-    y: Tracer
+    y: Array
     step: Step
-    back: Tracer
-    h: Tracer
+    back: Array
+    h: Array
 
 
 class Marching(Sweep):
     """A subclass says what is integrated, `y`, and how a step of it adds to the gradient."""
 
-    def start_of_step(self, back: Back) -> Tracer:
+    def start_of_step(self, back: Back) -> Array:
         """`y` from the state of the reverse loop."""
         return back.lam
 
-    def end_of_step(self, back: Back, y: Tracer) -> Back:
+    def end_of_step(self, back: Back, y: Array) -> Back:
         """The inverse of `start_of_step`."""
         return back._replace(lam=y)
 
@@ -80,10 +80,10 @@ class Marching(Sweep):
         """Add an accepted step's part of the parameters' gradient to the sinks."""
         raise NotImplementedError
 
-    def level(self, tolerance: Tolerance, y: Tracer, step: Any) -> Tracer:
+    def level(self, tolerance: Tolerance, y: Array, step: Any) -> Array:
         return tolerance.level(step.error, y, step.u)
 
-    def recall(self, number: Tracer) -> Any:
+    def recall(self, number: Array) -> Any:
         """What was recorded of a step."""
 
     def arrive_at_save(self, back: Back) -> Back:
@@ -92,7 +92,7 @@ class Marching(Sweep):
     def start_extra(self, outcome: Outcome) -> Any:
         return None
 
-    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
+    def begin(self, outcome: Outcome, lam: Array) -> Any:
         zero = np.zeros_like(np.sum(lam))
         march = March(
             *(stop_gradient(outcome.t), lam, lift(True), Controller.starting(zero + np.inf)),
@@ -100,7 +100,7 @@ class Marching(Sweep):
         )
         return march._replace(slope=np.zeros_like(self.start_of_step(Back(lam, counter(), march))))
 
-    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
+    def reverse_step(self, number: Array, entry: Entry, back: Back) -> Back:
         piece = self.recall(number)
         back = while_loop(
             lambda back: (back.own.t > entry.t) & (back.own.status == status.SUCCESS),
@@ -131,7 +131,7 @@ class Marching(Sweep):
         end, h, arrives = aim(clock, stop_gradient(march.controller.dt), -target)
         f, y = self.field(entry, piece), self.start_of_step(back)
         slope = cond(march.stale, lambda: f(y, clock), lambda: march.slope)
-        step = self.solver.step(f, y, slope, clock, h)
+        step = self.solver.transposed().step(f, y, slope, clock, h)
         largest = np.maximum(march.largest, np.max(abs(stop_gradient(back.lam))))
         march, accepted = self._judge(march._replace(largest=largest), y, step, h, arrives)
         idle = self.is_idle(march)
@@ -153,13 +153,13 @@ class Marching(Sweep):
         )
         return self.end_of_step(back._replace(own=march), np.where(moves, step.u, y))
 
-    def is_idle(self, march: March) -> Tracer:
+    def is_idle(self, march: March) -> Array:
         """Between a failure and the last row that counts there is nothing to integrate."""
         return status.failed(self.outcome.status) & (march.largest == 0)
 
     def _judge(
-        self, march: March, y: Tracer, step: Step, h: Tracer, arrives: Tracer
-    ) -> tuple[March, Tracer]:
+        self, march: March, y: Array, step: Step, h: Array, arrives: Array
+    ) -> tuple[March, Array]:
         if not self.system.plan.adaptive:
             return march, lift(True)
         # A cotangent that is not finite passes through, as it does in any other operation.
@@ -173,7 +173,7 @@ class Marching(Sweep):
         code = np.where(accepted, march.status, controller.check(march.status, march.t, level))
         return march._replace(controller=controller, status=code), accepted
 
-    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
+    def finish(self, back: Back) -> tuple[Array, Any, Any]:
         return back.lam, back.own.status, back.own.t
 
     def moving_parameters(self) -> list[int]:
@@ -181,11 +181,11 @@ class Marching(Sweep):
         rhs = self.system.plan.rhs
         return [k for k in range(rhs.start, rhs.stop) if self.active[k]]
 
-    def products(self, entry: Entry, u: Tracer, t: Tracer, lam: Tracer) -> list[Tracer]:
+    def products(self, entry: Entry, u: Array, t: Array, lam: Array) -> list[Array]:
         """f, λᵀ ∂f/∂u, and λᵀ ∂f/∂θ for each moving parameter."""
         places, found = self.moving_parameters(), []
 
-        def slope(tape: Any, system: System, primals: Any) -> Tracer:
+        def slope(tape: Any, system: System, primals: Any) -> Array:
             theta = list(system.inputs.theta)
             for k, x in zip(places, primals[1:]):
                 theta[k] = x
@@ -197,13 +197,13 @@ class Marching(Sweep):
         pulled = self.pull(slope, primals, lam, into_theta=False)
         return found + pulled
 
-    def joined(self, parts: Sequence[Tracer]) -> Tracer:
+    def joined(self, parts: Sequence[Array]) -> Array:
         return np.concatenate([x.reshape(-1).astype(self.inputs.u0.dtype) for x in parts])
 
-    def parameter_zeros(self) -> list[Tracer]:
+    def parameter_zeros(self) -> list[Array]:
         return [np.zeros_like(self.inputs.theta[k]) for k in self.moving_parameters()]
 
-    def add_to_sinks(self, flat: Tracer) -> None:
+    def add_to_sinks(self, flat: Array) -> None:
         """Add the parameters' cotangents that `joined` put in one vector."""
         start = 0
         for k in self.moving_parameters():
@@ -222,22 +222,22 @@ class OverInterpolant(Marching):
         u0, t0 = self.inputs.u0, self.inputs.t0
         self.pieces = self.new_stack(Piece(t0, t0, u0, [u0] * self.solver.degree))
 
-    def piece(self, number: Tracer, piece: Piece) -> None:
+    def piece(self, number: Array, piece: Piece) -> None:
         self.pieces.write(piece, number)
 
-    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
+    def jump(self, number: Array, entry: Entry, u: Array) -> None:
         super().jump(number, entry, u)
         self.pieces.write(Piece(entry.t, entry.t, u, [u] * self.solver.degree), number)
 
-    def recall(self, number: Tracer) -> Piece:
+    def recall(self, number: Array) -> Piece:
         return self.pieces.read(number)
 
-    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
+    def before_jump(self, number: Array, back: Back) -> tuple[Array, Back]:
         return self.recall(number).u, back._replace(own=back.own._replace(stale=lift(True)))
 
     def field(self, entry: Entry, piece: Piece) -> Field:
-        def slope(lam: Tracer, back: Tracer) -> Tracer:
-            def f(_: Any, system: System, u: Tracer) -> Tracer:
+        def slope(lam: Array, back: Array) -> Array:
+            def f(_: Any, system: System, u: Array) -> Array:
                 return system.field(entry.stop)(u, -back)
 
             return self.pull(f, piece.at(-back), lam, into_theta=False)
@@ -247,4 +247,4 @@ class OverInterpolant(Marching):
     def interpolant(self, stretch: Stretch) -> Piece:
         """That of λ, in the backward clock."""
         f, lam, step, back, h = stretch
-        return Piece(back, h, lam, self.solver.dense(f, lam, step, back, h))
+        return Piece(back, h, lam, self.solver.transposed().dense(f, lam, step, back, h))

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.solvers.base import Array
 from neuralode.tracing.custom import Rule
 from neuralode.tracing.devices import to_host
-from neuralode.tracing.tracer import Tracer
 
 RESOLVED = 1e3  # roundings of the result by which a difference must stand out
 
 
-def _contents(x: Tracer) -> np.ndarray:
+def _contents(x: Array) -> np.ndarray:
     return np.asarray(to_host(x.known()))
 
 
@@ -21,18 +21,18 @@ class Differenced(Rule):
 
     eager = True
 
-    def __init__(self, function: Callable[..., Tracer], dtype: np.dtype) -> None:
+    def __init__(self, function: Callable[..., Array], dtype: np.dtype) -> None:
         self.function = self.key = function
         self._relative_step = float(np.finfo(dtype).eps) ** (1 / 3)
 
-    def primal(self, *args: Tracer) -> list[Tracer]:
+    def primal(self, *args: Array) -> list[Array]:
         return [self.function(*args)]
 
-    def _at(self, args: Sequence[Tracer], k: int, change: Any) -> Tracer:
+    def _at(self, args: Sequence[Array], k: int, change: Any) -> Array:
         moved = [x + change if j == k else x for j, x in enumerate(args)]
         return self.function(*moved) if all(x.is_constant for x in moved) else self(*moved)[0]
 
-    def _along(self, args: Sequence[Tracer], k: int, direction: Any, size: float) -> Tracer:
+    def _along(self, args: Sequence[Array], k: int, direction: Any, size: float) -> Array:
         """The derivative in argument `k`, whose elements along `direction` are about `size`."""
         while True:
             step = size * self._relative_step
@@ -48,7 +48,7 @@ class Differenced(Rule):
         centre = self._at(args, k, 0 * direction)  # at the edge of the function's domain
         return (above - centre if np.isfinite(high).all() else centre - below) / step
 
-    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
+    def tangent(self, args: Sequence[Array], tangents: Sequence[Any]) -> list[Any]:
         terms = []
         for k, direction in enumerate(tangents):
             if direction is None:
@@ -64,13 +64,13 @@ class Differenced(Rule):
             terms.append(longest * self._along(args, k, direction / longest, size))
         return [sum(terms[1:], terms[0]) if terms else None]
 
-    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[Any, Any]:
+    def forward(self, active: Sequence[bool], *args: Array) -> tuple[Any, Any]:
         return self(*args), args
 
     def backward(self, active: Sequence[bool], args: Any, cotangents: Sequence[Any]) -> list[Any]:
         (seed,) = cotangents
 
-        def element(k: int, index: Any) -> Tracer:
+        def element(k: int, index: Any) -> Array:
             direction = np.zeros(args[k].shape, args[k].dtype)
             direction[index] = 1
             column = self._along(args, k, direction, float(abs(_contents(args[k])[index])) or 1.0)

@@ -8,12 +8,12 @@ import numpy as np
 
 from neuralode.adjoints.continuous import ContinuousAdjoint, OverInterpolant, Stretch
 from neuralode.adjoints.sweep import Sweep
+from neuralode.solvers.base import Array
 from neuralode.solvers.dense import Piece, weak
 from neuralode.solvers.loop import Entry
 from neuralode.solvers.storage import row
 from neuralode.solvers.system import System
 from neuralode.tracing.control import for_loop
-from neuralode.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class GaussSweep(OverInterpolant):
         lam = self.interpolant(stretch)
         nodes, weights = np.polynomial.legendre.leggauss((self.solver.order + 1) // 2)
 
-        def add_node(k: Tracer, _: None) -> None:
+        def add_node(k: Array, _: None) -> None:
             s = weak(row((nodes + 1) / 2, k))
             t = -(lam.t + s * lam.h)
             u, seed = piece.at(t), weak(row(weights / 2, k) * lam.h) * lam.at_position(s)
 
-            def f(_: Any, system: System, __: None) -> Tracer:
+            def f(_: Any, system: System, __: None) -> Array:
                 return system.field(entry.stop)(u, t)
 
             self.pull(f, None, seed)

@@ -9,12 +9,13 @@ import numpy as np
 from neuralode.adjoints.continuous import ContinuousAdjoint, OverInterpolant, Stretch
 from neuralode.adjoints.sweep import Sweep
 from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers.base import Array
 from neuralode.solvers.dense import Piece, weak
 from neuralode.solvers.loop import Entry
 from neuralode.solvers.storage import row
 from neuralode.solvers.system import System
 from neuralode.tracing.control import for_loop, while_loop
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import lift
 
 
 def _mirrored(half: list[float], sign: int = 1) -> np.ndarray:
@@ -46,16 +47,16 @@ class _Quadrature(OverInterpolant):
         sinks = [self.sinks[k].read() for k in self.moving_parameters()]
         so_far = np.max(abs(stop_gradient(self.joined(sinks))))
 
-        def integrand(s: Tracer) -> Tracer:
+        def integrand(s: Array) -> Array:
             t = -(lam.t + s * lam.h)
             products = self.products(entry, piece.at(t), t, lam.at_position(weak(s)))
             return weak(lam.h) * self.joined(products[2:])
 
         def try_panel(state: Any) -> Any:
-            start, width, total = *stop_gradient(state[:2]), state[2]
+            (start, width), total = stop_gradient(state[:2]), state[2]
             width = np.minimum(width, 1 - start)
 
-            def add_node(k: Tracer, sums: Any) -> Any:
+            def add_node(k: Array, sums: Any) -> Any:
                 term = weak(width) * integrand(start + width * row(NODES, k))
                 fine, error = sums
                 return (

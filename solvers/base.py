@@ -1,12 +1,13 @@
 """What a one-step method owes the loop, and the function that it steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from neuralode.autodiff.tape import Tape
-from neuralode.tracing.tracer import Tracer
+
+Array = Any  # a tracer, for which NumPy's annotations would promise an ndarray
 
 
 class Field:
@@ -17,18 +18,18 @@ class Field:
 
     def __init__(
         self,
-        function: Callable[[Tracer, Tracer], Tracer],
+        function: Callable[[Array, Array], Array],
         timed: bool = True,
-        keep: Callable[[Tracer], Tracer] = lambda x: x,
+        keep: Callable[[Array], Array] = lambda x: x,
     ) -> None:
         self._function, self.timed = function, timed
         # `keep(x)` marks an array of the state's shape that derivatives should not recompute.
         self.keep = keep
 
-    def __call__(self, u: Tracer, t: Tracer) -> Tracer:
+    def __call__(self, u: Array, t: Array) -> Array:
         return self._function(u, t)
 
-    def jvp(self, u: Tracer, t: Tracer, du: Any, dt: Any = None) -> Tracer:
+    def jvp(self, u: Array, t: Array, du: Any, dt: Any = None) -> Array:
         """The derivative of `f(u, t)` in the direction `(du, dt)`. Either may be `None`."""
         with Tape(reverse=False) as tape:
             inputs = [x if d is None else tape.watch(x) for x, d in ((u, du), (t, dt))]
@@ -39,9 +40,9 @@ class Field:
 class Step(NamedTuple):
     """The result of one attempt."""
 
-    u: Tracer
-    slope: Tracer  # f(u, t + h), with which the next step starts
-    error: Tracer | None  # the local error estimate, of the state's shape
+    u: Array
+    slope: Array  # f(u, t + h), with which the next step starts
+    error: Array | None  # the local error estimate, of the state's shape
     stages: Any  # whatever `dense` needs
 
 
@@ -63,25 +64,33 @@ class Solver:
     implicit = False
     has_mass_matrix = False
 
-    def step(self, f: Field, u: Tracer, slope: Tracer, t: Tracer, h: Tracer) -> Step:
+    def step(self, f: Field, u: Array, slope: Array, t: Array, h: Array) -> Step:
         """Advance by `h` from `u`, where `slope` is `f(u, t)`."""
         raise NotImplementedError
 
-    def dense(self, f: Field, u: Tracer, step: Step, t: Tracer, h: Tracer) -> list[Tracer]:
+    def dense(self, f: Field, u: Array, step: Step, t: Array, h: Array) -> list[Array]:
         """The coefficients c of the interpolant u + c[0] s + c[1] s² + ... at time t + s h."""
         raise NotImplementedError
 
-    def velocity(self, f: Field, u: Tracer, t: Tracer) -> Tracer:
+    def velocity(self, f: Field, u: Array, t: Array) -> Array:
         """du/dt, which differs from `f` only under a mass matrix."""
         return f(u, t)
 
-    def consistent(self, f: Field, u: Tracer, t: Tracer, allowed: Tracer) -> Any:
+    def consistent(self, f: Field, u: Array, t: Array, allowed: Array) -> Any:
         """Whether the start meets the algebraic equations, if `u` may be off by `allowed`."""
         return np.True_
 
     def with_mass_matrix(self, matrix: Any, size: int) -> "Solver":
         """This method for `matrix @ u' = f`, where the flattened state has `size` elements."""
         raise ValueError(f"{self!r} is explicit and cannot use a mass_matrix. Use Rodas5P().")
+
+    def for_problem(self, function: Any, theta: Sequence[Array], u: Array) -> "Solver":
+        """This method, fitted to the structure of one right-hand side."""
+        return self
+
+    def transposed(self) -> "Solver":
+        """This method for the adjoint equation, whose Jacobian is the transpose."""
+        return self
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

@@ -7,13 +7,13 @@ import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
-from neuralode.solvers.base import Field
+from neuralode.solvers.base import Array, Field
 from neuralode.solvers.dense import Piece, weak
 from neuralode.solvers.stepsize import TIME_ROUNDING
 from neuralode.solvers.storage import counter, row
 from neuralode.solvers.system import System, Trigger, carried
 from neuralode.tracing.control import cond, while_loop
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import lift
 from neuralode.tracing.trees import Tree, map_leaves
 
 SAMPLES = 10  # points of each step at which conditions are looked at
@@ -22,40 +22,40 @@ NO_EVENT = -1
 
 
 class Firing(NamedTuple):
-    event: Tracer
-    place: Tracer  # which of a timed event's times
-    number: Tracer  # how often the event has fired before
+    event: Array
+    place: Array  # which of a timed event's times
+    number: Array  # how often the event has fired before
 
 
 class Jump(NamedTuple):
-    u: Tracer  # the state afterwards
-    t: Tracer
-    before: Tracer
+    u: Array  # the state afterwards
+    t: Array
+    before: Array
 
 
 class Lookout(NamedTuple):
     """What is known of the conditions, with an element for each."""
 
-    side: Tracer  # the sign that it has, or is heading for; 0 if there is no telling yet
-    armed: Tracer  # whether it has been seen strictly on that side
-    crossed: Tracer  # whether it waits to fire
-    fuzz: Tracer  # values this small count as zero, just after a crossing
-    last: Tracer  # the time of its last crossing
+    side: Array  # the sign that it has, or is heading for; 0 if there is no telling yet
+    armed: Array  # whether it has been seen strictly on that side
+    crossed: Array  # whether it waits to fire
+    fuzz: Array  # values this small count as zero, just after a crossing
+    last: Array  # the time of its last crossing
 
 
 class Agenda(NamedTuple):
     """The events' part of the loop's state."""
 
     lookout: Lookout | None
-    scheduled: Tracer | None  # the next entry of the schedule
-    counts: list[Tracer]
+    scheduled: Array | None  # the next entry of the schedule
+    counts: list[Array]
 
 
-def choose(flag: Tracer, chosen: Tree, other: Tree) -> Tree:
+def choose(flag: Array, chosen: Tree, other: Tree) -> Tree:
     return map_leaves(lambda a, b: np.where(flag, a, b), chosen, other)
 
 
-def switch(index: Tracer, branch: Callable[[int], Tree], count: int, first: int = 0) -> Tree:
+def switch(index: Array, branch: Callable[[int], Tree], count: int, first: int = 0) -> Tree:
     """`branch(index)`, for a traced index below `count`."""
     if first == count - 1:
         return branch(first)
@@ -64,7 +64,7 @@ def switch(index: Tracer, branch: Callable[[int], Tree], count: int, first: int 
     )
 
 
-def jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: Tracer) -> Jump:
+def jump(system: System, trigger: Trigger, u: Array, t: Array, place: Array) -> Jump:
     """Fire an event at the time `t`."""
     if trigger.affect is None:
         return Jump(u, t, u)
@@ -72,7 +72,7 @@ def jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: Tracer) 
     return Jump(system.call(trigger.affect, u, t, *values), t, u)
 
 
-def moving_jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: Tracer) -> Jump:
+def moving_jump(system: System, trigger: Trigger, u: Array, t: Array, place: Array) -> Jump:
     """`jump`, with the derivatives that come from the event's time.
 
     `u` is the state at the constant time `t`, and so is the result, unless the solve ends here.
@@ -90,7 +90,7 @@ def moving_jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: T
     return fired._replace(u=carried(system.velocity_at(t, 1), fired.u, fired.t, -shift))
 
 
-def replayed(system: System, firing: Firing, u: Tracer, t: Tracer) -> Tracer:
+def replayed(system: System, firing: Firing, u: Array, t: Array) -> Array:
     """The state after a firing that has been recorded."""
     triggers = system.plan.triggers
     return switch(
@@ -100,7 +100,7 @@ def replayed(system: System, firing: Firing, u: Tracer, t: Tracer) -> Tracer:
     )
 
 
-def _shift_of_root(system: System, trigger: Trigger, velocity: Any, u: Tracer, t: Tracer) -> Tracer:
+def _shift_of_root(system: System, trigger: Trigger, velocity: Any, u: Array, t: Array) -> Array:
     """Zero, with the root's derivatives: each chord iteration makes one more order right."""
     placed: Any = trigger.condition
     frozen, fixed = System(system.plan, stop_gradient(system.inputs)), stop_gradient(u)
@@ -109,7 +109,7 @@ def _shift_of_root(system: System, trigger: Trigger, velocity: Any, u: Tracer, t
     # Where the condition only grazes zero the derivative is unbounded, but the value stays zero.
     rate = np.where(abs(rate) > 0, rate.astype(np.float64), float(np.finfo(u.dtype).tiny))
 
-    def correction(value: Tracer) -> Tracer:
+    def correction(value: Array) -> Array:
         return (stop_gradient(value) - value) / rate
 
     shift = correction(system.call(placed, u, t))
@@ -125,7 +125,7 @@ class Events:
         self.watched = [k for k, trigger in enumerate(self.triggers) if trigger.condition]
         self.directions = np.array([float(self.triggers[k].direction) for k in self.watched])
 
-    def start(self, u: Tracer, t: Tracer, dt: Tracer) -> Agenda:
+    def start(self, u: Array, t: Array, dt: Array) -> Agenda:
         scheduled = lookout = None
         if self.schedule is not None:
             scheduled = counter(np.sum(self.schedule.times < t))
@@ -135,7 +135,7 @@ class Events:
             lookout = self._reoriented(blank, u, t, dt)
         return Agenda(lookout, scheduled, [counter() for _ in self.triggers])
 
-    def due(self, agenda: Agenda, t: Tracer) -> Firing:
+    def due(self, agenda: Agenda, t: Array) -> Firing:
         """The first in the list of the events that fire at `t`, or `NO_EVENT`."""
         event, place, number = counter(len(self.triggers)), counter(), counter()
         if self.schedule is not None:
@@ -148,7 +148,7 @@ class Events:
             number = np.where(event == k, count, number)
         return Firing(np.where(event < len(self.triggers), event, NO_EVENT), place, number)
 
-    def after(self, agenda: Agenda, firing: Firing, u: Tracer, t: Tracer, dt: Tracer) -> Agenda:
+    def after(self, agenda: Agenda, firing: Firing, u: Array, t: Array, dt: Array) -> Agenda:
         """The agenda once `firing` has left the state at `u`."""
         lookout, scheduled = agenda.lookout, agenda.scheduled
         fired = firing.event == np.array(self.watched, np.int32)
@@ -161,11 +161,11 @@ class Events:
         counts = [count + counter(firing.event == k) for k, count in enumerate(agenda.counts)]
         return Agenda(lookout, scheduled, counts)
 
-    def _values(self, u: Tracer, t: Tracer) -> Tracer:
+    def _values(self, u: Array, t: Array) -> Array:
         conditions: Sequence[Any] = [self.triggers[k].condition for k in self.watched]
         return np.stack([self.system.call(c, u, t) for c in conditions]).astype(np.float64)
 
-    def _reoriented(self, lookout: Lookout, u: Tracer, t: Tracer, dt: Tracer) -> Lookout:
+    def _reoriented(self, lookout: Lookout, u: Array, t: Array, dt: Array) -> Lookout:
         """Find each condition's side. One that stands at zero takes the side that it heads for."""
         u, t, dt = stop_gradient((u, t, dt))
         values = self._values(u, t)
@@ -178,15 +178,15 @@ class Events:
         side = np.sign(np.where(~clear & (abs(heading) > 0), heading, values))
         return lookout._replace(side=side, armed=clear)
 
-    def _crossings(self, lookout: Lookout, values: Tracer) -> Tracer:
+    def _crossings(self, lookout: Lookout, values: Array) -> Array:
         beyond = (lookout.side * values < 0) | (lookout.armed & (values == 0))
         return beyond & (lookout.side * self.directions <= 0)
 
-    def search(self, lookout: Lookout, piece: Piece, end: Tracer) -> tuple[Lookout, Tracer, Tracer]:
+    def search(self, lookout: Lookout, piece: Piece, end: Array) -> tuple[Lookout, Array, Array]:
         """The lookout at the first crossing in a step or else at its `end`, that time, a status."""
         piece = stop_gradient(piece)
 
-        def look(time: Tracer, bracket: _Bracket) -> _Bracket:
+        def look(time: Array, bracket: _Bracket) -> _Bracket:
             values = self._values(piece.at(time), time)
             seen = bracket.lookout
             found = np.any(self._crossings(seen, values))
@@ -202,7 +202,7 @@ class Events:
             time = piece.t + piece.h * ((bracket.turn + 1).astype(np.float64) / SAMPLES)
             return look(np.where(bracket.turn == SAMPLES - 1, end, time), bracket)
 
-        def is_wide(b: _Bracket) -> Tracer:
+        def is_wide(b: _Bracket) -> Array:
             return b.found & (b.turn < BISECTIONS) & (b.low < b.middle) & (b.middle < b.high)
 
         zeros = np.zeros_like(lookout.side)
@@ -211,7 +211,7 @@ class Events:
         bracket = while_loop(is_wide, lambda b: look(b.middle, b), bracket._replace(turn=counter()))
         return self._concluded(bracket)
 
-    def _concluded(self, bracket: "_Bracket") -> tuple[Lookout, Tracer, Tracer]:
+    def _concluded(self, bracket: "_Bracket") -> tuple[Lookout, Array, Array]:
         seen, time = bracket.lookout, bracket.high
         crossed = bracket.found & self._crossings(seen, bracket.above)
         # It came back without having been seen to leave, or sooner than time can resolve.
@@ -227,14 +227,14 @@ class Events:
 class _Bracket(NamedTuple):
     """Two times, with the conditions at each. If `found`, a crossing lies between them."""
 
-    low: Tracer
-    high: Tracer
-    below: Tracer
-    above: Tracer
+    low: Array
+    high: Array
+    below: Array
+    above: Array
     lookout: Lookout  # as of `low`
-    found: Tracer
-    turn: Tracer
+    found: Array
+    turn: Array
 
     @property
-    def middle(self) -> Tracer:
+    def middle(self) -> Array:
         return self.low + 0.5 * (self.high - self.low)

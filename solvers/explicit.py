@@ -6,8 +6,7 @@ from operator import add
 
 import numpy as np
 
-from neuralode.solvers.base import Field, Solver, Step
-from neuralode.tracing.tracer import Tracer
+from neuralode.solvers.base import Array, Field, Solver, Step
 
 Row = Sequence[float]
 
@@ -71,7 +70,7 @@ def _hermite(b: Row, bubble: Row | None) -> np.ndarray:
     return np.pad(cubic, ((0, 0), (0, 1))) + np.outer(bubble, [0, 1, -2, 1])
 
 
-def combine(weights: Row, stages: Sequence[Tracer]) -> Tracer:
+def combine(weights: Row, stages: Sequence[Array]) -> Array:
     """Σ weights[j] stages[j], without the terms whose weight is zero."""
     return reduce(add, [k if w == 1 else float(w) * k for w, k in zip(weights, stages) if w])
 
@@ -88,11 +87,11 @@ class ExplicitRungeKutta(Solver):
         cls.evaluations, cls.kept = tableau.stages - 1, tableau.stages - 2
         cls.dense_evaluations = len(tableau.c) - tableau.stages
 
-    def _point(self, u: Tracer, k: list[Tracer], t: Tracer, h: Tracer) -> tuple[Tracer, Tracer]:
+    def _point(self, u: Array, k: list[Array], t: Array, h: Array) -> tuple[Array, Array]:
         """Where the stage after `k` is evaluated."""
         return u + h * combine(self.tableau.a[len(k)], k), t + self.tableau.c[len(k)] * h
 
-    def step(self, f: Field, u: Tracer, slope: Tracer, t: Tracer, h: Tracer) -> Step:
+    def step(self, f: Field, u: Array, slope: Array, t: Array, h: Array) -> Step:
         k = [slope]
         for _ in range(self.kept):
             k.append(f.keep(f(*self._point(u, k, t, h))))
@@ -101,7 +100,7 @@ class ExplicitRungeKutta(Solver):
         error = None if self.tableau.e is None else h * combine(self.tableau.e, k)
         return Step(u1, k[-1], error, k)
 
-    def dense(self, f: Field, u: Tracer, step: Step, t: Tracer, h: Tracer) -> list[Tracer]:
+    def dense(self, f: Field, u: Array, step: Step, t: Array, h: Array) -> list[Array]:
         k = list(step.stages)
         for _ in range(self.dense_evaluations):
             k.append(f(*self._point(u, k, t, h)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
-from neuralode.solvers.base import Field, Step
+from neuralode.solvers.base import Array, Field, Step
 from neuralode.solvers.dense import Piece
 from neuralode.solvers.events import (
     NO_EVENT,
@@ -27,17 +27,17 @@ from neuralode.solvers.stepsize import Controller, aim, all_finite, first_step
 from neuralode.solvers.storage import Stack, counter, row
 from neuralode.solvers.system import System
 from neuralode.tracing.control import cond, while_loop
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import lift
 
 
 class Entry(NamedTuple):
     """An accepted step or a firing. Entries are numbered in the order in which they happen."""
 
-    t: Tracer
-    end: Tracer
-    cut: Tracer | None  # where an event cut the step short, else `end`
-    stop: Tracer | None
-    fresh: Tracer | None  # whether the step's first slope is not the last of the step before
+    t: Array
+    end: Array
+    cut: Array | None  # where an event cut the step short, else `end`
+    stop: Array | None
+    fresh: Array | None  # whether the step's first slope is not the last of the step before
     firing: Firing | None
 
 
@@ -46,13 +46,13 @@ class Recorder:
 
     wants_pieces = False
 
-    def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
+    def step(self, number: Array, entry: Entry, attempt: Attempt) -> None:
         """Note an attempt."""
 
-    def piece(self, number: Tracer, piece: Piece) -> None:
+    def piece(self, number: Array, piece: Piece) -> None:
         """Note the interpolant of an accepted step."""
 
-    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
+    def jump(self, number: Array, entry: Entry, u: Array) -> None:
         """Note a firing, and the state before it."""
 
 
@@ -77,13 +77,13 @@ class Outcome(NamedTuple):
 
 
 class State(NamedTuple):
-    t: Tracer
-    u: Tracer
-    slope: Tracer
-    status: Tracer
-    naccept: Tracer
-    turns: Tracer  # attempts and firings
-    save: Tracer  # the next save time
+    t: Array
+    u: Array
+    slope: Array
+    status: Array
+    naccept: Array
+    turns: Array  # attempts and firings
+    save: Array  # the next save time
     controller: Any
     stop: Any  # the next stop
     fresh: Any
@@ -95,7 +95,7 @@ class State(NamedTuple):
 class _Arrival(NamedTuple):
     """What interpolating in an accepted step changes."""
 
-    save: Tracer
+    save: Array
     t: Any = None
     u: Any = None
     lookout: Any = None
@@ -151,7 +151,7 @@ class Loop:
             state.naccept,
             attempts - state.naccept,
             nf if state.more_evaluations is None else nf + state.more_evaluations,
-            [Log(*log.read(), count) for log, count in zip(self.logs, counts)],
+            [Log._make([*log.read(), count]) for log, count in zip(self.logs, counts)],
         )
 
     def _start(self) -> State:
@@ -165,9 +165,7 @@ class Loop:
         controller = Controller.starting(dt.astype(u.dtype))
         code = status.unless_ended(counter(), ~all_finite(u), status.BAD_STATE)
         code = status.unless_ended(code, ~all_finite(slope), status.BAD_SLOPE)
-        if self.solver.has_mass_matrix:
-            consistent = self.solver.consistent(f, u, t, self.inputs.tolerance.allowed(abs(u)))
-            code = status.unless_ended(code, ~consistent, status.INCONSISTENT)
+        code = self._constrained(code, f, u, t)
         restarts = self.system.restarts
         return State(
             *(t, u, slope, code, counter(), counter(), counter()),
@@ -179,13 +177,19 @@ class Loop:
             self.probe.start(u, controller.dt) if self.probe else None,
         )
 
-    def _has_more(self, state: State) -> Tracer:
+    def _constrained(self, code: Array, f: Field, u: Array, t: Array) -> Array:
+        if not self.solver.has_mass_matrix:
+            return code
+        consistent = self.solver.consistent(f, u, t, self.inputs.tolerance.allowed(abs(u)))
+        return status.unless_ended(code, ~consistent, status.INCONSISTENT)
+
+    def _has_more(self, state: State) -> Array:
         more = state.t < self.inputs.t1
         if self.events:
             more = more | (self.events.due(state.agenda, state.t).event != NO_EVENT)
         return more
 
-    def _is_running(self, state: State) -> Tracer:
+    def _is_running(self, state: State) -> Array:
         allowed = (state.status == status.SUCCESS) & (state.turns < self.inputs.maxiters)
         return allowed & self._has_more(state)
 
@@ -200,17 +204,17 @@ class Loop:
             lambda: self._fire(state, firing),
         )
 
-    def _number(self, state: State) -> Tracer:
+    def _number(self, state: State) -> Array:
         return sum(state.agenda.counts, state.naccept) if self.events else state.naccept
 
-    def _dt(self, state: State) -> Tracer:
+    def _dt(self, state: State) -> Array:
         dt = self.inputs.dt if state.controller is None else stop_gradient(state.controller.dt)
         return dt if self.inputs.dtmax is None else np.minimum(dt, self.inputs.dtmax)
 
     def _attempt(self, state: State) -> State:
-        kept: list[Tracer] = []
+        kept: list[Array] = []
 
-        def keep(x: Tracer) -> Tracer:
+        def keep(x: Array) -> Array:
             kept.append(x)
             return x
 
@@ -235,8 +239,8 @@ class Loop:
         return new if state.stop is None else self._pass_stops(new)
 
     def _judge(
-        self, state: State, attempt: Attempt, step: Step, end: Tracer, arrives: Tracer
-    ) -> tuple[State, Tracer]:
+        self, state: State, attempt: Attempt, step: Step, end: Array, arrives: Array
+    ) -> tuple[State, Array]:
         """The state with its next step chosen, and whether this one is accepted."""
         if state.controller is None:
             accepted = all_finite(step.u)
@@ -258,8 +262,8 @@ class Loop:
         return state._replace(status=code, controller=controller, reading=reading), accepted
 
     def _interpolate(
-        self, state: State, f: Field, step: Step, h: Tracer, end: Tracer, accepted: Tracer
-    ) -> tuple[State, Tracer, Tracer]:
+        self, state: State, f: Field, step: Step, h: Array, end: Array, accepted: Array
+    ) -> tuple[State, Array, Array]:
         """Save inside an accepted step and look for events: the state, and where the step ends."""
         roots, always = self.system.has_roots, self.recorder.wants_pieces
         if not (roots or always or self.rows):
@@ -295,20 +299,20 @@ class Loop:
         u = np.where(t < plain.t, piece.at(t), plain.u)
         return _Arrival(plain.save, t, u, lookout, status.unless_ended(plain.status, True, code))
 
-    def _save(self, save: Tracer, is_due: Any, state_at: Any) -> Tracer:
+    def _save(self, save: Array, is_due: Any, state_at: Any) -> Array:
         """Fill the rows from `save` on while their times are due, and return the next."""
         rows, saves = self.rows, self.inputs.saves
         if rows is None:
             return save
 
-        def write(k: Tracer) -> Tracer:
+        def write(k: Array) -> Array:
             rows.write(state_at(row(saves, k)), k)
             return k + 1
 
         return while_loop(lambda k: is_due(row(saves, k)), write, save)
 
     def _pass_stops(self, state: State) -> State:
-        def is_behind(stop: Tracer) -> Tracer:
+        def is_behind(stop: Array) -> Array:
             return row(self.inputs.stops, stop) <= state.t
 
         def passed() -> State:
@@ -318,8 +322,10 @@ class Loop:
         return cond(is_behind(state.stop) & (state.t < self.inputs.t1), passed, lambda: state)
 
     def _restarted(self, state: State) -> State:
+        f = self.system.field(state.stop)
         return state._replace(
-            slope=self.system.field(state.stop)(state.u, state.t),
+            slope=f(state.u, state.t),
+            status=self._constrained(state.status, f, state.u, state.t),
             fresh=lift(True),
             more_evaluations=state.more_evaluations + 1,
             reading=self.probe.woken(state.reading) if self.probe else None,
@@ -330,7 +336,7 @@ class Loop:
         entry = blank_entry(self.system)._replace(t=t, end=t, stop=state.stop, firing=firing)
         self.recorder.jump(self._number(state), entry, state.u)
 
-        def fire(k: int) -> tuple[Jump, Tracer]:
+        def fire(k: int) -> tuple[Jump, Array]:
             trigger, code = triggers[k], state.status
             fired = self.jump(self.system, trigger, state.u, t, firing.place)
             has_room = firing.number < trigger.capacity

@@ -17,7 +17,7 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers.base import Step
+from neuralode.solvers.base import Array, Step
 from neuralode.solvers.stepsize import growth, level_of, rms
 from neuralode.solvers.system import System
 from neuralode.tracing import arrays
@@ -34,25 +34,25 @@ NEGLIGIBLE = 1e-7  # of the time elapsed: the probe never asks for less, even at
 class Reading(NamedTuple):
     """What the probe carries from step to step."""
 
-    tangent: Tracer
-    wakes_at: Tracer  # the step from which it looks again; zero while it is awake
+    tangent: Array
+    wakes_at: Array  # the step from which it looks again; zero while it is awake
     # Steps up to this pass anyway. A tangent that has slept is out of date, which excites fast
     # modes that the true one lacks; they die out while this shrinks from the state's own step.
-    excused: Tracer
+    excused: Array
 
 
 class Attempt(NamedTuple):
     """A step that the probe may look at."""
 
-    stop: Tracer | None
-    t: Tracer
-    h: Tracer
-    u: Tracer
-    slope: Tracer
-    kept: list[Tracer]
+    stop: Array | None
+    t: Array
+    h: Array
+    u: Array
+    slope: Array
+    kept: list[Array]
 
 
-def _scattered(like: Tracer, seed: int) -> Tracer:
+def _scattered(like: Array, seed: int) -> Array:
     """Fixed numbers of size 0.5 to 1.5 and mixed sign, as a sum of one short vector per axis."""
     generator, total = np.random.default_rng(seed), lift(0.0)
     for axis, extent in enumerate(like.shape):
@@ -63,7 +63,7 @@ def _scattered(like: Tracer, seed: int) -> Tracer:
     return Tracer(arrays.broadcast(lift(spread + np.copysign(0.5, spread)).value, like.shape))
 
 
-def _size(x: Tracer) -> Tracer:
+def _size(x: Array) -> Array:
     return np.where(x > 0, x, 1.0)
 
 
@@ -78,12 +78,12 @@ class Probe:
             for k, (x, moves) in enumerate(zip(self.system.inputs.theta, active[1:]))
         ]
 
-    def start(self, u: Tracer, dt: Tracer) -> Reading:
+    def start(self, u: Array, dt: Array) -> Reading:
         self.first_step = dt
         idle = Reading(np.zeros_like(u), np.zeros_like(dt), np.zeros_like(dt))
         return self.disturbed(idle, u) if self.seeds_state else idle
 
-    def disturbed(self, reading: Reading, u: Tracer) -> Reading:
+    def disturbed(self, reading: Reading, u: Array) -> Reading:
         """The reading after a jump in the state, which may depend on anything."""
         kick = _size(rms(stop_gradient(u))) * _scattered(u, 0).astype(u.dtype)
         return self.woken(reading._replace(tangent=reading.tangent + kick))
@@ -92,8 +92,8 @@ class Probe:
         return reading._replace(wakes_at=np.zeros_like(reading.wakes_at))
 
     def review(
-        self, reading: Reading, attempt: Attempt, step: Step, level: Tracer, wish: Tracer
-    ) -> tuple[Reading, Tracer, Tracer]:
+        self, reading: Reading, attempt: Attempt, step: Step, level: Array, wish: Array
+    ) -> tuple[Reading, Array, Array]:
         """The new reading, whether the step stands, and the next, given the state's `wish`."""
         reading, attempt = stop_gradient((reading, attempt))
         accepted, h = level <= 0, attempt.h.astype(wish.dtype)
@@ -111,7 +111,7 @@ class Probe:
             ),
         )
 
-    def _look(self, reading: Reading, attempt: Attempt, h: Tracer, wish: Tracer) -> Any:
+    def _look(self, reading: Reading, attempt: Attempt, h: Array, wish: Array) -> Any:
         tangent, error = self._push(reading.tangent, attempt)
         rtol, atol = self.system.inputs.tolerance
         rtol = np.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
@@ -133,7 +133,7 @@ class Probe:
         # A step that passed with room to spare, such as one cut short by a stop, limits nothing.
         return reading, stands, np.where(level < AT_REST, wish, np.minimum(wish, proposal))
 
-    def _push(self, tangent: Tracer, attempt: Attempt) -> tuple[Tracer, Tracer]:
+    def _push(self, tangent: Array, attempt: Attempt) -> tuple[Array, Array]:
         """The tangents of the new state and of its error estimate."""
         stored = iter(attempt.kept)
         with Tape(reverse=False) as tape:

@@ -11,9 +11,8 @@ import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
-from neuralode.solvers.base import Field
+from neuralode.solvers.base import Array, Field
 from neuralode.solvers.dense import weak
-from neuralode.tracing.tracer import Tracer
 
 SAFETY, MOST_SHRINKING, MOST_GROWTH = 0.9, 0.2, 10.0
 INTEGRAL_GAIN, MEMORY_GAIN = 0.85, 0.2  # each over the order of the estimate, as in DOPRI5
@@ -22,33 +21,33 @@ TIME_ROUNDING = 4 * float(np.finfo(np.float64).eps)
 
 
 class Tolerance(NamedTuple):
-    rtol: Tracer
-    atol: Tracer
+    rtol: Array
+    atol: Array
 
-    def allowed(self, size: Tracer) -> Tracer:
+    def allowed(self, size: Array) -> Array:
         return self.atol + self.rtol * size
 
-    def level(self, error: Tracer, u0: Tracer, u1: Tracer) -> Tracer:
+    def level(self, error: Array, u0: Array, u1: Array) -> Array:
         """The level of a step's error. It is NaN if `u1` is not finite."""
         error, u0, u1 = stop_gradient((error, u0, u1))
         return level_of(error / self.allowed(np.maximum(abs(u0), abs(u1))) + 0 * u1)
 
 
-def level_of(ratio: Tracer) -> Tracer:
+def level_of(ratio: Array) -> Array:
     return 0.5 * np.log(np.mean(ratio * ratio))
 
 
-def rms(x: Tracer) -> Tracer:
+def rms(x: Array) -> Array:
     return np.sqrt(np.mean(x * x))
 
 
-def all_finite(x: Tracer) -> Tracer:
+def all_finite(x: Array) -> Array:
     return np.sum(0 * x) == 0
 
 
 def first_step(
-    f: Field, u: Tracer, slope: Tracer, t: Tracer, span: Tracer, tolerance: Tolerance, order: int
-) -> Tracer:
+    f: Field, u: Array, slope: Array, t: Array, span: Array, tolerance: Tolerance, order: int
+) -> Array:
     """The estimate of Hairer, Nørsett and Wanner (II.4), from one Euler step inside the span."""
     u, slope, length = stop_gradient((u, slope, span.astype(u.dtype)))
     allowed = tolerance.allowed(abs(u))
@@ -61,12 +60,12 @@ def first_step(
     return np.maximum(dt, 100 * smallest_step(t, dt))
 
 
-def smallest_step(t: Tracer, like: Tracer) -> Tracer:
+def smallest_step(t: Array, like: Array) -> Array:
     """Below this, a step is lost in the rounding of `t`."""
     return TIME_ROUNDING * abs(t.astype(like.dtype)) + float(np.finfo(like.dtype).tiny)
 
 
-def growth(exponent: Tracer) -> Tracer:
+def growth(exponent: Array) -> Array:
     """The factor on the step, within its bounds. NaN shrinks it as far as is allowed."""
     factor = SAFETY * np.exp(exponent)
     return np.where(factor > MOST_SHRINKING, np.minimum(factor, MOST_GROWTH), MOST_SHRINKING)
@@ -75,14 +74,14 @@ def growth(exponent: Tracer) -> Tracer:
 class Controller(NamedTuple):
     """The next step to try, and the level of the last accepted one."""
 
-    dt: Tracer
-    level: Tracer
+    dt: Array
+    level: Array
 
     @staticmethod
-    def starting(dt: Tracer) -> "Controller":
+    def starting(dt: Array) -> "Controller":
         return Controller(dt, np.zeros_like(dt))
 
-    def after(self, h: Tracer, level: Tracer, cut_short: Any, order: int) -> "Controller":
+    def after(self, h: Array, level: Array, cut_short: Any, order: int) -> "Controller":
         """The controller after an attempt of `h`, whose error estimate has `order`."""
         accepted = level <= 0
         exponent = np.where(accepted, MEMORY_GAIN * self.level - INTEGRAL_GAIN * level, -level)
@@ -91,13 +90,13 @@ class Controller(NamedTuple):
         dt = np.where(accepted & cut_short, np.maximum(dt, self.dt), dt)
         return Controller(dt, np.where(accepted, np.maximum(level, LOWEST_REMEMBERED), self.level))
 
-    def check(self, code: Tracer, t: Tracer, level: Tracer) -> Tracer:
+    def check(self, code: Array, t: Array, level: Array) -> Array:
         """The status, given that the next step starts at `t`."""
         cause = np.where(level == level, status.DT_TOO_SMALL, status.UNSTABLE)
         return status.unless_ended(code, self.dt <= smallest_step(t, self.dt), cause)
 
 
-def aim(t: Tracer, dt: Tracer, target: Tracer) -> tuple[Tracer, Tracer, Tracer]:
+def aim(t: Array, dt: Array, target: Array) -> tuple[Array, Array, Array]:
     """Where a step of `dt` toward `target` ends, its length, and whether it arrives."""
     dt = dt.astype(np.float64)
     arrives = target - t <= dt * (1 + 1e-7)  # rounding must not leave a sliver of a step

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.solvers.base import Array
 from neuralode.tracing import arrays
 from neuralode.tracing.ir import GROWING
 from neuralode.tracing.packing import pack, unpack
@@ -13,14 +14,14 @@ from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.trees import Tree
 
 
-def row(array: Any, index: Any) -> Tracer:
+def row(array: Any, index: Any) -> Array:
     """`array[index]`, with the index clamped, since idle SIMD lanes read too."""
     array = lift(array, weak=False)
     index = np.minimum(np.maximum(lift(index), 0), len(array) - 1)
     return array.map_parts(lambda part: arrays.gather(part, index.value))
 
 
-def counter(start: Any = 0) -> Tracer:
+def counter(start: Any = 0) -> Array:
     """An int32, which keeps the state of a loop small."""
     return lift(start).astype(np.int32)
 
@@ -40,7 +41,7 @@ class Stack:
         """One row, or with no index all of them."""
         return unpack(self._layout, [ref.read(*index).value for ref in self.refs])
 
-    def holds(self, rows: Any) -> Tracer:
+    def holds(self, rows: Any) -> Array:
         """Whether all the rows fitted. If not, the program will run again with more room."""
         fits = lift(True)
         for ref in self.refs:

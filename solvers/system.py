@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers.base import Field, Solver
+from neuralode.solvers.base import Array, Field, Solver
 from neuralode.solvers.dense import weak
 from neuralode.solvers.stepsize import TIME_ROUNDING, Tolerance
 from neuralode.solvers.storage import row
-from neuralode.tracing.tracer import Tracer
 
 
 class Function(Protocol):
@@ -23,7 +22,7 @@ class Function(Protocol):
     @property
     def timed(self) -> bool: ...
 
-    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer: ...
+    def __call__(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> Array: ...
 
 
 class Placed(NamedTuple):
@@ -57,26 +56,26 @@ class Plan(NamedTuple):
 class Schedule(NamedTuple):
     """The firings of all timed events in order, each with its event and its place in that."""
 
-    times: Tracer
-    events: Tracer
-    places: Tracer
+    times: Array
+    events: Array
+    places: Array
 
 
 class Inputs(NamedTuple):
     """Lists of times are sorted and end with infinity. Only `u0` and `theta` have derivatives."""
 
-    u0: Tracer
-    theta: list[Tracer]
-    t0: Tracer
-    t1: Tracer
-    saves: Tracer
-    stops: Tracer | None
+    u0: Array
+    theta: list[Array]
+    t0: Array
+    t1: Array
+    saves: Array
+    stops: Array | None
     schedule: Schedule | None
-    sign: Tracer | None
+    sign: Array | None
     tolerance: Tolerance
-    dt: Tracer | None
-    dtmax: Tracer | None
-    maxiters: Tracer
+    dt: Array | None
+    dtmax: Array | None
+    maxiters: Array
 
 
 def nudge(t: Any) -> Any:
@@ -84,7 +83,7 @@ def nudge(t: Any) -> Any:
     return TIME_ROUNDING * abs(t) + 1e-290
 
 
-def carried(velocity: Callable[..., Tracer], u: Tracer, t: Tracer, shift: Tracer) -> Tracer:
+def carried(velocity: Callable[..., Array], u: Array, t: Array, shift: Array) -> Array:
     """`u` at `t + shift`, for a `shift` whose value is zero but whose derivatives are not.
 
     Steps are taken at constant times, and this midpoint rule supplies every first and second
@@ -103,19 +102,19 @@ class System:
         self.restarts = inputs.stops is not None or bool(plan.triggers)
         self.has_roots = any(trigger.condition for trigger in plan.triggers)
 
-    def with_theta(self, theta: Sequence[Tracer]) -> "System":
+    def with_theta(self, theta: Sequence[Array]) -> "System":
         return System(self.plan, self.inputs._replace(theta=list(theta)))
 
-    def call(self, placed: Placed, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+    def call(self, placed: Placed, u: Array, t: Array, *extra: Array) -> Array:
         sign, theta = self.inputs.sign, self.inputs.theta[placed.start : placed.stop]
         return placed.function(theta, u, t if sign is None else sign * t, *extra)
 
-    def target(self, stop: Tracer | None) -> Tracer:
+    def target(self, stop: Array | None) -> Array:
         """The end of the stretch before the stop of this index."""
         t1, stops = self.inputs.t1, self.inputs.stops
         return t1 if stops is None else np.minimum(row(stops, stop), t1)
 
-    def field(self, stop: Tracer | None, **options: Any) -> Field:
+    def field(self, stop: Array | None, **options: Any) -> Field:
         """The right-hand side on the stretch before the stop of this index."""
         low, high, stops = self.inputs.t0, self.inputs.t1, self.inputs.stops
         if stops is not None and stop is not None and self.plan.rhs.function.timed:
@@ -124,11 +123,11 @@ class System:
             high = np.where(after <= high, after - nudge(after), high)
         return self.field_between(low, high, **options)
 
-    def field_between(self, low: Tracer, high: Tracer, **options: Any) -> Field:
+    def field_between(self, low: Array, high: Array, **options: Any) -> Field:
         """The right-hand side, never called outside these times."""
         rhs, sign = self.plan.rhs, self.inputs.sign
 
-        def slope(u: Tracer, t: Tracer) -> Tracer:
+        def slope(u: Array, t: Array) -> Array:
             if rhs.function.timed:
                 t = t + stop_gradient(np.minimum(np.maximum(t, low), high) - t)
             du = self.call(rhs, u, t)
@@ -136,7 +135,7 @@ class System:
 
         return Field(slope, rhs.function.timed, **options)
 
-    def velocity_at(self, t: Tracer, side: int) -> Callable[[Tracer, Tracer], Tracer]:
+    def velocity_at(self, t: Array, side: int) -> Callable[[Array, Array], Array]:
         """du/dt just before (-1) or just after (1) the constant time `t`, inside the span."""
         t0, t1 = self.inputs.t0, self.inputs.t1
         near = np.minimum(np.maximum(t + side * nudge(t), t0 + nudge(t0)), t1 - nudge(t1))

@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from neuralode.solving.events import TimedEvent
-from neuralode.solving.job import Job
-from neuralode.solving.modes import Mode
+from neuralode.solving.job import Job, Mode
 from neuralode.solving.options import Options
 from neuralode.solving.problems import EnsembleProblem, ODEProblem
 from neuralode.solving.running import over_rows
@@ -91,7 +90,7 @@ def solve_members(shared: ODEProblem, members: Members, options: Options, mode: 
         stop_times(members.tstops[0])
 
     def member(own: Members) -> Solution:
-        job = Job(own.problem(shared), own.options(options), *mode, member=True, moving=moving)
+        job = Job(own.problem(shared), own.options(options), mode, member=True, moving=moving)
         return job.solve(job.options.saveat)
 
     solution: Solution = over_rows(member, members, mode.backend)

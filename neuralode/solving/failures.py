@@ -25,8 +25,9 @@ _ADVICE = {
     status.BAD_STATE: "u0 holds NaN or infinity.",
     status.BAD_SLOPE: "f returned NaN or infinity at the start, f(u0, p, t0). Check p, and look "
     "inside f with compile=False.",
-    status.INCONSISTENT: "u0 does not satisfy the algebraic equations, those of the zero rows of "
-    "mass_matrix. Solve them for a consistent u0 first.",
+    status.INCONSISTENT: "The state does not satisfy the algebraic equations of the singular "
+    "mass_matrix, or they do not determine it (the index is above 1). Solve them for a consistent "
+    "u0, and let each affect restore them.",
     status.ENDLESS_EVENT: "An event fires endlessly: its firings come closer together than time "
     "can resolve, as when a bouncing ball comes to rest. End the solve before that, with a "
     "terminal event, or let the affect move the state clear of the condition.",

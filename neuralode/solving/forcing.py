@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.errors import TraceError
+from neuralode.solvers.base import Array
 from neuralode.solvers.storage import counter, row
 from neuralode.solving.values import as_times, is_known, is_watched, numbers, settled
 from neuralode.tracing.ir import Var
@@ -21,7 +22,7 @@ _listening = threading.local()
 
 @contextmanager
 def noting_kinks(t: Any, found: list[Any]) -> Iterator[None]:
-    """Append to `found` the times of each `Interpolated` that is called with the time `t`."""
+    """Append to `found` each `Interpolated` that is called with the time `t`."""
     outer, _listening.for_ = getattr(_listening, "for_", None), (lift(t).value, found)
     try:
         yield
@@ -68,7 +69,7 @@ class Interpolated:
         if self.values.is_constant and not (abs(values) < np.inf).all():
             raise ValueError("values holds NaN or infinity. Drop those rows first.")
 
-    def _second_derivatives(self) -> Tracer:
+    def _second_derivatives(self) -> Array:
         from scipy.interpolate import CubicSpline
 
         if not self.times.is_constant:
@@ -86,7 +87,7 @@ class Interpolated:
         value = self._at(as_times(time, "t"))
         return value if type(t) is Tracer else export(value)
 
-    def _at(self, t: Tracer) -> Tracer:
+    def _at(self, t: Array) -> Array:
         last = len(self.times) - (1 if self.kind == "constant" else 2)
         index = counter(np.zeros(t.shape))
         for power in reversed(range(last.bit_length())):  # a binary search, unrolled
@@ -108,7 +109,7 @@ class Interpolated:
         before, after = (_weakly(row(self._bending, i), self.values) for i in (index, index + 1))
         return line - width * width / 6 * s * (1 - s) * ((2 - s) * before + (1 + s) * after)
 
-    def _announce(self, t: Tracer) -> None:
+    def _announce(self, t: Array) -> None:
         listener = getattr(_listening, "for_", None)
         if listener is None or t.shape or t.is_complex:
             return
@@ -121,10 +122,14 @@ class Interpolated:
                 "cannot become stops.",
                 "Make the Interpolated outside it, or pass the times as a leaf of p, unchanged.",
             )
-        if not any(times is self.times for times in found):
-            found.append(self.times)
+        if not any(other.times.value is self.times.value for other in found):
+            found.append(self)
+
+    def kinks(self) -> Any:
+        """The times at which steps should end."""
+        return settled(self.times, moving=self.kind != "constant")
 
 
-def _weakly(x: Tracer, like: Tracer) -> Tracer:
+def _weakly(x: Array, like: Array) -> Array:
     """Measured values take the precision of the state that they meet."""
     return Tracer(*x.parts, weak=like.weak)

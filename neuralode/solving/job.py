@@ -1,11 +1,12 @@
 """One problem, made ready for the loop and solved."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from neuralode.solvers import status
+from neuralode.solvers.base import Array
 from neuralode.solvers.loop import Log, Outcome
 from neuralode.solvers.system import Inputs, Placed, Plan, System, Trigger, carried
 from neuralode.solving import rule
@@ -34,11 +35,17 @@ from neuralode.tracing.traces import current
 
 FIRST_CAPACITY = 16  # firings that there is room for when the user sets no limit; then more
 
-Preparer = Callable[[Role, Tracer], Prepared]
+
+class Mode(NamedTuple):
+    """Compiled or eager."""
+
+    prepare: Callable[[Role, Array], Prepared]  # traces or wraps a function, given the first time
+    backend: Backend | None  # None: eager
+    ready: Callable[[], None] = lambda: None  # called once all the functions are prepared
 
 
 class Job:
-    """A problem whose functions have been traced or wrapped by `prepare`.
+    """A problem whose functions have been traced or wrapped.
 
     `moving` names those of "tspan" and "saveat" that have derivatives although they do not show
     it, being rows of an ensemble's. A `member` has results of fixed shapes.
@@ -48,41 +55,41 @@ class Job:
         self,
         problem: ODEProblem,
         options: Options,
-        prepare: Preparer,
-        backend: Backend | None,
+        mode: Mode,
         member: bool = False,
         moving: Sequence[str] = (),
     ) -> None:
-        self.options, self.backend, self._prepare = options, backend, prepare
+        self.options, self.backend, self._prepare = options, mode.backend, mode.prepare
         self.member, self.fixed_shapes, self.moving = member, member or current().staging, moving
-        self.u0, self.clock = as_state(problem.u0), Clock(problem.tspan)
+        self.u0, self.clock = as_state(problem.u0), Clock(problem.tspan, "tspan" in moving)
         if self.u0.is_constant and not member and not (abs(self.u0.known()) < np.inf).all():
             raise ValueError("u0 holds NaN or infinity.")
         self.p = as_parameters(problem.p, self.u0.real_dtype)
-        self.theta: list[Tracer] = []
+        self.theta: list[Array] = []
         self.stops, self.timed = [stop_times(options.tstops)], {}  # type: ignore[var-annotated]
         rhs = self._place(Role("f", problem.f, self.p, self.u0))
         triggers = tuple(map(self._trigger, range(len(options.events)), options.events))
-        self.plan = Plan(self._solver(problem.mass_matrix), rhs, triggers, options.adaptive)
+        self.plan = Plan(self._solver(problem.mass_matrix, rhs), rhs, triggers, options.adaptive)
+        mode.ready()
         self.inputs = self._inputs()
 
-    def _solver(self, mass_matrix: Any) -> Any:
+    def _solver(self, mass_matrix: Any, rhs: Placed) -> Any:
         solver = self.options.solver
         if mass_matrix is not None:
             if self.u0.is_complex:
                 raise TypeError("A mass_matrix needs a real state. Split u0 into its two parts.")
             solver = solver.with_mass_matrix(mass_matrix, self.u0.size)
         self.options.sensealg.check(solver)
-        return solver
+        return solver.for_problem(rhs.function, self.theta[rhs.start : rhs.stop], to_real(self.u0))
 
     def _place(self, role: Role) -> Placed:
         function, theta, kinks = self._prepare(role, self.clock.given[0])
         start = len(self.theta)
         self.theta += theta
-        self.stops += map(settled, kinks)
+        self.stops += [forcing.kinks() for forcing in kinks]
         return Placed(function, start, len(self.theta))
 
-    def _add(self, x: Tracer) -> int:
+    def _add(self, x: Array) -> int:
         self.theta.append(x)
         return len(self.theta) - 1
 
@@ -116,7 +123,7 @@ class Job:
             values = values if times.size else np.zeros((1, *values.shape[1:]), values.dtype)
             affect = affect._replace(extra=(lift(values[0], weak=False),))
         times = times.reshape(-1) if times.size else as_times([np.nan], "")
-        self.timed[number] = settled(times)
+        self.timed[number] = settled(times, moving=True)
         self.stops.append(self.timed[number])
         return Trigger(
             affect=self._place(affect),
@@ -147,7 +154,7 @@ class Job:
         velocity = System(self.plan, inputs).velocity_at(t0, 1)
         return inputs._replace(u0=carried(velocity, inputs.u0, t0 + shift, -shift))
 
-    def _shift(self, time: Tracer, value: Any) -> Tracer:
+    def _shift(self, time: Array, value: Any) -> Array:
         """Zero, with the derivatives of a time."""
         return self.clock.mirrored(np.where(value == value, time - value, 0.0))
 
@@ -157,7 +164,7 @@ class Job:
         leaves = [*trees.leaves((self.inputs, self.p, self.clock.given)), *given]
         return on_device([v for x in leaves for v in (x.parts if type(x) is Tracer else [x])])
 
-    def program(self, inputs: Inputs) -> tuple[rule.Program, list[Tracer]]:
+    def program(self, inputs: Inputs) -> tuple[rule.Program, list[Array]]:
         args, structure = rule.flatten(inputs)
         return rule.Program(self.plan, structure, self.options.sensealg, self.options.throw), args
 
@@ -175,7 +182,9 @@ class Job:
 
     def solve(self, saveat: Any, padded: bool = False) -> Solution:
         """The solution, with rows only if there is a `saveat`."""
-        saves = None if saveat is None else self.clock.saves(saveat, padded or self.member)
+        saves = None
+        if saveat is not None:
+            saves = self.clock.saves(saveat, padded or self.member, "saveat" in self.moving)
         inputs = self.inputs if saves is None else self.inputs._replace(saves=saves.sorted)
         while True:
             program, args = self.program(inputs)
@@ -190,12 +199,12 @@ class Job:
         if saves.rank is not None:
             u, times = take(u, saves.rank), take(times, saves.rank)
         if len(u) and (is_watched(saves.given) or "saveat" in self.moving):
-            shifts = self._shift(saves.given, settled(saves.given))
+            shifts = self._shift(saves.given, settled(saves.given, moving=True))
             u = over_rows(lambda row: self._moved(*row), (u, times, shifts), self.backend)
         t = Tracer(saves.given.value, weak=True)
         return Rows(t, from_real(u, self.u0.is_complex, 1), saves.rank, outcome.saved)
 
-    def _moved(self, u: Tracer, t: Tracer, shift: Tracer) -> Tracer:
+    def _moved(self, u: Array, t: Array, shift: Array) -> Array:
         return carried(System(self.plan, self.inputs).velocity_at(t, -1), u, t, shift)
 
     def solution(self, outcome: Outcome, rows: Rows | None) -> Solution:

@@ -1,23 +1,18 @@
 """Deciding whether a solve is compiled or eager, and falling back from one to the other."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from neuralode.adjoints.base import FiniteDiffVJP, VectorizedVJP
 from neuralode.errors import EagerRequested, NeedsValues, TraceError, warn_eager
 from neuralode.solving import traced, untraced
-from neuralode.solving.job import Preparer
+from neuralode.solving.job import Mode
 from neuralode.solving.options import Options
 from neuralode.solving.running import Backend
 from neuralode.solving.solution import Solution
 from neuralode.tracing.ir import Var
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import ROOT, current
-
-
-class Mode(NamedTuple):
-    prepare: Preparer
-    backend: Backend | None  # None: eager
 
 
 class _Untraceable(Exception):
@@ -82,14 +77,11 @@ def _eagerly(
             warn_eager(f"This solve runs eagerly, which is much slower. {reason}")
 
     def prepare(role: traced.Role, t0: Tracer) -> traced.Prepared:
-        prepared = untraced.prepare(role, t0, captured.get(role.name, []), differences)
-        if warns_first:
-            warn()
-        return prepared
+        return untraced.prepare(role, t0, captured.get(role.name, []), differences)
 
     while True:
         try:
-            solution = attempt(Mode(prepare, None))
+            solution = attempt(Mode(prepare, None, warn if warns_first else lambda: None))
         except untraced.Captures as captures:
             captured.setdefault(captures.name, []).extend(captures.found)
         else:

@@ -8,12 +8,11 @@ import numpy as np
 from neuralode.adjoints.base import Sensealg, chosen
 from neuralode.adjoints.discrete import DiscreteAdjoint
 from neuralode.errors import TraceError
-from neuralode.solvers.base import Solver
+from neuralode.solvers.base import Array, Solver
 from neuralode.solvers.stepsize import Tolerance
 from neuralode.solving.events import Event, TimedEvent
 from neuralode.solving.times import Complaint, require
 from neuralode.solving.values import as_times, is_known, is_watched, settled
-from neuralode.tracing.tracer import Tracer
 
 DEFAULT_TOLERANCES = {"float64": (1e-6, 1e-8), "float32": (1e-4, 1e-6)}
 _OUR_SOLVERS = {"RK45": "DP5", "dopri5": "DP5", "RK23": "BS3", "bosh3": "BS3", "DOP853": "Vern7"}
@@ -59,7 +58,7 @@ class Options(NamedTuple):
             sensealg=chosen(sensealg, Sensealg.by_name, Sensealg, "sensealg"),
         )
 
-    def tolerance(self, u0: Tracer) -> Tolerance:
+    def tolerance(self, u0: Array) -> Tolerance:
         dtype = u0.real_dtype
         rtol, atol = DEFAULT_TOLERANCES[dtype.name]
         rtol = rtol if self.rtol is None else _number(self.rtol, "rtol", zero=True)

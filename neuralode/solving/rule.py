@@ -10,6 +10,7 @@ from neuralode.autodiff.forward import is_float
 from neuralode.autodiff.tape import pushed
 from neuralode.errors import TraceError
 from neuralode.solvers import status
+from neuralode.solvers.base import Array
 from neuralode.solvers.loop import Log, Loop, Outcome, Recorder
 from neuralode.solvers.probe import Probe
 from neuralode.solvers.system import Inputs, Plan, System
@@ -17,7 +18,7 @@ from neuralode.solving.failures import GradientFailure
 from neuralode.tracing import trees
 from neuralode.tracing.control import report
 from neuralode.tracing.custom import Rule, Runner
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import lift
 
 
 class Program(NamedTuple):
@@ -28,7 +29,7 @@ class Program(NamedTuple):
     sensealg: Sensealg
     throw: bool
 
-    def system(self, args: Sequence[Tracer]) -> System:
+    def system(self, args: Sequence[Array]) -> System:
         return System(self.plan, trees.unflatten(self.structure, args))
 
     def outcome(self, results: Sequence[Any]) -> Outcome:
@@ -40,7 +41,7 @@ class Program(NamedTuple):
         return Outcome._make([*main, [Log(*logs[k : k + size]) for k in range(0, count, size)]])
 
 
-def flatten(inputs: Inputs) -> tuple[list[Tracer], trees.Structure]:
+def flatten(inputs: Inputs) -> tuple[list[Array], trees.Structure]:
     """The arguments of a `Solve`: u0, then theta, then the constants."""
     leaves, structure = trees.flatten(inputs)
     return [lift(x, weak=False) for x in leaves], structure
@@ -55,7 +56,7 @@ class Solve(Rule):
         if not program.sensealg.reverses:
             self.forward = self.backward = None  # type: ignore[assignment]
 
-    def primal(self, *args: Tracer) -> list[Tracer]:
+    def primal(self, *args: Array) -> list[Array]:
         return trees.leaves(Loop(self.program.system(args)).run())
 
     def _differentiated(
@@ -73,7 +74,7 @@ class Solve(Rule):
             probe = Probe(system, active[:count], sleeps=recorder is not None)
         return Loop(system, recorder, probe, moving=True).run()
 
-    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[list[Tracer], Any]:
+    def forward(self, active: Sequence[bool], *args: Array) -> tuple[list[Array], Any]:
         system = self.program.system(args)
         sweep = self.program.sensealg.sweep(system, active[1 : 1 + len(system.inputs.theta)])
         outcome = self._differentiated(system, active, sweep)
@@ -88,10 +89,10 @@ class Solve(Rule):
         found = [gradient.u0, *gradient.theta]
         return found + [None] * (len(active) - len(found))
 
-    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
+    def tangent(self, args: Sequence[Array], tangents: Sequence[Any]) -> list[Any]:
         active = [t is not None for t in tangents]
 
-        def run(*args: Tracer) -> list[Tracer]:
+        def run(*args: Array) -> list[Array]:
             return trees.leaves(self._differentiated(self.program.system(args), active, None))
 
         results, slopes = pushed(run, args, tangents)

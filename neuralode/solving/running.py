@@ -8,6 +8,7 @@ import numpy as np
 from neuralode.autodiff.tape import Tape
 from neuralode.compiler.running import run
 from neuralode.errors import NoCompiler, warn_eager
+from neuralode.solvers.base import Array
 from neuralode.tracing import control
 from neuralode.tracing.custom import Rule, Runner
 from neuralode.tracing.ir import Graph, Type, Value
@@ -41,12 +42,12 @@ class _Mapped(Rule):
     def __init__(self, body: Graph, shared: int, runner: Runner) -> None:
         self.body, self.shared, self.key, self.runner = body, shared, (body, shared), runner
 
-    def primal(self, *args: Tracer) -> list[Tracer]:
+    def primal(self, *args: Array) -> list[Array]:
         values = [x.value for x in args]
         shared, mapped = values[: self.shared], values[self.shared :]
         return list(map(Tracer, control.bind_map(self.body, shared, mapped, 0)))
 
-    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[Any, Any]:
+    def forward(self, active: Sequence[bool], *args: Array) -> tuple[Any, Any]:
         with Tape() as tape:
             inputs = [tape.watch(x) if wanted else x for x, wanted in zip(args, active)]
             results = self.primal(*inputs)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.solvers import status
+from neuralode.solvers.base import Array
 from neuralode.solvers.loop import Log
 from neuralode.solving.failures import Circumstances, SolverError
 from neuralode.tracing.devices import on_one_device, to_host
@@ -43,7 +44,7 @@ class Stats(NamedTuple):
 class TracedRetcode:
     """The return code inside compiled code, where it can only be compared with its names."""
 
-    def __init__(self, code: Tracer) -> None:
+    def __init__(self, code: Array) -> None:
         self._code = code
 
     def __eq__(self, name: object) -> Any:

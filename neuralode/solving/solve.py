@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from neuralode.solvers import status
+from neuralode.solvers.base import Array
 from neuralode.solvers.tsit5 import Tsit5
 from neuralode.solving.ensembles import Members, solve_members
 from neuralode.solving.failures import Circumstances
-from neuralode.solving.job import Job
+from neuralode.solving.job import Job, Mode
 from neuralode.solving.keywords import refusing_unknown
-from neuralode.solving.modes import Mode, solve_in_best_mode
+from neuralode.solving.modes import solve_in_best_mode
 from neuralode.solving.options import Options
 from neuralode.solving.problems import EnsembleProblem, ODEProblem
 from neuralode.solving.solution import Solution, Thrower
@@ -103,7 +104,7 @@ def solve(
 
 
 def _solve_one(problem: ODEProblem, options: Options, mode: Mode) -> Solution:
-    job = Job(problem, options, *mode)
+    job = Job(problem, options, mode)
     if options.saveat is not None:
         return _delivered(job.solve(options.saveat), options, job.on_gpu)
     steps = None
@@ -134,7 +135,7 @@ def _solve_ensemble(ensemble: EnsembleProblem, options: Options, mode: Mode) -> 
     return _delivered(solution, options, gpu, unsaved)
 
 
-def _same(found: Any, expected: Tracer) -> bool:
+def _same(found: Any, expected: Array) -> bool:
     close = abs(lift(found) - expected) <= 1e-3 * np.max(
         np.where(expected == expected, abs(expected), 0)
     )

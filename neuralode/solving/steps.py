@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.solvers.base import Array
 from neuralode.solvers.dense import Piece
 from neuralode.solvers.loop import Entry, Loop, Outcome, Recorder
 from neuralode.solvers.storage import Stack
@@ -32,10 +33,10 @@ class _Keeper(Recorder):
         t0 = system.inputs.t0
         self.pieces = Stack(Piece(t0, t0, system.inputs.u0, self.zeros))
 
-    def piece(self, number: Tracer, piece: Piece) -> None:
+    def piece(self, number: Array, piece: Piece) -> None:
         self.pieces.write(piece, number)
 
-    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
+    def jump(self, number: Array, entry: Entry, u: Array) -> None:
         self.pieces.write(Piece(entry.t, np.zeros_like(entry.t), u, self.zeros), number)
 
 
@@ -51,7 +52,7 @@ def _graph(program: Program, types: tuple[Type, ...]) -> Graph:
     return stage_closed(lambda *values: _run(program, *values), types)
 
 
-def _first_rows(stack: Any, count: int) -> Tracer:
+def _first_rows(stack: Any, count: int) -> Array:
     """Of a stack that compiled code returned as an array, or eager code as it is."""
     if not isinstance(stack, Cell):
         return Tracer(stack[:count])
@@ -85,7 +86,7 @@ class Steps:
         self.pieces, self.end, self.u_end = pieces, settled(outcome.t), outcome.u
         self.starts, self.failed = settled(pieces.t), bool(np.isnan(settled(outcome.u)).any())
 
-    def _outward(self, u: Tracer) -> Any:
+    def _outward(self, u: Array) -> Any:
         return export(from_real(u, self.is_complex, 1), self.gpu)
 
     @cached_property
@@ -108,7 +109,7 @@ class Steps:
     def rows(self) -> Rows:
         return self._rows
 
-    def at(self, t: Tracer) -> Any:
+    def at(self, t: Array) -> Any:
         saves = self.clock.saves(t, padded=False)
         times = saves.sorted[:-1] if saves.rank is None else saves.sorted[saves.rank]
         column = (-1,) + (1,) * self.u_end.ndim

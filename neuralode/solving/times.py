@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.errors import NeedsValues, TraceError
+from neuralode.solvers.base import Array
 from neuralode.solvers.storage import Stack, counter
 from neuralode.solvers.system import Schedule
 from neuralode.solving.values import as_times, is_known, is_watched, settled
 from neuralode.tracing.control import for_loop, report, while_loop
 from neuralode.tracing.custom import Rule
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import lift
 
 MAX_SPACED_TIMES = 10**8
 _END = np.array([np.inf])
@@ -25,27 +26,27 @@ class _Argsort(Rule):
 
     key = "argsort"
 
-    def primal(self, keys: Tracer) -> list[Tracer]:  # type: ignore[override]
+    def primal(self, keys: Array) -> list[Array]:
         count = len(keys)
         slots = Stack((keys[0], counter()), count)
         slots.refs[0].write(keys)
         slots.refs[1].write(np.arange(count))
 
-        def insert(i: Tracer, gap: Tracer) -> Tracer:
+        def insert(i: Array, gap: Array) -> Array:
             key, index = slots.read(i)
 
-            def is_misplaced(j: Tracer) -> Tracer:
+            def is_misplaced(j: Array) -> Array:
                 other, its_index = slots.read(j - gap)
                 return (j >= gap) & ((other > key) | ((other == key) & (its_index > index)))
 
-            def move(j: Tracer) -> Tracer:
+            def move(j: Array) -> Array:
                 slots.write(slots.read(j - gap), j)
                 return j - gap
 
             slots.write((key, index), while_loop(is_misplaced, move, i))
             return gap
 
-        def sweep(gap: Tracer) -> Tracer:
+        def sweep(gap: Array) -> Array:
             gap = gap // 3 + 1
             return for_loop(gap, count, insert, gap)
 
@@ -92,12 +93,12 @@ class Saves(NamedTuple):
 class Clock:
     """A span. `t0` and `t1` are mirrored by `sign`, which is `None` if time runs forward."""
 
-    def __init__(self, tspan: Any) -> None:
+    def __init__(self, tspan: Any, moving: bool) -> None:
         self.given = [as_times(t, "tspan") for t in tspan]
         if any(t.shape for t in self.given):
             raise ValueError("tspan must be a pair of numbers. For many spans use EnsembleProblem.")
         self.single = any(map(_is_single, tspan))
-        self.start, self.end = start, end = [settled(t) for t in self.given]
+        self.start, self.end = start, end = [settled(t, moving) for t in self.given]
         finite = (abs(start) < np.inf) & (abs(end) < np.inf)
         require(finite, Complaint("tspan must be finite, but is ({}, {})."), start, end)
         forward = end >= start
@@ -118,13 +119,13 @@ class Clock:
             times == times, np.where(abs(times - inside) <= slack, inside, times), np.inf
         )
 
-    def saves(self, saveat: Any, padded: bool) -> Saves:
+    def saves(self, saveat: Any, padded: bool, moving: bool = False) -> Saves:
         given = as_times(saveat, "saveat")
         if given.ndim > 1:
             raise ValueError(f"saveat must be a list of times, but has shape {given.shape}.")
         if not given.ndim:
             given = self._spaced(given)
-        raw = settled(given)
+        raw = settled(given, moving)
         times = self._snapped(raw, _is_single(saveat))
         if not given.size:
             return Saves(given, _END, None)
@@ -139,7 +140,7 @@ class Clock:
         order = argsort(times)
         return Saves(given, np.concatenate([take(times, order), _END]), argsort(order))
 
-    def _spaced(self, spacing: Tracer) -> Tracer:
+    def _spaced(self, spacing: Array) -> Array:
         step = settled(spacing)
         if not (is_known(step) and is_known(self.t0) and is_known(self.t1)):
             raise NeedsValues(

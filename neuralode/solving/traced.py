@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuralode.solvers.base import Array
 from neuralode.solving.forcing import noting_kinks
 from neuralode.solving.values import from_real, in_precision, to_real
 from neuralode.tracing import arrays, control, trees
@@ -23,11 +24,11 @@ class Role(NamedTuple):
     name: str
     function: Callable[..., Any]
     p: trees.Tree
-    u: Tracer  # a state
+    u: Array  # a state
     scalar: bool = False  # whether it returns a real number rather than a state
-    extra: tuple[Tracer, ...] = ()
+    extra: tuple[Array, ...] = ()
 
-    def result(self, returned: Any) -> Tracer:
+    def result(self, returned: Any) -> Array:
         """What the function returned, as a real array in the state's precision."""
         if returned is None:
             raise TypeError(f"{self.name} returned None. Return the result: u is not read back.")
@@ -47,7 +48,7 @@ class Role(NamedTuple):
             x = Tracer(x.value, arrays.full(shape, 0, x.dtype))
         return to_real(x)
 
-    def call(self, function: Any, p: trees.Tree, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+    def call(self, function: Any, p: trees.Tree, u: Array, t: Array, *extra: Array) -> Array:
         """Call `function` on tracers of its own, which it may overwrite."""
         p, extra = trees.map_leaves(lambda x: x.__copy__() if type(x) is Tracer else x, (p, extra))
         time = Tracer(t.value, weak=True)
@@ -60,15 +61,15 @@ class GraphFunction(NamedTuple):
     graph: Graph
     timed: bool
 
-    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+    def __call__(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> Array:
         args = [*theta, u, t, *extra] if self.timed else [*theta, u, *extra]
         return Tracer(control.call(self.graph, *[x.value for x in args])[0])
 
 
 class Prepared(NamedTuple):
     function: Any
-    theta: list[Tracer]
-    kinks: list[Any]  # lists of times at which it is not smooth
+    theta: list[Array]
+    kinks: list[Any]  # each `Interpolated` that it calls
 
 
 def trace(role: Role) -> Prepared:
@@ -79,7 +80,7 @@ def trace(role: Role) -> Prepared:
     layout = Layout((tuple, None, (None,) * len(types)), (Slot(1, False),) * len(types))
     kinks: list[Any] = []
 
-    def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+    def wrapped(u: Array, t: Array, *extra: Array) -> Array:
         with noting_kinks(t, kinks):
             return role.call(function, role.p, u, t, *extra)
 

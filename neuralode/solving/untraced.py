@@ -9,6 +9,7 @@ import numpy as np
 
 from neuralode.adjoints.differences import Differenced
 from neuralode.errors import TraceError
+from neuralode.solvers.base import Array
 from neuralode.solving.forcing import noting_kinks
 from neuralode.solving.traced import Prepared, Role
 from neuralode.solving.values import from_real, to_real
@@ -75,13 +76,21 @@ class PythonFunction:
     def adapted(self) -> Any:
         return adapt(self.role.function)
 
-    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+    def __call__(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> Array:
         args = [*theta, u, t, *extra]
-        if self.differences and not all(x.is_constant for x in args):
-            return Differenced(self.evaluate, u.dtype)(*args)[0]
-        return self.evaluate(*args)
+        if all(x.is_constant for x in args):
+            return self.evaluate(*args)
+        if not self.differences:
+            try:
+                return self.evaluate(*args)
+            except Exception:
+                if self.may_capture:
+                    raise
+                # Nobody asked for a derivative: an implicit solver only wants its Jacobian.
+                self.differences = True
+        return Differenced(self.evaluate, u.dtype)(*args)[0]
 
-    def evaluate(self, *args: Tracer) -> Tracer:
+    def evaluate(self, *args: Array) -> Array:
         if not self.may_capture:
             return self._evaluate(args)
         count = len(self.theta)
@@ -92,7 +101,7 @@ class PythonFunction:
             raise Captures(self.role.name, list(trace.unknown))
         return result
 
-    def _evaluate(self, args: Sequence[Tracer]) -> Tracer:
+    def _evaluate(self, args: Sequence[Array]) -> Array:
         supply = iter(args)
         leaves = [
             Tracer(*[next(supply).value for _ in x.parts], weak=x.weak) if traced else x
@@ -111,7 +120,7 @@ class PythonFunction:
                 return result
         return self.role.call(self.adapted, p, *rest)
 
-    def _on_numpy(self, p: trees.Tree, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+    def _on_numpy(self, p: trees.Tree, u: Array, t: Array, *extra: Array) -> Array:
         u, p, extra = trees.map_leaves(
             lambda x: np.array(to_host(x.known()))[()] if type(x) is Tracer else x,
             (from_real(u, self.role.u.is_complex), p, extra),
@@ -119,7 +128,7 @@ class PythonFunction:
         return self.role.result(self.role.function(u, p, float(t), *extra))
 
 
-def prepare(role: Role, t0: Tracer, captured: Sequence[Var], differences: bool) -> Prepared:
+def prepare(role: Role, t0: Array, captured: Sequence[Var], differences: bool) -> Prepared:
     """The function, called once so that its mistakes and its kinks come to light."""
     function = PythonFunction(role, captured, differences)
     args = [Tracer(concrete(x.value)) for x in (*function.theta, to_real(role.u), t0, *role.extra)]

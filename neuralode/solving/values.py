@@ -6,6 +6,7 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers.base import Array
 from neuralode.tracing import arrays, trees
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import FLOAT64, Var
@@ -13,7 +14,7 @@ from neuralode.tracing.packing import is_numeric
 from neuralode.tracing.tracer import Tracer, lift
 
 
-def numbers(x: Any, name: str) -> Tracer:
+def numbers(x: Any, name: str) -> Array:
     """`x` as a tracer, or an error that names the argument."""
     try:
         return lift(x, weak=False)
@@ -21,18 +22,18 @@ def numbers(x: Any, name: str) -> Tracer:
         raise TypeError(f"{name} must be a number or an array of numbers. {error}") from None
 
 
-def in_precision(x: Tracer, dtype: np.dtype) -> Tracer:
+def in_precision(x: Array, dtype: np.dtype) -> Array:
     return Tracer(*[arrays.cast(part, dtype) for part in x.parts])
 
 
-def as_state(u0: Any) -> Tracer:
+def as_state(u0: Any) -> Array:
     u = numbers(u0, "u0")
     if not u.size:
         raise ValueError(f"u0 is empty: its shape is {u.shape}.")
     return in_precision(u, u.real_dtype if u.real_dtype.kind == "f" else FLOAT64)
 
 
-def as_times(x: Any, name: str) -> Tracer:
+def as_times(x: Any, name: str) -> Array:
     times = numbers(x, name)
     if times.is_complex:
         raise TypeError(f"{name} must be real.")
@@ -58,12 +59,16 @@ def is_watched(x: Any) -> bool:
     )
 
 
-def settled(x: Tracer) -> Any:
-    """`x` without derivatives: a NumPy array if its contents are known, and else a tracer."""
+def settled(x: Array, moving: bool = False) -> Any:
+    """`x` for the loop: a NumPy array if its contents are known, and else a tracer.
+
+    Its derivative is dropped if it is watched or said to be `moving`: the caller then supplies
+    that. Any other derivative reaches the solve, which refuses it.
+    """
     contents = x.known()
     if contents is not None:
         return to_host(contents)
-    return stop_gradient(x) if is_watched(x) else x
+    return stop_gradient(x) if moving or is_watched(x) else x
 
 
 def is_known(x: Any) -> bool:
@@ -71,12 +76,12 @@ def is_known(x: Any) -> bool:
     return type(x) is not Tracer
 
 
-def to_real(u: Tracer) -> Tracer:
+def to_real(u: Array) -> Array:
     """A complex state as one real array, its two parts along a new first axis."""
     return np.stack([Tracer(part) for part in u.parts]) if u.is_complex else u
 
 
-def from_real(u: Tracer, is_complex: bool, axis: int = 0) -> Tracer:
+def from_real(u: Array, is_complex: bool, axis: int = 0) -> Array:
     """The inverse of `to_real`, where the parts lie along `axis`."""
     if not is_complex:
         return u.__copy__()

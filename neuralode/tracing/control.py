@@ -64,7 +64,7 @@ def _map(*args: Value, body: Graph, shared: int, summed: int) -> list[Value]:
 
 
 def _combine(results: list[list[Value]], summed: int) -> list[Value]:
-    stacks = [np.stack([Tracer(x) for x in column]) for column in zip(*results)]
+    stacks: list[Any] = [np.stack([Tracer(x) for x in column]) for column in zip(*results)]
     split = len(stacks) - summed
     return [(x if k < split else x.sum(axis=0)).value for k, x in enumerate(stacks)]
 

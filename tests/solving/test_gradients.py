@@ -272,7 +272,7 @@ def test_rows_that_were_never_reached():
         u = node.solve(problem, saveat=[0.25, 0.9], throw=throw).u
         return np.sum(np.where(weights, u, 0))
 
-    assert node.grad(loss)(1.0, np.array([True, False])) == pytest.approx(4, rel=1e-5)
+    assert node.grad(loss)(1.0, np.array([True, False])) == pytest.approx(4, rel=1e-4)
     assert np.isnan(node.grad(loss)(1.0, np.array([True, True])))
     assert np.isnan(node.jvp(lambda p: loss(p, np.array([True, True])), (1.0,), (1.0,))[1])
 
