@@ -28,12 +28,12 @@ MOSTLY_ZERO = 0.25  # the zeros of a constant matrix count if at most this part 
 class RosenbrockTableau(NamedTuple):
     """The coefficients of a method for M u' = f, with J = ∂f/∂u and T = ∂f/∂t at its start.
 
-        W      = M / (gamma h) - J
-        W k[0] = f(u, t) + h d[0] T
-        W k[i] = f(u + Σ a[i-1][j] k[j], t + c[i-1] h) + M Σ coupling[i-1][j] k[j] / h + h d[i] T
-        u1     = u + Σ b[j] k[j]
-        err    = Σ e[j] k[j]
-        u(s)   = u + s (u1 - u) + s (1 - s) Σ k[j] (dense[0][j] + dense[1][j] s + ...)
+    W      = M / (gamma h) - J
+    W k[0] = f(u, t) + h d[0] T
+    W k[i] = f(u + Σ a[i-1][j] k[j], t + c[i-1] h) + M Σ coupling[i-1][j] k[j] / h + h d[i] T
+    u1     = u + Σ b[j] k[j]
+    err    = Σ e[j] k[j]
+    u(s)   = u + s (u1 - u) + s (1 - s) Σ k[j] (dense[0][j] + dense[1][j] s + ...)
     """
 
     order: int
