@@ -1,0 +1,1 @@
+"""From a fit to an answer: standard errors, bands, comparisons and formulas."""
