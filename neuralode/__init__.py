@@ -9,6 +9,7 @@ if not _os.path.isdir(_os.path.join(__path__[0], "solvers")):
 from neuralode._api_differentiating import *
 from neuralode._api_fitting import *
 from neuralode._api_solving import *
+from neuralode._api_study import *
 from neuralode._api_stiff import *
 from neuralode.compiler.jit import jit
 from neuralode.errors import CompileError, EagerWarning, TraceError

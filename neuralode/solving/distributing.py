@@ -46,7 +46,7 @@ class _Distributed(Rule):
     def __init__(self, task: _Task, size: int, executor: Executor) -> None:
         self.task, self.size, self.executor, self.key = task, size, executor, object()
 
-    def primal(self, *args: Tracer) -> list[Tracer]:
+    def primal(self, *args: Tracer) -> list[Any]:
         function, split, summed = self.task
         chunks = (
             [x[start : start + self.size] if own else x for x, own in zip(args, split)]

@@ -1,0 +1,127 @@
+"""Ranking models: fits by AIC and held-out error, and named formulas against a learned term."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.inference.formulas import samples
+from neuralode.inference.least_squares import LeastSquaresResult, least_squares, quietly
+from neuralode.inference.residuals import on_host
+from neuralode.tracing import trees
+from neuralode.tracing.adapting import adapt
+
+
+class Score(NamedTuple):
+    """A fit among others. Errors are root mean squares of residuals."""
+
+    name: str
+    parameters: int
+    error: float
+    delta_aic: float | None  # above the lowest
+    held_out: float | None
+    fit: LeastSquaresResult
+
+
+class Ranking:
+    """Scores, the best first, by place or by name. It prints as a table."""
+
+    def __init__(self, scores: list[Score]) -> None:
+        self._scores = scores
+
+    def __len__(self) -> int:
+        return len(self._scores)
+
+    def __iter__(self) -> Iterator[Score]:
+        return iter(self._scores)
+
+    def __getitem__(self, key: int | str) -> Score:
+        return {s.name: s for s in self}[key] if isinstance(key, str) else self._scores[key]
+
+    def __repr__(self) -> str:
+        forms = {"parameters": "d", "error": ".4g", "delta_aic": ".1f", "held_out": ".4g"}
+        forms = {name: form for name, form in forms.items() if getattr(self[0], name) is not None}
+        width = max(len(str(score.name)) for score in self)
+        lines = [" " * width + "".join(f"{name:>12}" for name in forms)]
+        for score in self:
+            cells = (f"{getattr(score, name):>12{form}}" for name, form in forms.items())
+            lines.append(f"{score.name!s:{width}}" + "".join(cells))
+        return "\n".join(lines)
+
+
+def _rms(residuals: Any) -> float:
+    return float(np.sqrt(np.mean(on_host(residuals) ** 2)))
+
+
+def _score(name: str, fit: LeastSquaresResult) -> Score:
+    return Score(name, len(fit._end.x), _rms(fit.residuals), None, None, fit)
+
+
+def compare_fits(
+    fits: Mapping[str, LeastSquaresResult],
+    held_out: Mapping[str, Callable[[trees.Tree], Any]] | None = None,
+) -> Ranking:
+    """Rank least-squares fits to the same data by AIC.
+
+    `held_out` gives, under the same names, functions from the parameters to the residuals on data
+    that the fits have not seen.
+    """
+    given = list(fits.values()) if isinstance(fits, Mapping) else []
+    if not given or not all(isinstance(fit, LeastSquaresResult) for fit in given):
+        raise TypeError("compare_fits takes a dict from names to results of least_squares.")
+    counts = {name: len(fit.residuals) for name, fit in fits.items()}
+    if len(set(counts.values())) > 1:
+        raise ValueError(
+            f"AIC compares fits to the same data, but the numbers of residuals are {counts}."
+        )
+    if held_out is not None and not (isinstance(held_out, Mapping) and set(held_out) == set(fits)):
+        raise ValueError(f"held_out must be a dict with a function for each of {list(fits)}.")
+    lowest = min(fit.aic for fit in given)
+    return Ranking(
+        [
+            _score(name, fit)._replace(
+                delta_aic=0.0 if fit.aic == lowest else fit.aic - lowest,
+                held_out=None if held_out is None else _rms(held_out[name](fit.minimizer)),
+            )
+            for name, fit in sorted(fits.items(), key=lambda item: item[1].aic)
+        ]
+    )
+
+
+def rank_candidates(
+    candidates: Mapping[str, tuple[Callable[[Any, trees.Tree], Any], trees.Tree]],
+    x: Any,
+    y: Any,
+    *,
+    sigma: Any = None,
+    constraints: trees.Tree = None,
+) -> Ranking:
+    """Fit each named formula to a learned term, and rank them by the error that is left.
+
+    Args:
+        candidates: For each name `(f, p0)`: a function `f(x, p)` and its starting parameters.
+        x: The points that the data reached, such as the states of the fitted solution.
+        y: The learned term: its values there, or a function of `x`.
+        sigma: The unit of the errors, such as the width of a band at each point. By default the
+            root mean square of `y`.
+        constraints: As for `least_squares`, for every candidate.
+    """
+    pairs = list(candidates.values()) if isinstance(candidates, Mapping) else []
+    if not pairs or not all(isinstance(c, tuple) and len(c) == 2 and callable(c[0]) for c in pairs):
+        raise TypeError("candidates is a dict from names to pairs (f, p0), with f(x, p).")
+    x, y, sigma = samples(x, y, sigma)
+
+    def residuals(name: str, p: trees.Tree) -> Any:
+        values = adapt(candidates[name][0])(x, p)
+        if np.shape(values) not in (y.shape, ()):
+            raise ValueError(f"{name} gives shape {np.shape(values)}, but y has shape {y.shape}.")
+        return (values - y) / sigma
+
+    def fit(name: str) -> LeastSquaresResult:  # too little work to repay compiling
+        p0 = candidates[name][1]
+        return least_squares(partial(residuals, name), p0, constraints=constraints, compile=False)
+
+    with quietly():
+        scores = [_score(name, fit(name)) for name in candidates]
+    return Ranking(sorted(scores, key=lambda score: score.error))

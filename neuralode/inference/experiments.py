@@ -1,0 +1,91 @@
+"""Several sets of measurements, each with its own set-up, times and gaps, as one misfit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from neuralode.tracing import trees
+from neuralode.tracing.adapting import adapt
+from neuralode.tracing.devices import to_host
+from neuralode.tracing.packing import export, on_device
+from neuralode.tracing.tracer import lift
+
+
+def host_array(values: Any, name: str) -> np.ndarray:
+    """A floating or complex copy of data on the host, in which NaN marks a gap."""
+    array = np.array(trees.map_leaves(to_host, values))
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{name} must be numbers, with NaN for a gap, but has dtype {array.dtype}.")
+    if np.isinf(array).any():
+        raise ValueError(f"{name} holds infinity. Mark a gap with NaN.")
+    return array if array.dtype.kind in "fc" else array.astype(float)
+
+
+class Experiment:
+    """What was `measured` at some `times`, time first, with NaN for each gap.
+
+    `setup` is whatever the model needs to know of this experiment, such as its geometry. `sigma`
+    is the size of its noise, a number or an array: it weighs experiments against each other.
+    """
+
+    def __init__(self, times: Any, measured: Any, setup: Any = None, *, sigma: Any = 1.0) -> None:
+        self.times, self.measured = host_array(times, "times"), host_array(measured, "measured")
+        self.setup, shape = setup, self.measured.shape
+        if not self.times.ndim or shape[: self.times.ndim] != self.times.shape:
+            raise ValueError(
+                f"measured needs a row for each time, but has shape {shape}, and times "
+                f"{self.times.shape}."
+            )
+        present = ~np.isnan(self.measured)
+        if not present.any():
+            raise ValueError("measured holds nothing but gaps.")
+        if present[np.isnan(self.times)].any():
+            raise ValueError("A measurement has NaN for its time. Drop that row.")
+        try:
+            self.sigma = np.broadcast_to(host_array(sigma, "sigma"), shape)
+        except ValueError as error:
+            raise ValueError(
+                f"sigma does not suit measurements of shape {shape}. {error}"
+            ) from None
+        if not np.all(self.sigma[present] > 0):
+            raise ValueError("sigma must be positive wherever there is a measurement.")
+        if self.times.ndim == 1:  # empty rows of a table; an ensemble's padding stays
+            kept = ~np.isnan(self.times)
+            self.times, self.measured = self.times[kept], self.measured[kept]
+            self.sigma = self.sigma[kept]
+
+    def residuals(self, predicted: Any) -> Any:
+        """(predicted - measured) / sigma as a vector, without the gaps."""
+        predicted = lift(predicted, weak=False)
+        if predicted.shape != self.measured.shape:
+            raise ValueError(
+                f"The model predicts shape {predicted.shape}, but what was measured has shape "
+                f"{self.measured.shape}."
+            )
+        present = np.flatnonzero(~np.isnan(self.measured))
+        measured, sigma = (lift(x.ravel()[present]) for x in (self.measured, self.sigma))
+        residuals = (predicted.reshape(-1)[present] - measured) / sigma
+        return export(residuals, on_device(predicted.parts))
+
+
+def misfit(
+    model: Callable[[trees.Tree, Any, np.ndarray], Any], experiments: Any
+) -> Callable[[trees.Tree], Any]:
+    """The function from `p` to one vector of residuals, over one `Experiment` or a list or dict.
+
+    `model(p, setup, times)` predicts what an experiment measured.
+    """
+    listed = trees.leaves(experiments)
+    if not callable(model) or not listed or not all(isinstance(e, Experiment) for e in listed):
+        raise TypeError(
+            "misfit takes a function model(p, setup, times), and one or more "
+            "Experiment(times, measured, setup)."
+        )
+
+    def residuals(p: trees.Tree) -> Any:
+        parts = [e.residuals(adapt(model)(p, e.setup, e.times)) for e in listed]
+        joined: Any = np.concatenate([lift(part, weak=False) for part in parts])
+        return export(joined, on_device(joined.parts))
+
+    return residuals

@@ -1,0 +1,67 @@
+"""The user's residuals and their Jacobian, as compiled functions of one host vector."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from neuralode.autodiff.jacobians import jacobian
+from neuralode.tracing import trees
+from neuralode.tracing.adapting import adapt
+from neuralode.tracing.devices import is_device_array, to_device, to_host
+from neuralode.tracing.packing import export, pack
+from neuralode.tracing.tracer import Tracer, lift
+from neuralode.training.objective import Compiled
+from neuralode.training.parameters import Parameters
+
+
+def as_vector(tree: trees.Tree) -> Any:
+    """The real numbers of a tree, leaf by leaf, with real parts before imaginary ones."""
+    values = pack(tree)[0]
+    if not sum(np.prod(x.shape) for x in values):
+        raise ValueError(f"Expected an array of numbers, or a tree of them, but got {tree!r}.")
+    return np.concatenate([Tracer(x).reshape(-1) for x in values])
+
+
+def on_host(tree: trees.Tree) -> np.ndarray:
+    """`as_vector` of a tree that is not traced, as a NumPy array."""
+    return np.asarray(to_host(as_vector(tree).known()), float)
+
+
+class Residuals:
+    """Pickling it leaves the compiled code behind."""
+
+    def __init__(
+        self, function: Callable[..., Any], parameters: Parameters, compile: bool | str
+    ) -> None:
+        self.function, self.parameters, self.compile = function, parameters, compile
+        self._compiled = Compiled(self._evaluate, compile)
+        self.eps = float(np.finfo(float).eps)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Residuals, (self.function, self.parameters, self.compile)
+
+    def _vector(self, x: Any) -> Any:
+        return as_vector(adapt(self.function)(self.parameters.tree(x)))
+
+    def _evaluate(self, x: Any, wanted: str) -> Any:
+        if wanted == "jacobian":
+            return jacobian(self._vector)(x)
+        return export(self._vector(lift(x, weak=False)), is_device_array(x))
+
+    def _call(self, x: np.ndarray, wanted: str) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            result = self._compiled(to_device(x) if self.parameters.gpu else x, wanted)
+        self.parameters.gpu = is_device_array(result)  # the function may bring device arrays too
+        return to_host(result)
+
+    def values(self, x: np.ndarray) -> np.ndarray:
+        """The residuals, in double precision. `eps` becomes that of their own precision."""
+        values = self._call(x, "values")
+        dtypes = [segment.like.real_dtype for segment in self.parameters.segments]
+        self.eps = max(float(np.finfo(t).eps) for t in (values.dtype, *dtypes) if t.kind == "f")
+        return values.astype(float)
+
+    def jacobian(self, x: np.ndarray) -> np.ndarray:
+        """Their derivatives in the free variables."""
+        return self._call(x, "jacobian")

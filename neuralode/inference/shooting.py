@@ -1,0 +1,116 @@
+"""Multiple shooting: a long trajectory as short segments, solved as one ensemble."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from neuralode.inference.experiments import Experiment, host_array
+from neuralode.nn.layers import checked_size
+from neuralode.solving.problems import EnsembleProblem, ODEProblem
+from neuralode.solving.solution import Solution
+from neuralode.solving.solve import solve
+from neuralode.tracing import trees
+from neuralode.tracing.packing import export, on_device
+from neuralode.tracing.tracer import lift
+
+
+class Shooting:
+    """The segments of a trajectory. Each ends at the time where the next one starts.
+
+    `starts` holds their first states as the data give them. Pass other `starts` to the methods in
+    order to fit them too, which removes the bias from their noise.
+    """
+
+    def __init__(
+        self,
+        problem: ODEProblem,
+        data: Experiment,
+        knots: np.ndarray,
+        continuity: float,
+        options: dict[str, Any],
+    ) -> None:
+        self._problem, self._data, self._options = problem, data, options
+        rows = np.arange(len(data.times))
+        self._saveat = data.times[  # a shorter segment repeats its last time
+            np.minimum(knots[:-1, None] + np.arange(np.diff(knots).max() + 1), knots[1:, None])
+        ]
+        segment = np.searchsorted(knots[1:-1], rows, side="right")
+        self._places = segment * self._saveat.shape[1] + rows - knots[segment]
+        u0 = host_array(problem.u0, "u0")
+        self.starts = _filled(data, u0)[knots[:-1]].astype(u0.dtype)
+        self._gpu = on_device(lift(problem.u0).parts)
+        sigma = np.where(np.isnan(data.measured), 0, data.sigma).sum(axis=0)
+        count = np.sum(~np.isnan(data.measured), axis=0)
+        self._weights = continuity * np.where(count, count / np.where(count, sigma, 1), 1)
+
+    def solve(self, p: trees.Tree, starts: Any = None) -> Solution:
+        """The segments, as the members of an ensemble."""
+        starts = self.starts if starts is None else starts
+        if np.shape(starts) != self.starts.shape:
+            raise ValueError(f"starts needs shape {self.starts.shape}, not {np.shape(starts)}.")
+        starts = export(lift(starts, weak=False), self._gpu)
+        ensemble = EnsembleProblem(self._problem, u0=starts, tspan=self._saveat[:, [0, -1]])
+        return solve(ensemble, p=p, saveat=self._saveat, **self._options)
+
+    def residuals(self, p: trees.Tree, starts: Any = None) -> Any:
+        """The misfit of each measurement, then `continuity` times each jump between segments."""
+        u = lift(self.solve(p, starts).u, weak=False)
+        misfit = self._data.residuals(u.reshape(-1, *u.shape[2:])[self._places])
+        jumps = (u[:-1, -1] - u[1:, 0]) * lift(self._weights)
+        joined: Any = np.concatenate([lift(misfit, weak=False), jumps.reshape(-1)])
+        return export(joined, on_device(u.parts))
+
+    def loss(self, p: trees.Tree, starts: Any = None) -> Any:
+        """The mean square of the `residuals`."""
+        return np.mean(abs(self.residuals(p, starts)) ** 2)
+
+
+def _filled(data: Experiment, u0: np.ndarray) -> np.ndarray:
+    """The states with their gaps interpolated. What was never measured stays at `u0`."""
+    columns = data.measured.reshape(len(data.times), -1).T
+    filled = [
+        np.interp(data.times, data.times[seen], column[seen]) if seen.any() else first + 0 * seen
+        for column, seen, first in zip(columns, ~np.isnan(columns), u0.ravel())
+    ]
+    return np.transpose(filled).reshape(data.measured.shape)
+
+
+def multiple_shoot(
+    problem: ODEProblem,
+    times: Any,
+    data: Any,
+    segments: int,
+    *,
+    continuity: float = 1.0,
+    sigma: Any = 1.0,
+    **options: Any,
+) -> Shooting:
+    """Split a fit into `segments` short solves, over which a poor model cannot stray far.
+
+    Args:
+        times: Increasing. They replace the problem's span.
+        data: The state at each time, with NaN for what was not measured.
+        continuity: The weight of a jump between segments, against 1 for a measurement.
+        sigma: The size of the noise, as for an `Experiment`.
+        options: For `solve`, such as `solver`, `rtol` or `sensealg`.
+    """
+    if not isinstance(problem, ODEProblem):
+        raise TypeError(f"multiple_shoot needs an ODEProblem, not {type(problem).__name__}.")
+    measured = Experiment(times, data, sigma=sigma)
+    if measured.times.ndim != 1 or not np.all(np.diff(measured.times) > 0):
+        raise ValueError("times must be a strictly increasing list. Sort the rows first.")
+    if measured.measured.shape[1:] != np.shape(problem.u0):
+        raise ValueError(
+            f"data needs a state of shape {np.shape(problem.u0)} in each row, but has shape "
+            f"{measured.measured.shape}. Give NaN for the components that were not measured."
+        )
+    last = len(measured.times) - 1
+    if checked_size("segments", segments) > last:
+        raise ValueError(f"{last + 1} times make at most {last} segments, not {segments}.")
+    if not (isinstance(continuity, Real) and 0 <= float(continuity) < np.inf):
+        raise ValueError(f"continuity must be a number of at least 0, not {continuity!r}.")
+    for name in options.keys() & {"p", "u0", "saveat"}:
+        raise TypeError(f"multiple_shoot() has no argument {name!r}: each segment has its own.")
+    knots = np.arange(segments + 1) * last // segments
+    return Shooting(problem, measured, knots, float(continuity), options)

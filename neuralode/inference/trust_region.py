@@ -1,0 +1,139 @@
+"""SciPy's trust-region solver, kept well scaled and away from points where a solve fails."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.inference.residuals import Residuals
+from neuralode.solving.failures import SolverError
+from neuralode.training.optimizer import Stop
+
+BLOCKED = "Every better point that was tried failed."
+_TRIALS_PER_SCALING = 40
+# The residuals are at a minimum if their cosine with every column of the Jacobian is below this.
+_ORTHOGONAL = 1e-3
+
+
+class Iterate(NamedTuple):
+    x: np.ndarray
+    residuals: np.ndarray
+    jacobian: np.ndarray
+
+    @property
+    def squares(self) -> float:
+        return float(self.residuals @ self.residuals)
+
+
+class Search:
+    """Minimises the sum of squares of the residuals plus `offset`. `best` is the latest iterate."""
+
+    def __init__(
+        self,
+        residuals: Residuals,
+        start: Iterate,
+        maxiters: int,
+        ftol: float,
+        offset: np.ndarray | float = 0.0,
+        callback: Callable[[Iterate, int], bool] | None = None,
+    ) -> None:
+        self.residuals, self.offset, self.callback = residuals, offset, callback
+        self.maxiters, self.ftol = maxiters, ftol
+        self.best = start._replace(residuals=start.residuals + offset)
+        self.history = [self.best.squares]
+        bounds: Any = residuals.parameters.bounds or (-np.inf, np.inf)
+        self.lower, self.upper = bounds
+        self.failure = ""  # why a trial of the latest round failed
+
+    def run(self) -> tuple[bool, str]:
+        """Whether it converged, and why it ended."""
+        try:
+            self._check_limit()
+            while not self._settled():
+                pass
+        except Stop as stop:
+            return False, stop.message
+        if self.failure and not self._stationary():
+            return False, f"{BLOCKED} {self.failure}"
+        return True, "The sum of squares has stopped falling."
+
+    def _settled(self) -> bool:
+        if not self._round(cautious=True):
+            return False
+        if self._stationary():
+            return True
+        before = self.best.squares  # caution may have held back a parameter that must grow vastly
+        self._round(cautious=False)
+        return self.best.squares >= before * (1 - max(self.ftol, 1e-6))
+
+    def _stationary(self) -> bool:
+        x, residuals, jacobian = self.best
+        slope, lengths = jacobian.T @ residuals, np.linalg.norm(jacobian, axis=0)
+        room = np.where(slope > 0, x - self.lower, self.upper - x)
+        least = _ORTHOGONAL * np.linalg.norm(residuals)
+        with np.errstate(invalid="ignore"):
+            return not np.any((abs(slope) > least * lengths) & (room * lengths > least))
+
+    def _round(self, cautious: bool) -> bool:
+        """Run SciPy's solver for a while, in units taken here. Returns whether it converged."""
+        from scipy.optimize import least_squares
+
+        origin, size = self.best.x, np.sqrt(self.best.squares)
+        if not np.any(self.best.jacobian.T @ self.best.residuals):
+            return True
+        # A unit changes the residuals by their own size. Where they hardly respond, as to a
+        # saturated neuron, that would be a wild step.
+        modest, lengths = np.maximum(abs(origin), 1), np.linalg.norm(self.best.jacobian, axis=0)
+        unit = np.divide(size, lengths, out=modest.copy(), where=lengths > 0)
+        unit = np.minimum(unit, modest) if cautious else unit
+        start = np.full(len(origin), len(origin) ** -0.5)  # its norm is SciPy's first radius
+        self.failure, calls = "", iter([self.best.residuals])
+
+        def scaled(z: np.ndarray) -> np.ndarray:
+            known = next(calls, None)
+            x = np.clip(origin + (z - start) * unit, self.lower, self.upper)
+            return (self._trial(x) if known is None else known) / size
+
+        def slopes(z: np.ndarray) -> np.ndarray:  # asked for only at accepted points
+            return self.best.jacobian * (unit / size)
+
+        with np.errstate(all="ignore"):
+            result = least_squares(
+                scaled,
+                start,
+                slopes,
+                tuple(start + (side - origin) / unit for side in (self.lower, self.upper)),
+                ftol=self.ftol,
+                xtol=np.sqrt(self.ftol) / 100,
+                gtol=1e-15,
+                x_scale=1.0,
+                max_nfev=_TRIALS_PER_SCALING,
+            )
+        return result.status > 0 or self.best.x is origin
+
+    def _trial(self, x: np.ndarray) -> np.ndarray:
+        """The residuals at `x`, which is accepted if it is better. From NaN, SciPy backs away."""
+        try:
+            values = _finite(self.residuals.values(x) + self.offset, "A residual")
+            if not values @ values < self.best.squares:
+                return values
+            better = Iterate(x, values, _finite(self.residuals.jacobian(x), "A derivative"))
+        except (SolverError, FloatingPointError) as error:
+            self.failure = str(error)
+            return np.full(len(self.best.residuals), np.nan)
+        self.history.append(better.squares)
+        self.best = better
+        if self.callback is not None and self.callback(better, len(self.history) - 1):
+            raise Stop("The callback asked to stop.")
+        self._check_limit()
+        return values
+
+    def _check_limit(self) -> None:
+        if len(self.history) > self.maxiters:
+            raise Stop(f"Reached maxiters={self.maxiters}.")
+
+
+def _finite(values: np.ndarray, name: str) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise FloatingPointError(f"{name} is not finite.")
+    return values
