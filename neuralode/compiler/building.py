@@ -16,7 +16,7 @@ from neuralode.compiler import loops, products
 from neuralode.compiler.barriers import order_by_phase, place_barriers
 from neuralode.compiler.fusion import fuse
 from neuralode.compiler.lowering import lower
-from neuralode.compiler.memory import Memory, Needs, allocate
+from neuralode.compiler.memory import Memory, Needs, allocate, in_total
 from neuralode.compiler.render import is_threaded, render
 from neuralode.compiler.teams import WARP, Team, cpu_team, gpu_team
 from neuralode.compiler.tiling import tile_rows
@@ -39,11 +39,9 @@ class Plan(NamedTuple):
     stacks: list[Stack]
     threads: int  # of a GPU block; on the CPU, 0 if the pool is not needed
     blocks: int  # the most GPU blocks that can be kept busy
-    slots_per_block: int  # teams in a GPU block that run members of a map
-    workers: int
 
 
-def generate(graph: Graph, register_bytes: int = 0, fast_bytes: int = 0) -> tuple[str, Plan]:
+def generate(graph: Graph, register_bytes: int = 0, fast_bytes: int = 0) -> tuple[list[str], Plan]:
     """C for vectors of `register_bytes`, or without those, CUDA for `fast_bytes` of shared memory.
 
     The graph comes from `passes.prepare`.
@@ -53,12 +51,12 @@ def generate(graph: Graph, register_bytes: int = 0, fast_bytes: int = 0) -> tupl
     fuse(program)
     if team.on_gpu:
         order_by_phase(program)
-    memory = allocate(program, fast_bytes)
+    needs = allocate(program, fast_bytes)
+    memory = in_total(needs)
     if any(isinstance(s, loops.Loop) and products.in_loop(t, s) for t, s in program.walk()):
         memory.main.fast = products.FAST_BYTES
     if team.on_gpu:
         place_barriers(program)
-    maps = program.maps
     stacks = [
         Stack(k, x.buffer.offset, [dict(x.strides).get(axis, 0) for axis in range(len(shape))])
         for k, x in program.stacks.items()
@@ -70,10 +68,8 @@ def generate(graph: Graph, register_bytes: int = 0, fast_bytes: int = 0) -> tupl
         stacks,
         team.threads if team.on_gpu else int(is_threaded(program)),
         _useful_blocks(program, team),
-        team.threads if any(m.team.kind == "thread" for m in maps) else 1,
-        max((m.workers for m in maps), default=0),
     )
-    return render(program, memory, register_bytes), plan
+    return render(program, needs, register_bytes), plan
 
 
 def _useful_blocks(program: loops.Program, team: Team) -> int:
@@ -82,7 +78,7 @@ def _useful_blocks(program: loops.Program, team: Team) -> int:
     counts = [1]
     for owner, s in program.walk():
         if isinstance(s, loops.Map):
-            counts.append(-(-s.workers // (WARP if s.team.kind == "thread" else 1)))
+            counts.append(-(-s.workers // max(WARP // s.team.threads, 1)))
         elif isinstance(s, loops.Loop) and owner == team:
             counts.append(-(-min(prod(s.shape) * WARP, s.work // 4) // team.threads))
     return max(counts)

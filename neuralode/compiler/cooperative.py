@@ -1,5 +1,7 @@
 """Loops that the threads of a GPU block, or of the whole GPU, share out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 
 from neuralode.compiler import products
@@ -12,9 +14,18 @@ from neuralode.tracing.ir import Shape
 
 def thread_and_count(team: Team) -> tuple[str, str]:
     """C for this thread's number in its team, and for the team's size."""
+    if team.is_group:
+        return f"(i32)(threadIdx.x % {team.threads})", str(team.threads)
     if team.kind == "block":
         return "(i32)threadIdx.x", str(team.threads)
     return f"(i32)(blockIdx.x * {team.threads} + threadIdx.x)", f"(i32)gridDim.x * {team.threads}"
+
+
+def lanes_of(team: Team) -> str:
+    """C for the mask of this thread's team within its warp."""
+    if team.threads >= WARP:
+        return "~0u"
+    return f"{2**team.threads - 1}u << (threadIdx.x & {WARP - team.threads})"
 
 
 def unravel(code: Code, flat: str, shape: Shape, first_axis: int = 0) -> dict[int, tuple[str, int]]:
@@ -57,7 +68,7 @@ def _reduce(writer: Expressions, reduction: Reduce, point: Point, lane: str, siz
     )
     step = size * reduction.parts
     turns = -(-terms // step)
-    code.line(f"#pragma unroll {turns if turns <= 32 else 16}")
+    code.line(f"#pragma unroll {turns if turns <= 32 and writer.team.kind == 'block' else 8}")
     with code.block(f"for (i32 {k} = 0; {k} < {turns}; {k}++)"):
         term = code.temporary("i32", f"{k} * {step} + {first}")
         with code.block(f"if ({term} < {terms})" if terms % step else ""):
@@ -66,7 +77,9 @@ def _reduce(writer: Expressions, reduction: Reduce, point: Point, lane: str, siz
                 f"{total.code} = {writer.combined(reduction.kind, total, reduction.body, at).code};"
             )
     for bit in range(size.bit_length() - 1):
-        other = code.variable(C_TYPES[dtype], f"__shfl_xor_sync(~0u, {total.code}, {1 << bit})")
+        other = code.variable(
+            C_TYPES[dtype], f"__shfl_xor_sync({lanes_of(writer.team)}, {total.code}, {1 << bit})"
+        )
         both = writer.operation_text(reduction.kind, [total, Text(other, dtype)], dtype)
         code.line(f"{total.code} = {both.code};")
     return total
@@ -75,36 +88,61 @@ def _reduce(writer: Expressions, reduction: Reduce, point: Point, lane: str, siz
 def reduced_value(writer: Expressions, reduction: Reduce) -> Point:
     """Every warp works out a reduction to one scalar for itself, which needs no barrier."""
     terms, size = prod(reduction.extents), 1
-    while size < WARP and terms >= 8 * size:
+    while size < min(WARP, writer.team.threads) and terms >= 8 * size:
         size *= 2
     point = Point()
     point.reduced = _reduce(writer, reduction, point, f"(i32)(threadIdx.x % {size})", size)
     return point
 
 
+def _run_length(team: Team, loop: Loop) -> int:
+    """How many neighbouring points a thread takes at once, which lets it use wide loads."""
+    long = team.kind == "grid" and prod(loop.shape) >= GRID_THREADS and not loop.reduction
+    return 4 if long and [n for n in loop.shape if n > 1][-1] % 4 == 0 else 1
+
+
 def write_loop(writer: Expressions, loop: Loop) -> None:
     """Point n goes to thread n of the team, or with a reduction, to its group n."""
-    code, team, reduction, points = writer.code, writer.team, loop.reduction, prod(loop.shape)
+    code, team, reduction = writer.code, writer.team, loop.reduction
+    run = _run_length(team, loop)
+    last = max((axis for axis, n in enumerate(loop.shape) if n > 1), default=0)
+    shape = tuple(n // run if axis == last else n for axis, n in enumerate(loop.shape))
+    points = prod(shape)
     size = _group_size(team, points, reduction) if reduction else 1
     # Whole warps enter, since the threads of a group exchange their sums.
-    limit = round_up(points * size, WARP) if size > 1 else points
-    (thread, threads), n = thread_and_count(team), code.name("n")
-    if limit <= team.threads:
-        header, index = f"if ({thread} < {limit})", thread
-    else:
-        header, index = f"for (i32 {n} = {thread}; {n} < {limit}; {n} += {threads})", n
-    with code.block(header):
+    limit = round_up(points * size, min(WARP, team.threads)) if size > 1 else points
+    with _shared_out(writer, limit) as index:
         flat = index if size == 1 else code.temporary("i32", f"min({index} / {size}, {points - 1})")
-        point = Point(unravel(code, flat, loop.shape))
+        point = Point(unravel(code, flat, shape))
         if reduction:
             lane = f"{index} % {size}" if size > 1 else "0"
             point.reduced = _reduce(writer, reduction, point, lane, size)
         with code.block(
             f"if ({index} % {size} == 0 && {index} < {points * size})" if size > 1 else ""
         ):
+            first = f"{run} * {point.axes.get(last, ('0', 0))[0]}"
+            row = [point.moved({last: (first, k)}) for k in range(run)] if run > 1 else [point]
             for store in loop.stores:
-                writer.store(store, point)
-    code.forget()
+                for at in row:
+                    writer.store(store, at)
+
+
+@contextmanager
+def _shared_out(writer: Expressions, limit: int) -> Iterator[str]:
+    """A loop in which this thread meets its share of the numbers below `limit`."""
+    code, team = writer.code, writer.team
+    (thread, threads), n = thread_and_count(team), code.name("n")
+    if limit <= team.threads:
+        with code.block(f"if ({thread} < {limit})"):
+            yield thread
+    elif team.kind == "block" and limit % team.threads == 0:  # a known count, which can be unrolled
+        code.line(f"#pragma unroll {min(limit // team.threads, 8)}")
+        with code.block(f"for (i32 {n} = 0; {n} < {limit}; {n} += {threads})"):
+            yield code.temporary("i32", f"{n} + {thread}")
+    else:
+        code.line("#pragma unroll 1")
+        with code.block(f"for (i32 {n} = {thread}; {n} < {limit}; {n} += {threads})"):
+            yield n
 
 
 def write_product(writer: Expressions, loop: Loop, product: products.Product) -> None:
@@ -144,7 +182,7 @@ def write_product(writer: Expressions, loop: Loop, product: products.Product) ->
             code.line("__syncthreads();")
             for panel in (a, b):
                 panel.fetch(f"{start} + {step}")
-            code.line("#pragma unroll")
+            code.line("#pragma unroll 8")
             with code.block(f"for (i32 {k} = 0; {k} < {depth}; {k}++)"):
                 for (r, c), total in totals.items():
                     x, y = a.read(k, f"{i} + {r}"), b.read(k, f"{j} + {c}")

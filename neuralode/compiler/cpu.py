@@ -35,7 +35,7 @@ def _thread_pool() -> tuple[ctypes.c_void_p, int]:
         key = toolchain.cache_key(tools, source)
         binary = disk.read(key)
         if binary is None:
-            disk.write(key, binary := toolchain.build(source, tools))
+            disk.write(key, binary := toolchain.build([source], tools))
         library = toolchain.load(binary)
         size = library.configure(thread_count())
         _pool.append((ctypes.cast(library.run_tasks, ctypes.c_void_p), size))
@@ -47,8 +47,8 @@ class CpuExecutable(Executable):
         tools = toolchain.find()
 
         def make() -> tuple[bytes, building.Plan]:
-            source, plan = building.generate(graph, tools.register_bytes)
-            return toolchain.build(source, tools), plan
+            sources, plan = building.generate(graph, tools.register_bytes)
+            return toolchain.build(sources, tools), plan
 
         key = toolchain.cache_key(tools, building.version(), graph.fingerprint)
         binary, plan = building.cached(key, make)

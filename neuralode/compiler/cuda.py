@@ -51,7 +51,7 @@ class CudaExecutable(Executable):
         architecture, processors, fast_bytes = _device_facts(device)
 
         def make() -> tuple[bytes, building.Plan]:
-            source, plan = building.generate(graph, fast_bytes=fast_bytes)
+            (source,), plan = building.generate(graph, fast_bytes=fast_bytes)
             return _compile(source, architecture), plan
 
         target = f"{architecture} {fast_bytes} {cupy.cuda.nvrtc.getVersion()}"
@@ -97,10 +97,7 @@ class _Workspace:
             )
         self.blocks = program.blocks
         main, member = self.plan.memory
-        self.grow(program.first_capacity(main.heap + self._slots() * member.heap))
-
-    def _slots(self) -> int:
-        return min(self.plan.workers, self.blocks * self.plan.slots_per_block)
+        self.grow(program.first_capacity(main.heap + self.blocks * member.heap))
 
     def grow(self, capacity: int) -> None:
         """Where memory is short, fewer blocks take the members of a map in more rounds."""
@@ -108,11 +105,9 @@ class _Workspace:
         self.frame: Any = None
         self.heap: Any = None
         while True:
-            rows = main.heap + self._slots() * member.heap
+            rows = main.heap + self.blocks * member.heap
             try:
-                self.frame = self.cupy.empty(
-                    main.frame + self._slots() * member.frame + 1, np.uint8
-                )
+                self.frame = self.cupy.empty(main.frame + self.blocks * member.frame + 1, np.uint8)
                 self.heap = self.cupy.empty(rows * capacity + MARGIN, np.uint8)
                 return
             except MemoryError as error:

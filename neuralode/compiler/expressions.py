@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neuralode.compiler import vector_maths
 from neuralode.compiler.loops import (
     Apply,
     Buffer,
@@ -21,7 +22,7 @@ from neuralode.compiler.loops import (
 from neuralode.compiler.teams import Team
 from neuralode.compiler.text import C_TYPES, Code, literal, scalar_operation
 from neuralode.compiler.vectors import Vectors
-from neuralode.tracing.ir import BOOL, INT32
+from neuralode.tracing.ir import BOOL, FLOAT64, INT32
 
 
 class Text(NamedTuple):
@@ -76,9 +77,14 @@ class Expressions:
     def operation_text(self, name: str, args: Sequence[Text], dtype: np.dtype) -> Text:
         if not any(x.vector for x in args):
             codes = [x.code for x in args]
+            if (name, dtype) == ("tanh", FLOAT64) and self.team.on_gpu:
+                self.vectors.definitions["tanh_f64"] = vector_maths.gpu_tanh()
+                return Text(f"tanh_f64({codes[0]})", dtype)
             if name == "add_scaled":
                 return Text("{1} == 0 ? {0} : {0} + {1} * {2}".format(*codes), dtype)
             return Text(scalar_operation(name, codes, args[-1].dtype, dtype), dtype)
+        if operator := self.vectors.infix(name, dtype):
+            return Text(f" {operator} ".join(self.widened(x).code for x in args), dtype, True)
         function = self.vectors.operation(name, [x.dtype for x in args], dtype)
         return Text(f"{function}({', '.join(self.widened(x).code for x in args)})", dtype, True)
 
@@ -157,9 +163,11 @@ class Expressions:
         own = "member_" if self.inside_map and buffer.team.member else ""
         if buffer.space == "heap":
             return f"(({element} *)({own}heap + (i64)capacity * {buffer.offset}))"
-        if buffer.space in ("frame", "fast"):
-            base = "fast" if buffer.space == "fast" else f"{own}frame"
+        if buffer.space == "fast":
+            base = "member_fast" if buffer.team.is_group else "fast"
             return f"(({element} *)({base} + {buffer.offset}))"
+        if buffer.space == "frame":
+            return f"(({element} *)({own}frame + {buffer.offset}))"
         return buffer.name
 
     def _address(self, load: Load, point: Point) -> tuple[str, Text | None]:
@@ -193,11 +201,10 @@ class Expressions:
             return Text(f"{gather}({base} + {offset}, {per_lane.code})", load.dtype, True)
         if not self._is_vector(load, point):
             return Text(f"{base}[{offset}]", load.dtype)
-        exact = load.buffer.space == "io"
-        count = point.count if exact else self.team.lanes
-        return Text(
-            f"{self.vectors.load(load.dtype)}({base} + {offset}, {count})", load.dtype, True
-        )
+        count = point.count if load.buffer.space == "io" else self.team.lanes
+        text = self.vectors.in_memory(load.dtype, f"{base} + {offset}", count)
+        text = text or f"{self.vectors.load(load.dtype)}({base} + {offset}, {count})"
+        return Text(text, load.dtype, True)
 
     def _load(self, load: Load, point: Point) -> Text:
         return self._named(*self._load_text(load, point), source=load.buffer)
@@ -226,10 +233,13 @@ class Expressions:
             self.code.line(f"{self.vectors.scatter(value.dtype)}({operands});")
         elif place.vector:
             full = buffer.varying or target.room == point.vector_axis
-            operands = (
-                f"{base} + {offset}, {value.code}, {self.team.lanes if full else point.count}"
-            )
-            self.code.line(f"{self.vectors.store(value.dtype)}({operands});")
+            pointer, count = f"{base} + {offset}", self.team.lanes if full else point.count
+            if whole := self.vectors.in_memory(value.dtype, pointer, count):
+                self.code.line(f"{whole} = {value.code};")
+            else:
+                self.code.line(
+                    f"{self.vectors.store(value.dtype)}({pointer}, {value.code}, {count});"
+                )
         else:
             self.code.line(f"{place.code} = {value.code};")
         if buffer.space != "none":

@@ -317,8 +317,9 @@ class _Builder(ArrayBuilder):
             inner.array(x.rows([member], len(t.shape) + 1) if x else _zero(t), t.shape)
             for x, t in zip(rows, body.input_types[shared:])
         ]
+        has_own_block = team.kind == "block" and not team.is_group
         common = [
-            inner.copied(x) if team.kind == "block" and 1 < x.size <= SMALL_ARRAY else x
+            inner.copied(x) if has_own_block and 1 < x.size <= SMALL_ARRAY else x
             for x in args[:shared]
         ]
         for k, (x, output) in enumerate(zip(inner.run(body, common + mine), outputs)):

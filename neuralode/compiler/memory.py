@@ -1,6 +1,6 @@
 """Giving every buffer an address. Buffers whose lifetimes do not overlap share memory."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from neuralode.compiler.loops import (
@@ -18,6 +18,7 @@ from neuralode.compiler.loops import (
 from neuralode.compiler.teams import Team, round_up
 
 ALIGNMENT = 64
+BANK_BYTES = 128  # shared memory's banks repeat after this
 MARGIN = 256  # a vector may be read from the last element of any buffer
 
 
@@ -32,7 +33,7 @@ class Needs:
 
 class Memory(NamedTuple):
     main: Needs
-    member: Needs  # for each team that runs members of a map
+    member: Needs  # of the teams that run members of a map in one GPU block or on one CPU thread
 
 
 class _Scope:
@@ -117,18 +118,30 @@ def _allocate(scopes: list[tuple[Function | None, _Scope]], fast_bytes: int) -> 
     return needs
 
 
-def allocate(program: Program, fast_bytes: int = 0) -> Memory:
+def allocate(program: Program, fast_bytes: int = 0) -> dict[Team, Needs]:
     """Set the space and offset of every buffer, using at most `fast_bytes` of shared memory."""
-    main = program.main
-    scopes: list[tuple[Function | None, _Scope]] = [(None, _Scope(main.team, main.body))]
+    scopes: list[tuple[Function | None, _Scope]] = [
+        (None, _Scope(program.main.team, program.main.body))
+    ]
     scopes += [(None, _Scope(m.team, m.body)) for m in program.maps]
     scopes += [(f, _Scope(f.team, f.body)) for f in reversed(program.functions)]
-    memory = Memory(
-        _allocate([pair for pair in scopes if not pair[1].team.member], fast_bytes),
-        _allocate([pair for pair in scopes if pair[1].team.member], fast_bytes),
-    )
+    needs = {}
+    for team in dict.fromkeys(scope.team for _, scope in scopes):
+        own = [pair for pair in scopes if pair[1].team == team]
+        needs[team] = _allocate(own, fast_bytes // team.per_block - BANK_BYTES)
+        if team.is_group:  # the groups of a warp then start in different banks
+            needs[team].fast += (4 * team.threads - needs[team].fast) % BANK_BYTES
     _describe_parameters(program)
-    return memory
+    return needs
+
+
+def in_total(needs: dict[Team, Needs]) -> Memory:
+    """What the host must supply. Maps run one after another, so their teams share memory."""
+    (main,) = (own for team, own in needs.items() if not team.member)
+    members = [
+        [n * team.per_block for n in astuple(own)] for team, own in needs.items() if team.member
+    ]
+    return Memory(main, Needs(*map(max, zip(*members))))
 
 
 def _describe_parameters(program: Program) -> None:

@@ -60,7 +60,7 @@ class Nest:
         if writer.team.has_a_row_each(loop.shape) and not loop.ordered:
             self.order.remove(0)
             size = loop.shape[0]
-        self.tiles = self._choose_tiles() if reduction else {}
+        self.tiles = self._choose_tiles() if reduction else self._unroll_if_tiny()
         if self.vector_axis is not None and reduction and len(self.order) > 1:
             self._order_for_reuse(reduction)
         self.unrolled = writer.team.on_gpu and loop.work <= UNROLLED_WORK * size
@@ -101,6 +101,12 @@ class Nest:
     def _units(self, axis: int) -> int:
         n = self.loop.shape[axis]
         return -(-n // self.lanes) if axis == self.vector_axis else n
+
+    def _unroll_if_tiny(self) -> dict[int, int]:
+        tiny = (
+            self.writer.team.kind == "lanes" and prod(self.loop.shape) <= 4 and self.loop.work < 200
+        )
+        return {axis: self.loop.shape[axis] for axis in self.order} if tiny else {}
 
     def _choose_tiles(self) -> dict[int, int]:
         """How many points of each axis share a pass over the reduction, by counting cycles."""

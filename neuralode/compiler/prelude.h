@@ -41,7 +41,8 @@ INLINE void grid_barrier(i32 *status) {
 #else
 
 #define INLINE static inline __attribute__((always_inline))
-#define CALLED static __attribute__((noinline))
+#define OUTLINE static __attribute__((noinline))
+#define CALLED __attribute__((noinline, visibility("hidden")))
 #define MATH(name) __builtin_##name
 #define INFINITE __builtin_inf()
 #define NOT_A_NUMBER __builtin_nan("")

@@ -1,14 +1,15 @@
 """A loop program as the text of one C function or one CUDA kernel, named `run`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import resources
+from math import prod
 
 from neuralode.compiler import cooperative, loops, nests, products
 from neuralode.compiler.expressions import Expressions, Point, Text
 from neuralode.compiler.loops import Block, Buffer, Function, Load, Scalar, statements
-from neuralode.compiler.memory import Memory
+from neuralode.compiler.memory import Needs, in_total
 from neuralode.compiler.teams import WARP, Team
 from neuralode.compiler.text import C_TYPES, Code
 from neuralode.compiler.vectors import Vectors
@@ -16,6 +17,7 @@ from neuralode.tracing.ir import BOOL, INT32
 
 THREADED_WORK = 200_000  # below this, waking other threads costs more than they save
 LOOP_TASKS = 16
+FILE_BYTES, MAX_FILES = 40_000, 4
 
 
 @cache
@@ -23,20 +25,38 @@ def _prelude() -> str:
     return resources.files(__package__).joinpath("prelude.h").read_text()
 
 
-def render(program: loops.Program, memory: Memory, register_bytes: int = 0) -> str:
-    """The source for the team of `program.main`; `register_bytes` is the CPU's vector width."""
+def render(program: loops.Program, memory: dict[Team, Needs], register_bytes: int = 0) -> list[str]:
+    """One CUDA source, or C sources that can be compiled at the same time.
+
+    `register_bytes` is the width of the CPU's vectors.
+    """
     team = program.main.team
     unit = _Unit(Vectors(team.lanes, register_bytes, {}), memory)
     for function in program.functions:
         unit.function(function)
     if team.on_gpu:
-        header = f'extern "C" __global__ void __launch_bounds__({team.threads}) run(CONTEXT)'
+        # Room for a second block on each multiprocessor hides more waiting than registers save.
+        bounds = f"{team.threads}, {2 if team.kind == 'grid' else 1}"
+        header = f'extern "C" __global__ void __launch_bounds__({bounds}) run(CONTEXT)'
     else:
         header = "void run(CONTEXT)"
     with unit.definition(header, team) as writer:
         writer.block(program.main.body)
     defines = "#define ON_GPU\n#define INDEX i32" if team.on_gpu else "#define INDEX i64"
-    return "\n".join([defines, _prelude(), *unit.vectors.definitions.values(), *unit.parts, ""])
+    shared = "\n".join(
+        [defines, _prelude(), *unit.vectors.definitions.values(), *unit.declarations]
+    )
+    groups = [unit.definitions] if team.on_gpu else _balanced(unit.definitions)
+    return ["\n\n".join([shared, *group]) + "\n" for group in groups]
+
+
+def _balanced(definitions: list[str]) -> list[list[str]]:
+    """Groups of similar length. They depend on the program alone, as its results' bits must."""
+    total = sum(map(len, definitions))
+    groups: list[list[str]] = [[] for _ in range(min(1 + total // FILE_BYTES, MAX_FILES))]
+    for text in sorted(definitions, key=len, reverse=True):
+        min(groups, key=lambda group: sum(map(len, group))).append(text)
+    return [group for group in groups if group]
 
 
 def is_threaded(program: loops.Program) -> bool:
@@ -55,16 +75,18 @@ def _is_worth_threads(loop: loops.Loop) -> bool:
 class _Unit:
     """The definitions of one source file."""
 
-    def __init__(self, vectors: Vectors, memory: Memory) -> None:
+    def __init__(self, vectors: Vectors, memory: dict[Team, Needs]) -> None:
         self.vectors, self.memory = vectors, memory
-        self.parts: list[str] = []
-        self.tasks = 0
+        self.declarations: list[str] = []
+        self.definitions: list[str] = []
+        self.outlined = 0
 
     @contextmanager
     def definition(self, header: str, team: Team, inside_map: bool = False) -> Iterator["_Writer"]:
         writer = _Writer(self, team, Code(), inside_map)
         yield writer
-        self.parts += ["", header + " {", *writer.code.lines, "}"]
+        self.declarations += [] if team.on_gpu else [header + ";"]
+        self.definitions.append("\n".join([header + " {", *writer.code.lines, "}"]))
 
     def declaration(self, x: Buffer | Scalar, restrict: str = "") -> str:
         if isinstance(x, Buffer):
@@ -80,17 +102,11 @@ class _Unit:
         fields = [Scalar(f"r{k}", x.dtype, in_lanes) for k, x in enumerate(function.results)]
         if fields:
             listed = " ".join(self.declaration(x) + ";" for x in fields)
-            self.parts.append(f"typedef struct {{ {listed} }} {name}_results;")
+            self.declarations.append(f"typedef struct {{ {listed} }} {name}_results;")
         result = f"{name}_results" if fields else "void"
         with self.definition(f"CALLED {result} {name}({', '.join(parameters)})", team) as writer:
-            for x in function.parameters if team.on_gpu else ():
-                if isinstance(x, Buffer) and x.aligned:
-                    element = C_TYPES[x.dtype]
-                    writer.code.line(
-                        f"{x.name} = ({element} *)__builtin_assume_aligned({x.name}, 16);"
-                    )
-                if isinstance(x, Buffer) and x.always_fast:
-                    writer.code.line(f"__builtin_assume(__isShared({x.name}));")
+            if team.on_gpu:
+                writer.describe(function.parameters)
             writer.declare_locals(function.body)
             writer.block(function.body)
             values = [writer.widened(writer.value(x, Point()), in_lanes) for x in function.results]
@@ -106,7 +122,20 @@ class _Writer(Expressions):
         super().__init__(team, code, unit.vectors, inside_map)
         self.unit = unit
 
+    def describe(self, parameters: Sequence[Buffer | Scalar]) -> None:
+        """Tell the GPU's compiler what allows it wide loads, and those from shared memory."""
+        self.code.line("frame = (char *)__builtin_assume_aligned(frame, 16);")
+        for x in parameters:
+            if isinstance(x, Buffer) and x.aligned:
+                pointer = f"{C_TYPES[x.dtype]} *"
+                self.code.line(f"{x.name} = ({pointer})__builtin_assume_aligned({x.name}, 16);")
+            if isinstance(x, Buffer) and x.always_fast:
+                self.code.line(f"__builtin_assume(__isShared({x.name}));")
+
     def declare_locals(self, block: Block) -> None:
+        if self.team.is_group:
+            own = f"threadIdx.x / {self.team.threads} * {self.unit.memory[self.team].fast}"
+            self.code.line(f"char *const member_fast = fast + {own};")
         used = (buffer for s in statements(block) for buffer in loops.buffers_used(s))
         for buffer in dict.fromkeys(used):
             if buffer.space == "local":
@@ -133,8 +162,8 @@ class _Writer(Expressions):
     def _write_loop(self, loop: loops.Loop) -> None:
         if self.team.has_a_row_each(loop.shape) and not loop.ordered:
             nests.Nest(self, loop, loop.reduction).write_row("(i32)threadIdx.x")
-        elif product := products.in_loop(self.team, loop):
-            cooperative.write_product(self, loop, product)
+        elif self.team.kind == "grid" and not loop.ordered and prod(loop.shape) > 1:
+            self._in_a_function(loop)
         elif self.team.cooperates and not loop.ordered:
             cooperative.write_loop(self, loop)
         elif self.team.cooperates:
@@ -152,8 +181,8 @@ class _Writer(Expressions):
             nests.Nest(self, loop, loop.reduction).write()
 
     def _write_barrier(self, _: loops.Barrier) -> None:
-        one_warp = self.team.threads == WARP
-        block = "__syncwarp();" if one_warp else "__syncthreads();"
+        warp = f"__syncwarp({cooperative.lanes_of(self.team)});"
+        block = warp if self.team.threads <= WARP else "__syncthreads();"
         self.code.line("grid_barrier(status);" if self.team.kind == "grid" else block)
 
     @contextmanager
@@ -213,10 +242,10 @@ class _Writer(Expressions):
             )
             return
         slot, slots = "(i32)blockIdx.x", "(i32)gridDim.x"
-        if map.team.kind == "thread":  # warps are dealt round the blocks, so that few fill the GPU
+        if map.team.per_block > 1:  # warps are dealt round the blocks, so that few fill the GPU
             warp = f"(threadIdx.x / {WARP} * gridDim.x + blockIdx.x)"
-            slot = f"(i32)({warp} * {WARP} + threadIdx.x % {WARP})"
-            slots += f" * {self.team.threads}"
+            slot = f"(i32)(({warp} * {WARP} + threadIdx.x % {WARP}) / {map.team.threads})"
+            slots += f" * {map.team.per_block}"
         first = self.code.name("w")
         with self.code.block(
             f"for (i32 {first} = {slot}; {first} < {map.workers}; {first} += {slots})"
@@ -225,13 +254,15 @@ class _Writer(Expressions):
 
     def _members(self, map: loops.Map, slot: str, first: str) -> None:
         """The members of the worker `first` (and of those in the next lanes), in scratch `slot`."""
-        code, (main, member), in_lanes = self.code, self.unit.memory, self.team.kind == "lanes"
+        code, in_lanes = self.code, self.team.kind == "lanes"
+        main, member = in_total(self.unit.memory).main, self.unit.memory[self.team]
         code.line(f"char *member_frame = frame + {main.frame} + (i64){slot} * {member.frame};")
         code.line(
             f"char *member_heap = heap + ({main.heap} + (i64){slot} * {member.heap}) * capacity;"
         )
         lane = f" + {self.vectors.lane_numbers()}" if in_lanes else ""
         code.line(f"{self.unit.declaration(map.worker)} = {first}{lane};")
+        self.declare_locals(map.body)
         m = code.name("m")
         with code.block(f"for (i32 {m} = {first}; {m} < {map.members}; {m} += {map.workers})"):
             number = Text(f"({m}{lane})", INT32, in_lanes)
@@ -241,18 +272,31 @@ class _Writer(Expressions):
                     "minimum", [number, Text(str(map.members - 1), INT32)], INT32
                 )
             code.line(f"{self.unit.declaration(map.member)} = {number.code};")
-            self.declare_locals(map.body)
             self.block(map.body)
+
+    def _in_a_function(self, loop: loops.Loop) -> None:
+        """Beside a barrier of the whole GPU a call costs nothing, and small functions compile
+        faster and keep their indices out of the caller's registers."""
+        self.unit.outlined += 1
+        name, free = f"loop{self.unit.outlined}", _free_variables([loop])
+        parameters = ", ".join(["CONTEXT", *map(self.unit.declaration, free)])
+        with self.unit.definition(f"CALLED void {name}({parameters})", self.team) as writer:
+            writer.describe(free)
+            if product := products.in_loop(self.team, loop):
+                cooperative.write_product(writer, loop, product)
+            else:
+                cooperative.write_loop(writer, loop)
+        self.code.line(f"{name}({', '.join(['PASS(frame, heap)', *(x.name for x in free)])});")
 
     def _in_threads(
         self, block: Block, team: Team, tasks: int, write: Callable[["_Writer"], None]
     ) -> None:
         """Move `block` into a function of (task, thread), and have the pool run it."""
-        self.unit.tasks += 1
-        name, free = f"task{self.unit.tasks}", _free_variables(block)
+        self.unit.outlined += 1
+        name, free = f"task{self.unit.outlined}", _free_variables(block)
         fields = " ".join(self.unit.declaration(x) + ";" for x in free)
-        self.unit.parts.append(f"typedef struct {{ CONTEXT_FIELDS {fields} }} {name}_data;")
-        header = f"static void {name}(const void *given, i32 task, i32 thread)"
+        self.unit.declarations.append(f"typedef struct {{ CONTEXT_FIELDS {fields} }} {name}_data;")
+        header = f"CALLED void {name}(const void *given, i32 task, i32 thread)"
         with self.unit.definition(header, team, team.member) as writer:
             writer.code.line(f"const {name}_data *data = given;")
             writer.code.line("UNPACK_CONTEXT(data)")

@@ -19,7 +19,7 @@ class Team:
 
     "vector": a CPU thread with SIMD along an axis; large loops are shared among threads.
     "lanes": a CPU thread with a member of a map in each SIMD lane.
-    "thread": one GPU thread.  "block": the `threads` of a GPU block.  "grid": the whole GPU.
+    "thread": one GPU thread.  "block": `threads` of one GPU block.  "grid": the whole GPU.
     """
 
     kind: str
@@ -36,6 +36,16 @@ class Team:
     def cooperates(self) -> bool:
         """Whether several threads share each loop, with barriers between loops."""
         return self.kind in ("block", "grid")
+
+    @property
+    def is_group(self) -> bool:
+        """Whether it is a warp, or part of one, that runs members beside others in its block."""
+        return self.kind == "block" and self.member and self.threads <= WARP
+
+    @property
+    def per_block(self) -> int:
+        """How many such teams run members in one GPU block, or on one CPU thread."""
+        return GRID_BLOCK // self.threads if self.on_gpu and self.member else 1
 
     def has_a_row_each(self, shape: Shape) -> bool:
         return self.by_rows and shape[:1] == (self.threads,)
@@ -137,7 +147,11 @@ def member_team(outer: Team, body: Graph, members: int) -> Team:
             and size <= 64 * outer.threads
         ):
             return Team("block", 1, outer.threads, True, by_rows=size > outer.threads)
-        alone = work <= 16 or (size <= 1024 and work <= 4096 and members >= 2048)
-        return Team("thread", member=True) if alone else Team("block", 1, outer.threads, True)
+        if work <= 16 or (size <= 32 and work <= 2048 and members >= 8192):
+            return Team("thread", member=True)
+        # As few threads as fill the GPU and leave each a share that fits in shared memory.
+        share = max(size // 32, min(size, GRID_THREADS // max(members, 1)))
+        threads = next((n for n in (8, 16, WARP) if share < 2 * n), outer.threads)
+        return Team("block", 1, threads, True)
     side_by_side = size <= 256 and work <= 16384 and members >= max(2, outer.lanes // 2)
     return Team("lanes" if side_by_side else "vector", outer.lanes, member=True)

@@ -76,8 +76,10 @@ def _is_row_wise(op: Op, rows: int) -> bool:
     if any(max(s, default=0) > MAX_ROW_SIZE for s in short):
         return False
     name, params = op.primitive.name, op.params
-    if op.primitive.elementwise or name in ("broadcast", "reshape", "transpose"):
-        return True
+    if op.primitive.elementwise or name == "broadcast":
+        return all(len(shape) == len(out) for shape in long)
+    if name in ("reshape", "transpose"):
+        return not short
     if name == "reduce":
         return 0 not in params["axes"] or params["kind"] == "sum"
     if name == "contract":

@@ -10,6 +10,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +21,7 @@ from neuralode.errors import CompileError, NoCompiler
 
 # Never -ffast-math: it deletes the NaN tests that step control relies on.
 FLAGS = (
-    "-std=gnu11 -O2 -fPIC -shared -w -fno-math-errno -fno-trapping-math -ffp-contract=fast "
+    "-std=gnu11 -O2 -fPIC -pipe -w -fno-math-errno -fno-trapping-math -ffp-contract=fast "
     "-fno-strict-aliasing -fwrapv -fno-stack-protector"
 ).split()
 
@@ -73,18 +75,27 @@ def _call(command: list[str]) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 
-def build(source: str, toolchain: Toolchain) -> bytes:
-    """The shared library of `source`."""
-    with tempfile.TemporaryDirectory(prefix="neuralode-") as scratch:
-        code, library = Path(scratch, "program.c"), Path(scratch, "program.so")
-        code.write_text(source)
-        command = [*toolchain.command, *FLAGS, str(code), "-o", str(library), "-lm", "-pthread"]
-        result = _call(command)
+def build(sources: Sequence[str], toolchain: Toolchain) -> bytes:
+    """The shared library of `sources`, which are compiled at the same time."""
+
+    def compile(*arguments: str) -> None:
+        result = _call([*toolchain.command, *FLAGS, *arguments])
         if result.returncode != 0:
             raise CompileError(
                 f"{toolchain.command[0]} could not build the generated code. Try another compiler "
                 f"through NEURALODE_CC, or compile=False. It said:\n{result.stderr[-2000:]}"
             )
+
+    with tempfile.TemporaryDirectory(prefix="neuralode-") as scratch:
+        files = [os.path.join(scratch, f"part{k}.c") for k in range(len(sources))]
+        for file, source in zip(files, sources):
+            Path(file).write_text(source)
+        if len(files) > 1:
+            with ThreadPoolExecutor(len(files)) as pool:
+                list(pool.map(lambda file: compile("-c", file, "-o", f"{file}.o"), files))
+            files = [f"{file}.o" for file in files]
+        library = Path(scratch, "program.so")
+        compile("-shared", *files, "-o", str(library), "-lm", "-pthread")
         return library.read_bytes()
 
 

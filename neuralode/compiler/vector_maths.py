@@ -2,10 +2,13 @@
 
 The C library's versions take one number at a time, which costs a network most of its speed.
 In a body, `T` is the vector type, `I` the integer vector of its size and `U` its unsigned twin.
+`AT_MOST(limit, a)` and `AT_LEAST(limit, a)` let a NaN in `a` pass; `BITS` and `FLOATS` turn a `T`
+into a `U` and back.
 """
 
+import re
 from collections.abc import Sequence
-from math import factorial, log
+from math import comb, factorial, log, perm
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +25,7 @@ class _Format(NamedTuple):
     log_terms: int
     exp_range: float  # beyond it, exp is 0 or infinite
     tanh_range: float  # beyond it, tanh is 1
+    tanh_terms: int
     half_pi: tuple[float, ...]
     sine_terms: int
     sine_range: float  # within it, the parts of half_pi reduce the angle accurately
@@ -29,12 +33,12 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     FLOAT64: _Format(
-        52, 1023, (0.6931471803691238, 1.9082149292705877e-10), 13, 10, 750.0, 20.0,
+        52, 1023, (0.6931471803691238, 1.9082149292705877e-10), 13, 10, 750.0, 20.0, 6,
         (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32),
         8, 1e5,
     ),
     FLOAT32: _Format(
-        23, 127, (0.693359375, -2.1219444005469057e-4), 7, 4, 105.0, 10.0,
+        23, 127, (0.693359375, -2.1219444005469057e-4), 7, 4, 105.0, 10.0, 3,
         (1.5703125, 4.837512969970703e-4, 7.549533620476723e-8, 2.5633440682570896e-12), 5, 2e3,
     ),
 }  # fmt: skip
@@ -63,11 +67,7 @@ class _Writer:
         return terms[0]
 
     def clamp(self, low: float, high: float) -> str:
-        """NaN fails both tests, and passes through."""
-        return (
-            f"a = PICK(a < {self.number(low)}, {self.splat(low)}, a); "
-            f"a = PICK(a > {self.number(high)}, {self.splat(high)}, a); "
-        )
+        return f"a = AT_MOST({self.splat(high)}, AT_LEAST({self.splat(low)}, a)); "
 
     def split_exp(self) -> str:
         """Whole `k` and small `p` with exp(a) = 2^k (1 + p)."""
@@ -97,10 +97,20 @@ class _Writer:
         )
 
     def tanh(self) -> str:
-        limit = self.format.tanh_range
+        """With |a| = r + k ln(2) / 2, the addition formula joins a Padé fraction p / q for tanh(r)
+        to tanh(k ln(2) / 2) = (2^k - 1) / (2^k + 1), so that one division serves both."""
+        n, bits = self.format.tanh_terms, self.format.mantissa
+        pade = [comb(n, k) * 2**k / perm(2 * n, k) for k in range(n + 1)]
+        rounder = self.number(1.5 * 2**bits + self.format.bias - 1)
         return (
-            f"{self.clamp(-limit, limit)}a += a; {self.split_exp()}"
-            f"const T s = {self.two_to('k')}, m = s * p + (s - 1); return m / (m + 2);"
+            f"const U sign = BITS(a) & BITS({self.splat(-0.0)}); "
+            f"a = AT_MOST({self.splat(self.format.tanh_range)}, FLOATS(BITS(a) ^ sign)); "
+            f"const T z = a * {self.number(2 / log(2))} + {rounder}; "
+            f"const T r = a - (z - {rounder}) * {self.number(log(2) / 2)}, w = r * r; "
+            f"const T p = r + r * w * {self.polynomial('w', pade[3::2])}; "
+            f"const T q = {self.polynomial('w', pade[::2])}; "
+            f"const T m = (FLOATS(BITS(z) << {bits}) - {self.number(0.5)}) * (q + p) + p; "
+            "return FLOATS(BITS(m / (m + (q - p))) | sign);"
         )
 
     def _log(self, correction: str) -> str:
@@ -152,3 +162,19 @@ class _Writer:
 def body(name: str, dtype: np.dtype) -> str:
     """The statements of the function `name`, one of `NAMES`."""
     return str(getattr(_Writer(dtype), name)())
+
+
+def gpu_tanh() -> str:
+    """The same tanh for one double. CUDA's has two branches, and a warp mostly runs both."""
+    words = {
+        "T": "f64",
+        "U": "i64",
+        "BITS": "__double_as_longlong",
+        "FLOATS": "__longlong_as_double",
+    }
+    text = body("tanh", FLOAT64).replace(" - (T){0}", "")
+    text = re.sub(r"\b[A-Z]+\b", lambda match: words.get(match[0], match[0]), text)
+    return (
+        "INLINE f64 AT_MOST(f64 limit, f64 a) { return limit < a ? limit : a; }\n"
+        f"INLINE f64 tanh_f64(f64 a) {{ {text} }}"
+    )

@@ -27,6 +27,8 @@ _MASKED_FMA = (
     'unsigned short k; __asm__("vcmpp{p} $4, %2, %1, %0" : "=Yk"(k) : "v"(b), "v"((T){{0}})); '
     '__asm__("vfmadd231p{p} %2, %1, %0%{{%3%}}" : "+v"(a) : "v"(b), "vm"(c), "Yk"(k)); return a;'
 )
+_BULKY = ("gather", "scatter", "power", "arc", "sin", "cos", "erf", "hypot", "cbrt", "fmod")
+_INFIX = ("add", "subtract", "multiply", "divide", "logical_and", "logical_or")
 NATIVE = {*OPERATORS, *_BODIES, *vector_maths.NAMES, "cast", "absolute", "sqrt", "copysign"}
 NATIVE |= {"floor", "ceil", "rint", "trunc"}
 
@@ -73,17 +75,30 @@ class Vectors:
             integer = self.mask_dtype if dtype == BOOL else INT32 if dtype.itemsize == 4 else INT64
             words = {"T": self.type(dtype), "I": self.type(integer), "LANES": str(self.lanes)}
             words["U"] = self._plain_type(f"w{8 * integer.itemsize}", integer.itemsize)
+            words |= {"BITS": f"({words['U']})", "FLOATS": f"({words['T']})"}
             if "PICK" in body and name != (pick := f"pick_{words['T']}"):
                 bits = "return (T)(((I)b & a) | ((I)c & ~a));"
                 words["PICK"] = self._define(
                     pick, words["T"], [words["I"], words["T"], words["T"]], bits, dtype
                 )
+            for word, instruction, test in (("AT_MOST", "min", "<"), ("AT_LEAST", "max", ">")):
+                if word in body:
+                    words[word] = self._limit(instruction, test, dtype)
             if "ANY" in body:
                 words["ANY"] = self.bits(integer)
-            body = re.sub(r"\b[A-Z]+\b", lambda match: words.get(match[0], match[0]), body)
+            body = re.sub(r"\b[A-Z_]+\b", lambda match: words.get(match[0], match[0]), body)
+        kind = "OUTLINE" if name.startswith(_BULKY) else "INLINE"
         listed = ", ".join(f"{type} {letter}" for type, letter in zip(parameters, "abcd"))
-        self.definitions.setdefault(name, f"INLINE {result} {name}({listed}) {{ {body} }}")
+        self.definitions.setdefault(name, f"{kind} {result} {name}({listed}) {{ {body} }}")
         return name
+
+    def _limit(self, instruction: str, test: str, dtype: np.dtype) -> str:
+        body = f"return PICK(a {test} b, a, b);"
+        if self.register_bytes >= 32:
+            x86 = f"v{instruction}p{'d' if dtype.itemsize == 8 else 's'}"
+            body = f'T v; __asm__("{x86} %2, %1, %0" : "=v"(v) : "v"(a), "v"(b)); return v;'
+        vector = self.type(dtype)
+        return self._define(self._name(instruction, dtype), vector, [vector] * 2, body, dtype)
 
     def _name(self, what: str, *dtypes: np.dtype) -> str:
         return f"{what}_{'_'.join(C_TYPES[dtype] for dtype in dtypes)}x{self.lanes}"
@@ -103,6 +118,19 @@ class Vectors:
         else:
             body = self._body(name, args, result)
         return self._define(function, self.type(result), list(map(self.type, args)), body, args[-1])
+
+    def infix(self, name: str, dtype: np.dtype) -> str | None:
+        """The C operator that does `name` on vectors. Compilers take less time over these."""
+        return OPERATORS[name] if name in _INFIX and not self._is_pair(dtype) else None
+
+    def in_memory(self, dtype: np.dtype, pointer: str, count: int) -> str | None:
+        """The whole vector at `pointer` as something to read or assign, if C can say that."""
+        if count != self.lanes or dtype == BOOL or self._is_pair(dtype):
+            return None
+        name = f"unaligned_{self.type(dtype)}"
+        typedef = f"typedef {self.type(dtype)} {name} __attribute__((aligned({dtype.itemsize})));"
+        self.definitions.setdefault(name, typedef)
+        return f"*({name} *)({pointer})"
 
     def _body(self, name: str, args: Sequence[np.dtype], result: np.dtype) -> str:
         source, out = args[-1], self.type(result)

@@ -114,7 +114,7 @@ def test_without_a_compiler_jit_warns_once_and_runs_eagerly(monkeypatch):
 
 def test_a_failing_compiler_is_quoted():
     with pytest.raises(node.CompileError, match="NEURALODE_CC"):
-        toolchain.build("this is not C", toolchain.find())
+        toolchain.build(["this is not C"], toolchain.find())
 
 
 def test_without_cupy_or_a_driver_the_error_says_which(tmp_path):
@@ -160,7 +160,7 @@ def test_processes_compile_at_once_and_fork_after_threads(folder):
 def source_of(function, argument, register_bytes):
     values, layout = pack((argument,))
     graph = trace_function(function, layout, list(map(type_of, values))).graph
-    return building.generate(prepare(graph)[0], register_bytes)[0]
+    return building.generate(prepare(graph)[0], register_bytes)[0][0]
 
 
 def test_the_users_names_never_reach_the_source():

@@ -20,10 +20,20 @@ def network(sizes, rows, dtype):
     return layers, rng.normal(size=(rows, sizes[0])).astype(dtype)
 
 
-def loss(layers, x):
+def apply(layers, x):
     for weights, bias in layers:
         x = np.tanh(x @ weights + bias)
-    return np.sum(x * np.roll(x, 1, 0))
+    return x
+
+
+def loss(layers, x):
+    y = apply(layers, x)
+    return np.sum(y * np.roll(y, 1, 0))
+
+
+def loss_without_a_map(layers, x):
+    y = apply(layers, x)
+    return np.sum(np.sum(y * np.roll(y, 1, 1), axis=1) ** 2)
 
 
 def loss_by_members(layers, x):
@@ -38,8 +48,10 @@ def loss_by_groups(layers, x):
 CASES = {
     "one block": (loss, network([1, 7, 13, 1], 75, np.float64), "__syncthreads();\n  if"),
     "tiles of rows": (loss, network([2, 7, 17, 1], 2100, np.float32), "+= (i32)gridDim.x)"),
+    "long arrays": (loss, network([4, 8], 2**14, np.float32), "4 * t"),
     "wide products": (loss, network([33, 97, 70], 530, np.float32), "threadIdx.x % 16 * 4"),
-    "a thread each": (loss_by_members, network([2, 7, 2], 2101, np.float32), "f32 b"),
+    "a thread each": (loss_by_members, network([2, 7, 2], 8301, np.float32), "% 32) / 1)"),
+    "a group each": (loss_by_members, network([3, 9, 2], 37, np.float64), "__syncwarp(65535u <<"),
     "a block each": (loss_by_groups, network([3, 9, 2], 130, np.float64), "+= (i32)gridDim.x)"),
 }
 
@@ -56,14 +68,8 @@ def traced(case):
 def test_values_and_gradients(backend, case):
     both, args, values, (graph, captured, result) = traced(case)
     got = export(unpack(result, BACKENDS[backend](graph, [*captured, *values])))
-    if case == "a thread each":  # the same sum without a map, which is slow when eager
-
-        def both(layers, x):
-            for weights, bias in layers:
-                x = np.tanh(x @ weights + bias)
-            return np.sum(np.sum(x * np.roll(x, 1, 1), axis=1) ** 2)
-
-        both = node.value_and_grad(both, argnums=(0, 1))
+    if CASES[case][0] is loss_by_members:
+        both = node.value_and_grad(loss_without_a_map, argnums=(0, 1))  # quicker when eager
     tolerance = 1e-4 if args[1].dtype == np.float32 else 1e-12
     for a, b in zip(trees.leaves(got), trees.leaves(both(*args)), strict=True):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())

@@ -26,7 +26,7 @@ class Emulated(Executable):
 
     def __init__(self, graph, fast_bytes=FAST_BYTES):
         graph, reports = prepare(graph)
-        source, plan = building.generate(graph, fast_bytes=fast_bytes)
+        (source,), plan = building.generate(graph, fast_bytes=fast_bytes)
         super().__init__(graph, reports, plan)
         header = Path(__file__).with_name("cuda_on_cpu.h")
         with tempfile.TemporaryDirectory() as scratch:
@@ -35,9 +35,8 @@ class Emulated(Executable):
             flags = "-O0 -w -shared -fPIC -fno-strict-aliasing -fwrapv -U_FORTIFY_SOURCE".split()
             subprocess.run(["g++", *flags, "-include", header, code, "-o", library], check=True)
             self.function = ctypes.CDLL(str(library)).emulate
-        blocks = min(plan.blocks, 3)
+        self.threads = blocks = min(plan.blocks, 3)
         self.pool = (ctypes.c_int * 3)(blocks, plan.threads, max(n.fast for n in plan.memory))
-        self.threads = min(plan.workers, blocks * plan.slots_per_block)
 
     def new_workspace(self):
         workspace = cpu._Workspace(self)
@@ -110,4 +109,4 @@ def compile_with_nvrtc(source, *options):
 
 
 def cuda_source(graph):
-    return building.generate(prepare(graph)[0], fast_bytes=FAST_BYTES)[0]
+    return building.generate(prepare(graph)[0], fast_bytes=FAST_BYTES)[0][0]

@@ -17,7 +17,6 @@
 #define __threadfence()
 #define WHILE_WAITING pause_thread()
 
-struct alignas(16) float4 { float x, y, z, w; };
 struct Index { unsigned x; };
 struct Meeting { int arrived, round; };
 struct Thread { jmp_buf state; ucontext_t start; bool begun, done; char mailbox[8]; };
@@ -38,19 +37,22 @@ static void meet(Meeting *meeting, int size) {
 }
 
 static void __syncthreads() { meet(blocks + blockIdx.x, blockDim.x); }
-static void __syncwarp() { meet(warps + (running - threads) / 32, 32); }
+static void __syncwarp(unsigned mask = ~0u) { // each group meets at its first thread's place
+  meet(warps + (running - threads) / 32 * 32 + __builtin_ctz(mask), __builtin_popcount(mask));
+}
 
-template <class T> static T __shfl_xor_sync(unsigned, T value, int mask) {
+template <class T> static T __shfl_xor_sync(unsigned mask, T value, int bits) {
   memcpy(running->mailbox, &value, sizeof value);
-  __syncwarp();
-  memcpy(&value, threads[(running - threads) ^ mask].mailbox, sizeof value);
-  __syncwarp();
+  __syncwarp(mask);
+  memcpy(&value, threads[(running - threads) ^ bits].mailbox, sizeof value);
+  __syncwarp(mask);
   return value;
 }
 
 static int min(int a, int b) { return a < b ? a : b; }
 static void atomicMax(int *word, int value) { if (value > *word) *word = value; }
 static unsigned atomicAdd(unsigned *word, unsigned x) { return (*word += x) - x; }
+static long long __double_as_longlong(double x) { long long b; memcpy(&b, &x, 8); return b; }
 static double __longlong_as_double(long long bits) { double x; memcpy(&x, &bits, 8); return x; }
 
 extern "C" void run(void *const *io, char *frame, char *heap, int capacity, int *status);
