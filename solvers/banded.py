@@ -42,7 +42,7 @@ class _Arrays:
         return counter(abs(vector).argmax())
 
     def exchanged(self, window: Any, pivot: Tracer) -> tuple[Any, Any]:
-        """The first row, as a window of one row, and the rest, once `pivot` has become the first."""
+        """The window split after its first row, once that has changed places with row `pivot`."""
         places = np.arange(1, len(window), dtype=np.int32).reshape(-1, *(1,) * (window.ndim - 1))
         return row(window, pivot)[None], np.where(places == pivot, window[:1], window[1:])
 

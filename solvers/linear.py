@@ -19,16 +19,34 @@ from neuralode.tracing import control
 from neuralode.tracing.custom import Rule
 from neuralode.tracing.devices import any_on_device
 from neuralode.tracing.elementwise import SCALE
-from neuralode.tracing.ir import Graph, Type, type_of
+from neuralode.tracing.ir import Graph, Primitive, Type, Value, type_of
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import bind, concrete, current, stage_closed
+from neuralode.tracing.traces import Trace, bind, bind_in, concrete, current, interpret, stage, stage_closed
 
-UNROLLED_COLOURS = 4
+UNROLLED_COLOURS = 4  # beyond these, the tangents of a Jacobian are a loop
+
+
+class _Inlining(Trace):
+    """Opens up calls, so that a tape's tangents share one evaluation of the function."""
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+        if primitive is control.CALL:
+            return interpret(params["graph"], args)
+        return bind_in(self.parent, primitive, args, params)
 
 
 def jacobian(structure: Structure, f: Field, u: Tracer, t: Tracer) -> tuple[Tracer, Tracer | None]:
     """∂f/∂u, compressed, and ∂f/∂t as a vector, or `None` if `f` ignores the time."""
-    with Tape(reverse=False) as tape:
+    if current().staging:  # as a function of its own, which keeps the step quick to compile
+        graph, captured = stage(lambda: [x.value for x in _derivatives(structure, f, u, t)], [])
+        entries, *drift = map(Tracer, control.call(graph, *captured))
+    else:
+        entries, *drift = _derivatives(structure, f, u, t)
+    return entries, drift[0] if drift else None
+
+
+def _derivatives(structure: Structure, f: Field, u: Tracer, t: Tracer) -> list[Tracer]:
+    with Tape(reverse=False) as tape, _Inlining():
         state, time = tape.watch(u), tape.watch(t) if f.timed else t
         slope = f(state, time)
     colours = structure.colours.astype(np.int32).reshape(u.shape)
@@ -40,8 +58,8 @@ def jacobian(structure: Structure, f: Field, u: Tracer, t: Tracer) -> tuple[Trac
         entries = np.stack([column(colour)[0] for colour in range(structure.count)])
     else:
         entries = control.map_rows(column, np.arange(structure.count, dtype=np.int32))[0]
-    drift = _finite(tape.push(time, 1.0, slope).reshape(-1)) if f.timed else None
-    return _finite(entries), drift
+    drift = [tape.push(time, 1.0, slope).reshape(-1)] if f.timed else []
+    return list(map(_finite, [entries, *drift]))
 
 
 def _finite(derivative: Tracer) -> Tracer:
