@@ -187,7 +187,7 @@ class Sweep(Recorder):
             return self.pull(
                 lambda _, system, u: moving_jump(system, trigger, u, entry.t, firing.place),
                 u,
-                Jump(back.lam, time, state),  # type: ignore[arg-type]
+                Jump(back.lam, time, state),
             )
 
         return back._replace(lam=switch(firing.event, reverse, len(triggers)))

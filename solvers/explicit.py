@@ -50,7 +50,7 @@ class Tableau:
         if (self.e is None) != (self.error_order is None):
             raise ValueError("A tableau needs both `e` and `error_order`, or neither.")
         b, powers = np.pad(self.b, (0, len(self.c) - len(self.b))), np.arange(self.order)
-        conditions = {
+        conditions: dict[str, tuple[Array, Array]] = {
             "each row of a sums to its c": ([sum(row) for row in self.a], self.c),
             "b integrates polynomials": (b @ np.power.outer(self.c, powers), 1 / (powers + 1)),
             "e sums to zero": (sum(self.e or ()), 0),

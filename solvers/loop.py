@@ -208,7 +208,9 @@ class Loop:
         return sum(state.agenda.counts, state.naccept) if self.events else state.naccept
 
     def _dt(self, state: State) -> Array:
-        dt = self.inputs.dt if state.controller is None else stop_gradient(state.controller.dt)
+        dt: Array = (
+            self.inputs.dt if state.controller is None else stop_gradient(state.controller.dt)
+        )
         return dt if self.inputs.dtmax is None else np.minimum(dt, self.inputs.dtmax)
 
     def _attempt(self, state: State) -> State:

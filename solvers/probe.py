@@ -10,7 +10,7 @@ what it has vouched for, when the state or a component of it is at rest, and at 
 """
 
 from collections.abc import Sequence
-from math import log
+from math import isqrt, log
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +20,7 @@ from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers.base import Array, Step
 from neuralode.solvers.stepsize import growth, level_of, rms
 from neuralode.solvers.system import System
-from neuralode.tracing import arrays
 from neuralode.tracing.control import cond
-from neuralode.tracing.tracer import Tracer, lift
 
 LOOSENESS = 10.0
 OUTGROWN = 1.5  # a sleeping probe wakes at this multiple of the step that it last proposed
@@ -53,14 +51,14 @@ class Attempt(NamedTuple):
 
 
 def _scattered(like: Array, seed: int) -> Array:
-    """Fixed numbers of size 0.5 to 1.5 and mixed sign, as a sum of one short vector per axis."""
-    generator, total = np.random.default_rng(seed), lift(0.0)
-    for axis, extent in enumerate(like.shape):
-        shape = (extent,) + (1,) * (like.ndim - axis - 1)
-        total = total + lift(generator.uniform(size=shape).astype(like.dtype))
-    total = total + generator.uniform()
-    spread = 2 * (total - np.floor(total)) - 1
-    return Tracer(arrays.broadcast(lift(spread + np.copysign(0.5, spread)).value, like.shape))
+    """Fixed numbers of size 0.5 to 1.5 and mixed sign."""
+    side = isqrt(like.size) + 1
+    rows, columns = np.random.default_rng(seed).uniform(size=(2, side)).astype(like.dtype)
+    # A traced zero keeps the table from being computed now and stored whole in the program.
+    zero = 0 * (like.reshape(-1)[0] > 0).astype(like.dtype)
+    table = ((zero + rows)[:, None] + columns).reshape(-1)[: like.size].reshape(like.shape)
+    spread = 2 * (table - np.floor(table)) - 1
+    return spread + np.copysign(0.5, spread)
 
 
 def _size(x: Array) -> Array:
@@ -74,7 +72,7 @@ class Probe:
         self.system = System(system.plan, stop_gradient(system.inputs))
         self.seeds_state, self.sleeps = active[0], sleeps
         self.directions = [
-            _size(abs(x)) * _scattered(x, k + 1).astype(x.dtype) if moves else None
+            _size(abs(x)) * _scattered(x, k + 1) if moves and x.size else None
             for k, (x, moves) in enumerate(zip(self.system.inputs.theta, active[1:]))
         ]
 
@@ -85,7 +83,7 @@ class Probe:
 
     def disturbed(self, reading: Reading, u: Array) -> Reading:
         """The reading after a jump in the state, which may depend on anything."""
-        kick = _size(rms(stop_gradient(u))) * _scattered(u, 0).astype(u.dtype)
+        kick = _size(rms(stop_gradient(u))) * _scattered(u, 0)
         return self.woken(reading._replace(tangent=reading.tangent + kick))
 
     def woken(self, reading: Reading) -> Reading:

@@ -72,7 +72,7 @@ class Members(NamedTuple):
             saveat=shared.saveat if self.saveat is None else self.saveat,
             tstops=shared.tstops if self.tstops is None else self.tstops,
             events=tuple(
-                event if own is None else replace(event, times=own[0], values=own[1])  # type: ignore[call-arg]
+                event if own is None else replace(event, times=own[0], values=own[1])
                 for event, own in zip(shared.events, self.events)
             ),
         )

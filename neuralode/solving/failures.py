@@ -1,5 +1,6 @@
 """`SolverError`, and what to tell the user about each way of failing."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from neuralode.solvers import status
@@ -58,7 +59,8 @@ class Circumstances(NamedTuple):
         return text + " If it is only long, raise maxiters or loosen the tolerances."
 
 
-class GradientFailure(NamedTuple):
+@dataclass(frozen=True)
+class GradientFailure:
     """Raises for a failure that only differentiating met."""
 
     sensealg: str

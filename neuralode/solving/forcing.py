@@ -98,10 +98,11 @@ class Interpolated:
             return left
         start = row(self.times, index)
         width = row(self.times, index + 1) - start
-        s = (t - start) / width
+        s: Array = (t - start) / width
+        s = np.where(s < 0, 0.0, np.where(s > 1, 1.0, s))
         s, width = (
             Tracer(x.value, weak=True).reshape(t.shape + (1,) * (self.values.ndim - 1))
-            for x in (np.where(s < 0, 0.0, np.where(s > 1, 1.0, s)), width)
+            for x in (s, width)
         )
         line = (1 - s) * left + s * _weakly(row(self.values, index + 1), self.values)
         if self._bending is None:

@@ -13,8 +13,9 @@ from neuralode.solvers.stepsize import Tolerance
 from neuralode.solving.events import Event, TimedEvent
 from neuralode.solving.times import Complaint, require
 from neuralode.solving.values import as_times, is_known, is_watched, settled
+from neuralode.tracing.ir import FLOAT32, FLOAT64
 
-DEFAULT_TOLERANCES = {"float64": (1e-6, 1e-8), "float32": (1e-4, 1e-6)}
+DEFAULT_TOLERANCES: dict[np.dtype, tuple[Any, Any]] = {FLOAT64: (1e-6, 1e-8), FLOAT32: (1e-4, 1e-6)}
 _OUR_SOLVERS = {"RK45": "DP5", "dopri5": "DP5", "RK23": "BS3", "bosh3": "BS3", "DOP853": "Vern7"}
 _OUR_SOLVERS |= dict.fromkeys(("Radau", "BDF", "LSODA"), "Rodas5P")
 
@@ -52,7 +53,7 @@ class Options(NamedTuple):
         return self._replace(
             solver=solver,
             adaptive=adaptive,
-            maxiters=np.int32(min(self.maxiters, 2**31 - 2)),
+            maxiters=np.int32(min(float(self.maxiters), 2**31 - 2)),
             tstops=() if self.tstops is None else self.tstops,
             events=tuple(events),
             sensealg=chosen(sensealg, Sensealg.by_name, Sensealg, "sensealg"),
@@ -60,7 +61,7 @@ class Options(NamedTuple):
 
     def tolerance(self, u0: Array) -> Tolerance:
         dtype = u0.real_dtype
-        rtol, atol = DEFAULT_TOLERANCES[dtype.name]
+        rtol, atol = DEFAULT_TOLERANCES[dtype]
         rtol = rtol if self.rtol is None else _number(self.rtol, "rtol", zero=True)
         atol = atol if self.atol is None else _number(self.atol, "atol", zero=True, shape=u0.shape)
         limits = np.finfo(dtype)

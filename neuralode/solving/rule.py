@@ -51,7 +51,7 @@ class Solve(Rule):
     """Compiled by `runner`, or without one run eagerly."""
 
     def __init__(self, program: Program, runner: Runner | None) -> None:
-        self.key = self.program = program
+        self.program, self.key = program, (program,)
         self.runner, self.eager = runner, runner is None
         if not program.sensealg.reverses:
             self.forward = self.backward = None  # type: ignore[assignment]

@@ -194,7 +194,8 @@ class _Firings(list[Any]):
         return (self[k] for k in range(len(self)))
 
 
-class Thrower(NamedTuple):
+@dataclass(frozen=True)
+class Thrower:
     """Raises for a failed solution, given its packed values. It can stand in a graph."""
 
     layout: Layout

@@ -48,7 +48,7 @@ def _run(program: Program, *values: Value) -> list[Value]:
 
 
 @lru_cache(maxsize=64)
-def _graph(program: Program, types: tuple[Type, ...]) -> Graph:
+def _graph(program: Any, types: tuple[Type, ...]) -> Graph:
     return stage_closed(lambda *values: _run(program, *values), types)
 
 

@@ -4,6 +4,7 @@ The same NumPy code serves times that are known, on the host, and times that are
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,8 +76,9 @@ def require(holds: Any, complain: Any, *values: Any) -> None:
         complain(*values)
 
 
-class Complaint(NamedTuple):
-    """Raises a `ValueError`. Being a tuple, it can stand in a graph."""
+@dataclass(frozen=True)
+class Complaint:
+    """Raises a `ValueError`. It can stand in a graph."""
 
     text: str
 

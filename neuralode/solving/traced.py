@@ -84,10 +84,18 @@ def trace(role: Role) -> Prepared:
         with noting_kinks(t, kinks):
             return role.call(function, role.p, u, t, *extra)
 
-    graph, captured, _ = trace_function(wrapped, layout, types, hoist=not current().staging)
+    graph, captured, _ = trace_function(wrapped, layout, types, hoist=_numbers_may_change())
     before, body = _split(graph, len(captured))
     with np.errstate(all="ignore"):
         return Prepared(body, list(map(Tracer, interpret(before, captured))), kinks)
+
+
+def _numbers_may_change() -> bool:
+    """Whether the program will be used again after tracing afresh, which is not so under jit."""
+    trace = current()
+    while trace.staging and not getattr(trace, "hoist", False):
+        trace = trace.parent
+    return trace.staging or not current().staging
 
 
 @lru_cache(maxsize=256)

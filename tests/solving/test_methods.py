@@ -85,17 +85,18 @@ PROBLEM = node.ODEProblem(rhs, 0.5, (0.0, 4.0))
 
 @pytest.mark.parametrize("method", METHODS, ids=repr)
 def test_observed_orders(method, xp):
-    counts = np.array([12, 17, 24] if method.order > 5 else [64, 128, 256])
-    times = np.linspace(0, 4, 2001)
+    problem = node.ODEProblem(lambda u, p, t: np.cos(t) * u, xp.array(1.0), (0, 10))
+    counts = np.array([32, 64, 128] if method.order > 5 else [128, 256, 512])
+    times = np.linspace(0, 10, 2001)
     at_steps, between = [], []
     for n in counts:
-        sol = node.cpu(node.solve(PROBLEM, method, u0=xp.array(0.5), dt=4 / n, adaptive=False))
+        sol = node.solve(problem, method, dt=10 / n, adaptive=False)
         assert sol.stats.naccept == n
-        at_steps.append(abs(node.cpu(sol.u) - exact(node.cpu(sol.t))).max())
-        between.append(abs(node.cpu(sol(times)) - exact(times)).max())
+        at_steps.append(abs(node.cpu(sol.u) - np.exp(np.sin(node.cpu(sol.t)))).max())
+        between.append(abs(node.cpu(sol(times)) - np.exp(np.sin(times))).max())
     for errors in (at_steps, between):
         slope = -np.polyfit(np.log(counts), np.log(errors), 1)[0]
-        assert method.order - 0.3 < slope < method.order + 0.7
+        assert slope == pytest.approx(method.order, abs=0.2)
 
 
 @pytest.mark.parametrize("method", [m for m in METHODS if m.error_order], ids=repr)
