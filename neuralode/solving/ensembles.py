@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from neuralode.solving.distributing import spread_rows
 from neuralode.solving.events import TimedEvent
 from neuralode.solving.job import Job, Mode
 from neuralode.solving.options import Options
@@ -89,9 +90,14 @@ def solve_members(shared: ODEProblem, members: Members, options: Options, mode: 
     if members.tstops is not None:
         stop_times(members.tstops[0])
 
+    executor, options = options.executor, options._replace(executor=None)  # it stays behind
+
     def member(own: Members) -> Solution:
         job = Job(own.problem(shared), own.options(options), mode, member=True, moving=moving)
         return job.solve(job.options.saveat)
 
-    solution: Solution = over_rows(member, members, mode.backend)
+    if executor is None:
+        solution: Solution = over_rows(member, members, mode.backend)
+    else:
+        solution = spread_rows(member, members, mode.backend, executor)
     return replace(solution, _compiled="yes" if mode.backend and mode.backend.compiled else "no")

@@ -34,6 +34,7 @@ class Options(NamedTuple):
     sensealg: Sensealg
     compile: Any
     throw: bool
+    executor: Any = None
 
     def checked(self) -> "Options":
         solver = _solver(self.solver)

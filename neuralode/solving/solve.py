@@ -1,5 +1,6 @@
 """`solve`."""
 
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
@@ -66,6 +67,7 @@ def solve(
     sensealg: Any = None,
     compile: bool | str = "auto",
     throw: bool = True,
+    executor: Executor | None = None,
 ) -> Solution:
     """Solve a problem, by default with `Tsit5()`. The result can be differentiated.
 
@@ -83,10 +85,11 @@ def solve(
         compile: "auto" compiles, and warns where it cannot; `True` raises instead; `False` runs
             eagerly, so that `print` and `breakpoint()` work in `f`.
         throw: Whether a failure raises `SolverError`, rather than giving NaN from there on.
+        executor: Shares out an ensemble's members, and their gradients. Not under `jit`.
     """
     options = Options(
         *(Tsit5() if solver is None else solver, saveat, rtol, atol, dt, adaptive, dtmax),
-        *(tstops, maxiters, events, sensealg, compile, bool(throw)),
+        *(tstops, maxiters, events, sensealg, compile, bool(throw), executor),
     ).checked()
     changes = {} if p is _UNCHANGED else {"p": p}
     if isinstance(problem, EnsembleProblem):
@@ -98,6 +101,8 @@ def solve(
         raise TypeError(
             f"solve takes ODEProblem(f, u0, tspan, p) or an EnsembleProblem, not {problem!r}."
         )
+    if executor is not None:
+        raise ValueError("An executor shares out the members of an EnsembleProblem. Leave it out.")
     changes |= {} if u0 is None else {"u0": u0}
     single = problem.remake(**changes) if changes else problem
     return solve_in_best_mode(lambda mode: _solve_one(single, options, mode), options)
