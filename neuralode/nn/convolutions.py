@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.nn.layers import Activation, Affine, activate, checked_size
+from neuralode.nn.layers import Activation, Affine, activate, checked_size, naming_unknown
 from neuralode.tracing import trees
 
 _PADDINGS = ("same", "valid", "periodic")
@@ -14,6 +14,7 @@ _PADDINGS = ("same", "valid", "periodic")
 class _Convolution(Affine):
     dimensions: int
 
+    @naming_unknown
     def __init__(
         self,
         c_in: int,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.solving.keywords import refusing_unknown
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import any_on_device
@@ -16,6 +17,11 @@ from neuralode.tracing.tracer import Tracer, lift
 
 Activation = Callable[[Any], Any] | None
 Seed = int | np.random.Generator | None
+
+naming_unknown = refusing_unknown(
+    {"key": "seed", "rng": "seed", "in_features": "n_in", "out_features": "n_out"}
+    | {"in_channels": "c_in", "out_channels": "c_out"}
+)
 
 
 class Layer:
@@ -29,6 +35,7 @@ class Layer:
         """The output. The arrays are all NumPy's, or all traced."""
         raise NotImplementedError
 
+    @naming_unknown
     def init(self, seed: Seed = 0, dtype: Any = np.float64) -> trees.Tree:
         """Random weights as a tree of NumPy arrays, the same for the same `seed`."""
         if np.dtype(dtype) not in (np.float32, np.float64, np.complex64, np.complex128):
@@ -119,6 +126,7 @@ class Affine(Layer):
 class Dense(Affine):
     """`activation(x @ w + b)`."""
 
+    @naming_unknown
     def __init__(self, n_in: int, n_out: int, activation: Activation = None) -> None:
         super().__init__((checked_size("n_in", n_in), checked_size("n_out", n_out)), activation)
 
@@ -159,6 +167,7 @@ class MLP(Chain):
 
     _layer: type[Dense] = Dense
 
+    @naming_unknown
     def __init__(
         self,
         sizes: Sequence[int],
@@ -196,6 +205,7 @@ class MonotoneMLP(MLP):
 
     _layer = _RisingDense
 
+    @naming_unknown
     def __init__(
         self,
         sizes: Sequence[int],

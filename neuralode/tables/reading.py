@@ -7,6 +7,7 @@ from numbers import Integral
 
 import numpy as np
 
+from neuralode.solving.keywords import refusing_unknown
 from neuralode.tables import text_files
 from neuralode.tables.cells import MISSING, Cell, Row, TableError, readings
 from neuralode.tables.layout import Layout, find_layout
@@ -51,6 +52,7 @@ class Table:
         return f"<Table of {len(self)} rows: {', '.join(self.names)}>"
 
 
+@refusing_unknown({"sep": "delimiter", "skiprows": "skip", "na_values": "missing"})
 def read_table(
     path: str | os.PathLike[str],
     *,

@@ -6,7 +6,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from neuralode.training.objective import Objective, Point
-from neuralode.training.optimizer import Memory, Optimizer, Stuck, require_number
+from neuralode.training.optimizer import (
+    Memory,
+    Optimizer,
+    Stuck,
+    naming_unknown_settings,
+    require_number,
+)
 
 _MOST_HALVINGS = 30
 
@@ -38,6 +44,7 @@ class _FirstOrder(Optimizer):
         raise Stuck(f"Even the shortest step fails. {objective.failure}.")
 
 
+@naming_unknown_settings
 @dataclass(frozen=True)
 class Descent(_FirstOrder):
     """Gradient descent. `lr` is a number, or a function of the number of updates so far."""
@@ -48,6 +55,7 @@ class Descent(_FirstOrder):
         return point.grad, {}
 
 
+@naming_unknown_settings
 @dataclass(frozen=True)
 class Adam(_FirstOrder):
     """Adam (Kingma and Ba, 2015). `lr` is a number, or a function of the updates so far."""
@@ -73,6 +81,7 @@ class Adam(_FirstOrder):
         return direction, {"mean": mean, "square": square}
 
 
+@naming_unknown_settings
 @dataclass(frozen=True)
 class AdamW(Adam):
     """Adam with weight decay kept apart from the gradient (Loshchilov and Hutter, 2019)."""
@@ -89,6 +98,7 @@ class AdamW(Adam):
         return direction + self.weight_decay * point.x, memory
 
 
+@naming_unknown_settings
 @dataclass(frozen=True)
 class ExponentialDecay:
     """A learning rate that starts at `lr` and shrinks smoothly, by `factor` in `every` updates."""
@@ -105,6 +115,7 @@ class ExponentialDecay:
         return self.lr * self.factor ** (iteration / self.every)
 
 
+@naming_unknown_settings
 @dataclass(frozen=True)
 class CosineDecay:
     """A rate that climbs to `lr` over `warmup` updates, then falls to `final` at `steps`."""

@@ -3,13 +3,27 @@
 import dataclasses
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, TypeVar
 
+from neuralode.solving.keywords import refusing_unknown
 from neuralode.training.objective import Objective, Point
 
 # An optimiser's state between iterations: a tree of arrays and numbers, empty at the start.
 # Steps make a new one and change nothing in place, so an interrupt cannot leave it half updated.
 Memory = dict[str, Any]
+_Kind = TypeVar("_Kind", bound=type)
+_OTHER_NAMES = {
+    **dict.fromkeys(("learning_rate", "eta", "step_size"), "lr"),
+    **dict.fromkeys(("b1", "b2", "beta1", "beta2"), "betas"),
+    **dict.fromkeys(("m", "maxcor", "history_size"), "memory"),
+    **dict.fromkeys(("maxiter", "maxiters", "max_iter"), "sciml_train(..., maxiters=)"),
+}
+
+
+def naming_unknown_settings(kind: _Kind) -> _Kind:
+    """A class decorator: an unknown keyword raises, naming the setting that was meant."""
+    kind.__init__ = refusing_unknown(_OTHER_NAMES)(kind.__init__)  # type: ignore[misc]
+    return kind
 
 
 class Stop(Exception):

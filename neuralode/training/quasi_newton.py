@@ -7,7 +7,14 @@ from typing import Any
 from neuralode.tracing.devices import on_one_device
 from neuralode.training.line_search import wolfe_search
 from neuralode.training.objective import Objective, Point
-from neuralode.training.optimizer import Memory, Optimizer, Stop, Stuck, require_number
+from neuralode.training.optimizer import (
+    Memory,
+    Optimizer,
+    Stop,
+    Stuck,
+    naming_unknown_settings,
+    require_number,
+)
 
 LARGEST_DENSE = 16_384  # parameters: BFGS's matrix then takes 2 GiB
 _FIRST_STEP = 0.1
@@ -91,6 +98,7 @@ def _is_negligible(point: Point, step: Any) -> bool:
     return short or -float(point.grad @ step) <= _NEGLIGIBLE * abs(point.value)
 
 
+@naming_unknown_settings
 @dataclass(frozen=True, kw_only=True)
 class BFGS(_QuasiNewton):
     """BFGS with a dense matrix: the fastest to converge, for up to a few thousand parameters.
@@ -128,6 +136,7 @@ class BFGS(_QuasiNewton):
         return {"scale": scale, "matrix": matrix, "left": left, "right": right}
 
 
+@naming_unknown_settings
 @dataclass(frozen=True, kw_only=True)
 class LBFGS(_QuasiNewton):
     """BFGS from the last `memory` steps alone, for any number of parameters. See `BFGS`."""

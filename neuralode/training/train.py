@@ -166,18 +166,19 @@ class _Run:
         )
         try:
             stop = self._run_stages()
+            minimum = self._final.value if self.batches is None else self._mean_loss(self.batches)
         except KeyboardInterrupt:
-            stop = Stop("Interrupted.")
+            stop, minimum = Stop("Interrupted."), self._final.value
         finally:
             self._save()
             if self.bar is not None:
                 self.bar.close()
         if isinstance(stop, Stuck):
             warnings.warn(f"The fit ended early. {stop.message}", stacklevel=user_stacklevel())
-        final, done = self._final, self.state.iteration
+        done = self.state.iteration
         return FitResult(
-            minimizer=self.objective.parameters.tree(final.x),
-            minimum=final.value if self.batches is None else self._mean_loss(self.batches),
+            minimizer=self.objective.parameters.tree(self._final.x),
+            minimum=minimum,
             history=np.array(self.history[: done + 1]),
             iterations=done,
             converged=stop.converged,
@@ -198,7 +199,7 @@ class _Run:
         try:
             point = self.objective.at(self.objective.place(self.objective.parameters.start))
         except NotFinite as error:
-            raise ValueError(
+            raise NotFinite(
                 f"{error} at p0. Look for NaN in the data, and for a logarithm, a root or a "
                 "division at zero; or start elsewhere."
             ) from None

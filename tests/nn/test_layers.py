@@ -105,6 +105,7 @@ NET = node.MLP([1, 3, 1])
         (lambda: NET(node.MLP([1, 4, 1]).init(), np.ones(1)), r"'w': \(1, 3\)"),
         (lambda: NET.init(dtype=int), "float32"),
         (lambda: node.MLP([3]), "widths"),
+        (lambda: NET.init(key=0), "Did you mean seed"),
         (lambda: node.MLP([3, 0, 1]), "positive integer"),
         (lambda: node.MLP([3, 1], "relu"), "is a function"),
         (lambda: node.Chain([NET, NET]), "as arguments"),

@@ -116,6 +116,22 @@ def test_descent():
     np.testing.assert_allclose(fit.minimizer, START - 1e-4 * optimize.rosen_der(START))
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: node.Adam(learning_rate=0.1), "Did you mean lr"),
+        (lambda: node.Adam(-0.1), "lr must be"),
+        (lambda: node.AdamW(betas=(0.9, 1)), "below 1"),
+        (lambda: node.BFGS(maxiters=5), "sciml_train"),
+        (lambda: node.LBFGS(memory=0), "positive integer"),
+        (lambda: node.SciPy("lbfgs"), "l-bfgs-b"),
+    ],
+)
+def test_mistaken_settings_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
+
+
 def test_schedules():
     assert [node.ExponentialDecay(1, 0.25, every=10)(k) for k in (0, 5, 20)] == [1, 0.5, 0.0625]
     cosine = node.CosineDecay(2, 12, final=1, warmup=2)
