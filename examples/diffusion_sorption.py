@@ -25,7 +25,14 @@ SEEN = 501  # the fit sees this many rows: days 0 to 2,500
 
 KNOWN = {"stencil": np.array([-1.0, 1.0]), "outlet": D / DX, "log_rate": np.log10(D / DX**2)}
 GUESSED = {"stencil": np.array([-1.1, 1.05]), "outlet": 0.004, "log_rate": -0.7}
-SENSEALGS = {"discrete": "DiscreteAdjoint", "interpolating": "InterpolatingAdjoint"}
+SENSEALGS = {
+    "discrete": node.DiscreteAdjoint,
+    "interpolating": node.InterpolatingAdjoint,
+    "gauss": node.GaussAdjoint,
+    "quadrature": node.QuadratureAdjoint,
+    "backsolve": node.BacksolveAdjoint,
+    "forward": node.ForwardSensitivity,
+}
 net = node.MLP([1, 10, 20, 10, 1], np.tanh, final_activation=node.sigmoid)
 
 
@@ -58,7 +65,7 @@ def simulate(rhs, p, inlet=1.0, days=DAYS, **options):
 
 
 def train(p0, observed, args):
-    sensealg = getattr(node, SENSEALGS[args.sensealg])(autojacvec=args.vjp)
+    sensealg = SENSEALGS[args.sensealg](autojacvec=args.vjp)
 
     def loss(p):
         outflow = simulate(learned_rhs, p, days=DAYS[:SEEN], sensealg=sensealg)[:, -1]
@@ -128,8 +135,13 @@ def main(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="where to fit")
-    parser.add_argument("--sensealg", choices=SENSEALGS, default="discrete")
-    parser.add_argument("--vjp", choices=["vectorized", "tape"], default="vectorized")
+    parser.add_argument("--sensealg", choices=SENSEALGS, default="discrete", help="the adjoint")
+    parser.add_argument(
+        "--vjp",
+        choices=["vectorized", "tape"],
+        default="vectorized",
+        help="a tape runs in Python, far more slowly: try it with --maxiters 1",
+    )
     parser.add_argument("--learn-stencil", action="store_true", help="fit the transport as well")
     parser.add_argument("--maxiters", type=int, default=800, help="for each optimiser, at most")
     parser.add_argument("--seed", type=int, default=0, help="of the network's first weights")

@@ -1,0 +1,73 @@
+"""Each example runs as a copy, from another folder, and its results are checked."""
+
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("matplotlib")
+ROOT = Path(__file__).resolve().parents[2]
+CORES = ROOT.parent / "shared" / "data" / "diffusion_sorption"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run(name, *arguments, picture=None):
+        script = shutil.copy(ROOT / "examples" / f"{name}.py", tmp_path)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments), "--out", "new/folder"])
+        runpy.run_path(script, run_name="__main__")
+        out = tmp_path / "new" / "folder"
+        assert (out / f"{picture or name}.png").read_bytes().startswith(b"\x89PNG")
+        return json.loads((out / "results.json").read_text())
+
+    return run
+
+
+@pytest.mark.parametrize("flags", ["", "--learn-stencil", "--sensealg interpolating --seed 1"])
+def test_diffusion_sorption(run, flags, xp):
+    device = "cpu" if xp is np else "gpu"
+    results = run("diffusion_sorption", "--device", device, *flags.split(), picture="breakthrough")
+    assert results["train_mse"] <= 1e-5
+    assert results["extrapolation_mse"] <= 1e-6
+    assert results["test_mse"] <= 1e-6
+    assert results["retardation_error"] <= 0.1
+
+
+@pytest.mark.skipif(not CORES.is_dir(), reason="needs the laboratory workbooks")
+def test_tce_cores(run):
+    results = run("tce_cores", CORES, picture="breakthrough")
+    assert results["core2_nmse"] <= 5e-4 and results["core1_nmse"] <= 1.5e-3
+    assert min(results["retardation"]) >= 1 and max(np.diff(results["retardation"])) <= 0
+    # The optimum that SciPy finds on 40 cells.
+    assert results["freundlich_k_f"] == pytest.approx(5.84e-4, rel=0.01)
+    assert results["freundlich_n"] == pytest.approx(0.935, abs=0.01)
+
+
+def test_tce_cores_says_where_the_data_are_published(run):
+    with pytest.raises(SystemExit, match=r"github\.com/CognitiveModeling/finn"):
+        run("tce_cores", "nowhere")
+
+
+def test_spiral(run):
+    assert run("spiral")["mse"] < 1e-4
+
+
+def test_lotka_volterra(run):
+    results = run("lotka_volterra")
+    assert results["fit_error"] < 0.012  # the noise is 0.01
+    assert results["term_error"] < 0.05 and results["forecast_error"] < 0.2
+
+
+def test_fisher_kpp(run):
+    results = run("fisher_kpp")
+    assert results["reaction_error"] < 0.005
+    np.testing.assert_allclose(results["stencil"], [1, -2, 1], atol=0.02)
+
+
+def test_classifier(run):
+    assert run("classifier")["test_accuracy"] > 0.97
