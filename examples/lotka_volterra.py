@@ -3,7 +3,8 @@
     x' = 1.3 x - 0.9 x y,   y' = -1.8 y + 0.8 x y
 
 The rates of birth and death are known. The set-up follows Rackauckas et al. (2020),
-arXiv:2001.04385, with 1% noise on the data.
+arXiv:2001.04385, with 1% noise on the data. Sparse regression then turns the network back into
+equations, choosing among the ten monomials up to the third degree.
 """
 
 import argparse
@@ -60,6 +61,11 @@ def main(rng):
     term = interaction(truth[:SEEN], fit.minimizer)
     true_term = COUPLING * np.prod(truth[:SEEN], axis=1, keepdims=True)
 
+    # Only over the states that the data reached: elsewhere the network means nothing.
+    formulas = node.sparse_regression(
+        node.polynomials(["x", "y"], 3), learned.u[:SEEN], lambda u: interaction(u, fit.minimizer)
+    )
+
     figure = Figure(figsize=(13, 4), layout="constrained")
     series, terms, history = figure.subplots(1, 3, width_ratios=[1.4, 1, 1])
     series.plot(TIMES[:SEEN], data, ".", color="0.3")
@@ -74,8 +80,10 @@ def main(rng):
         "fit_error": np.sqrt(fit.minimum),
         "term_error": np.linalg.norm(term - true_term) / np.linalg.norm(true_term),
         "forecast_error": np.linalg.norm((learned.u - truth)[SEEN:]) / np.linalg.norm(truth[SEEN:]),
+        "terms": [formula.coefficients for formula in formulas],
     }
-    return results, figure
+    equations = [f"{v}' = {rate} {v} + {f}" for v, rate, f in zip("xy", RATES, formulas)]
+    return results, figure, "\n".join(equations).replace("+ -", "- ")
 
 
 if __name__ == "__main__":
@@ -83,8 +91,9 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the results")
     args = parser.parse_args()
-    results, figure = main(np.random.default_rng(args.seed))
+    results, figure, equations = main(np.random.default_rng(args.seed))
     args.out.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.out / "lotka_volterra.png", dpi=120)
     (args.out / "results.json").write_text(json.dumps(results, indent=2) + "\n")
     print(json.dumps(results, indent=2))
+    print(f"Recovered equations:\n{equations}")

@@ -146,7 +146,8 @@ def bootstrap(
     Args:
         fit: A result of `least_squares`, whose bounds, constraints and compiled code are reused.
         starts: Parameters from which the replicates start, in turn. By default they start from
-            the fit, and so stay near it wherever the data say nothing.
+            the fit, and so stay near it wherever the data say nothing. A replicate that ends worse
+            than the fit itself would on its data starts again from the fit.
         block: How many consecutive residuals share a sign, for errors that come in runs.
         maxiters: For each replicate. By default that of the fit.
     """
@@ -188,6 +189,13 @@ def _vectors(parameters: Parameters, starts: Iterable[trees.Tree]) -> list[Any]:
 
 def _refit(fit: LeastSquaresResult, maxiters: int, item: tuple[Any, Any]) -> LeastSquaresResult:
     offset, x = item
-    start = fit._end if x is None else first_iterate(fit._problem, x)
-    search = Search(fit._problem, start, maxiters, _REPLICATE_FTOL, offset)
+    search = Search(fit._problem, fit._end, maxiters, _REPLICATE_FTOL, offset)
+    if x is not None:
+        fresh = Search(
+            fit._problem, first_iterate(fit._problem, x), maxiters, _REPLICATE_FTOL, offset
+        )
+        ending = fresh.run()
+        # One that stalls would widen the band with curves that the data rule out.
+        if fresh.best.squares <= search.best.squares:
+            return result_of(fresh, *ending)
     return result_of(search, *search.run())

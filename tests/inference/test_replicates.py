@@ -44,14 +44,13 @@ def covers(band, truth):
 
 
 def test_a_90_percent_band_covers_a_learned_function_and_its_predictions():
-    start = fit_to(CLEAN, NET.init(0)).minimizer
-    of_rate, of_prediction = [], []
-    for seed in range(30):
-        fit = fit_to(noisy(seed), start, maxiters=15)
-        replicates = node.bootstrap(fit, 29, seed=seed, maxiters=8)
+    of_rate, of_prediction, compiled = [], [], node.jit(predict)
+    for seed in range(80):
+        fit = fit_to(noisy(seed), NET.init(0), maxiters=50)
+        replicates = node.bootstrap(fit, 19, seed=seed, maxiters=15)
         of_rate.append(covers(replicates.band(rate), true_rate(LEVELS)))
-        of_prediction.append(covers(replicates.band(predict), CLEAN)[1:])
-    print(np.mean(of_rate), np.mean(of_prediction))
+        of_prediction.append(covers(replicates.band(compiled), CLEAN)[1:])
+    print(f"Covered: {np.mean(of_rate):.0%} of rates, {np.mean(of_prediction):.0%} of predictions")
     assert 0.80 <= np.mean(of_rate) <= 0.97
     assert 0.80 <= np.mean(of_prediction) <= 0.97
 
@@ -90,6 +89,13 @@ def test_blocks_widen_the_band_for_errors_that_come_in_runs():
     fit = line(np.random.default_rng(2).normal(size=12).repeat(5))
     single, runs = (np.std(node.bootstrap(fit, 150, block=n).minimizers, 0) for n in (1, 5))
     assert_allclose(runs / single, np.sqrt(5), rtol=0.2)
+
+
+def test_a_replicate_that_stalls_does_not_widen_the_band():
+    y = np.sin(20 * X) + 0.1 * np.random.default_rng(3).normal(size=60)
+    fit = node.least_squares(lambda p: np.sin(p * X) - y, 20.0, compile=False)
+    lower, upper = node.bootstrap(fit, 4, starts=[3.0, 19.0]).band(lambda p: p, 1.0)
+    assert 19.8 < lower < upper < 20.2
 
 
 def test_restarts_take_any_fit_and_report_those_that_fail():
