@@ -14,13 +14,16 @@ from neuralode.compiler.loops import (
     Loop,
     Map,
     Program,
+    Solo,
     Statement,
     While,
     reads,
+    statements,
 )
 from neuralode.compiler.teams import ROW_PADDING, Team
 
 MAX_REORDERED = 200
+FIRST_THREAD = "the first thread"
 
 
 class _Access(NamedTuple):
@@ -37,7 +40,7 @@ def _share_memory(a: Buffer, b: Buffer) -> bool:
 def _owner(loop: Loop, load: Load, team: Team) -> Any:
     strides, axes = dict(load.strides), [axis for axis, n in enumerate(loop.shape) if n > 1]
     if loop.ordered or (not axes and not loop.reduction):
-        return "the first thread"
+        return FIRST_THREAD
     if load.children:
         return None
     if team.has_a_row_each(loop.shape):
@@ -51,6 +54,9 @@ def _owner(loop: Loop, load: Load, team: Team) -> Any:
 
 
 def _accesses(statement: Statement, team: Team) -> set[_Access]:
+    if isinstance(statement, Solo):
+        inside = (a for inner in statements(statement.body) for a in _accesses(inner, team))
+        return {access._replace(owner=FIRST_THREAD) for access in inside}
     loads = [(x, False) for x in reads(statement)] + [(x, True) for x in statement.targets()]
     return {
         _Access(

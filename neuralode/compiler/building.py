@@ -18,6 +18,7 @@ from neuralode.compiler.fusion import fuse
 from neuralode.compiler.lowering import lower
 from neuralode.compiler.memory import Memory, Needs, allocate, in_total
 from neuralode.compiler.render import is_threaded, render
+from neuralode.compiler.solo import isolate_scalar_loops
 from neuralode.compiler.teams import WARP, Team, cpu_team, gpu_team
 from neuralode.compiler.tiling import tile_rows
 from neuralode.tracing.ir import Graph
@@ -51,9 +52,10 @@ def generate(graph: Graph, register_bytes: int = 0, fast_bytes: int = 0) -> tupl
     fuse(program)
     if team.on_gpu:
         order_by_phase(program)
+        isolate_scalar_loops(program)
     needs = allocate(program, fast_bytes)
     memory = in_total(needs)
-    if any(isinstance(s, loops.Loop) and products.in_loop(t, s) for t, s in program.walk()):
+    if products.in_program(program):
         memory.main.fast = products.FAST_BYTES
     if team.on_gpu:
         place_barriers(program)

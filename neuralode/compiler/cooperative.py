@@ -4,28 +4,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 
-from neuralode.compiler import products
 from neuralode.compiler.expressions import Expressions, Point, Text, identity
-from neuralode.compiler.loops import REDUCED, Load, Loop, Reduce, runs_along
+from neuralode.compiler.loops import REDUCED, Loop, Reduce, runs_along
 from neuralode.compiler.teams import GRID_THREADS, WARP, Team, round_up
 from neuralode.compiler.text import C_TYPES, Code
 from neuralode.tracing.ir import Shape
 
 
-def thread_and_count(team: Team) -> tuple[str, str]:
-    """C for this thread's number in its team, and for the team's size."""
+def thread_and_count(team: Team, skipped: int = 0) -> tuple[str, str]:
+    """C for this thread's number in its team, and for the team's size.
+
+    Numbering starts after the first `skipped` threads (whole warps, or blocks), and wraps round.
+    """
+    threads = team.threads
     if team.is_group:
-        return f"(i32)(threadIdx.x % {team.threads})", str(team.threads)
+        return f"(i32)(threadIdx.x % {threads})", str(threads)
     if team.kind == "block":
-        return "(i32)threadIdx.x", str(team.threads)
-    return f"(i32)(blockIdx.x * {team.threads} + threadIdx.x)", f"(i32)gridDim.x * {team.threads}"
+        turned = f"((threadIdx.x + {-skipped % threads}) % {threads})"
+        return f"(i32){turned if skipped % threads else 'threadIdx.x'}", str(threads)
+    turned = f"(blockIdx.x + {skipped // threads} * (gridDim.x - 1)) % gridDim.x"
+    block = turned if skipped else "blockIdx.x"
+    return f"(i32)({block} * {threads} + threadIdx.x)", f"(i32)gridDim.x * {threads}"
 
 
-def lanes_of(team: Team) -> str:
-    """C for the mask of this thread's team within its warp."""
-    if team.threads >= WARP:
-        return "~0u"
-    return f"{2**team.threads - 1}u << (threadIdx.x & {WARP - team.threads})"
+def lanes_of(writer: Expressions) -> str:
+    """C for the lanes of this warp that run together. Groups in one warp keep in step."""
+    return writer.mask.code if writer.team.is_group else "~0u"
 
 
 def unravel(code: Code, flat: str, shape: Shape, first_axis: int = 0) -> dict[int, tuple[str, int]]:
@@ -68,7 +72,7 @@ def _reduce(writer: Expressions, reduction: Reduce, point: Point, lane: str, siz
     )
     step = size * reduction.parts
     turns = -(-terms // step)
-    code.line(f"#pragma unroll {turns if turns <= 32 and writer.team.kind == 'block' else 8}")
+    code.line(f"#pragma unroll {turns if turns <= 32 else 16}")
     with code.block(f"for (i32 {k} = 0; {k} < {turns}; {k}++)"):
         term = code.temporary("i32", f"{k} * {step} + {first}")
         with code.block(f"if ({term} < {terms})" if terms % step else ""):
@@ -78,7 +82,7 @@ def _reduce(writer: Expressions, reduction: Reduce, point: Point, lane: str, siz
             )
     for bit in range(size.bit_length() - 1):
         other = code.variable(
-            C_TYPES[dtype], f"__shfl_xor_sync({lanes_of(writer.team)}, {total.code}, {1 << bit})"
+            C_TYPES[dtype], f"__shfl_xor_sync({lanes_of(writer)}, {total.code}, {1 << bit})"
         )
         both = writer.operation_text(reduction.kind, [total, Text(other, dtype)], dtype)
         code.line(f"{total.code} = {both.code};")
@@ -96,13 +100,18 @@ def reduced_value(writer: Expressions, reduction: Reduce) -> Point:
 
 
 def _run_length(team: Team, loop: Loop) -> int:
-    """How many neighbouring points a thread takes at once, which lets it use wide loads."""
-    long = team.kind == "grid" and prod(loop.shape) >= GRID_THREADS and not loop.reduction
-    return 4 if long and [n for n in loop.shape if n > 1][-1] % 4 == 0 else 1
+    """How many neighbouring points a thread takes at once, which lets it use wide loads.
+
+    It depends on the shape alone, since loops of one shape must give each thread the same points.
+    """
+    points = prod(loop.shape)
+    long = points >= (GRID_THREADS if team.kind == "grid" else 4 * team.threads)
+    return 4 if long and not loop.reduction and [n for n in loop.shape if n > 1][-1] % 4 == 0 else 1
 
 
-def write_loop(writer: Expressions, loop: Loop) -> None:
-    """Point n goes to thread n of the team, or with a reduction, to its group n."""
+def write_loop(writer: Expressions, loop: Loop, busy: int) -> int:
+    """Point n goes to thread n of the team. With a reduction it goes to a group of threads, taken
+    from beyond the `busy` ones that have work since the last barrier. Returns the new `busy`."""
     code, team, reduction = writer.code, writer.team, loop.reduction
     run = _run_length(team, loop)
     last = max((axis for axis, n in enumerate(loop.shape) if n > 1), default=0)
@@ -111,7 +120,8 @@ def write_loop(writer: Expressions, loop: Loop) -> None:
     size = _group_size(team, points, reduction) if reduction else 1
     # Whole warps enter, since the threads of a group exchange their sums.
     limit = round_up(points * size, min(WARP, team.threads)) if size > 1 else points
-    with _shared_out(writer, limit) as index:
+    skipped = busy if reduction else 0
+    with _shared_out(writer, limit, skipped) as index:
         flat = index if size == 1 else code.temporary("i32", f"min({index} / {size}, {points - 1})")
         point = Point(unravel(code, flat, shape))
         if reduction:
@@ -122,16 +132,16 @@ def write_loop(writer: Expressions, loop: Loop) -> None:
         ):
             first = f"{run} * {point.axes.get(last, ('0', 0))[0]}"
             row = [point.moved({last: (first, k)}) for k in range(run)] if run > 1 else [point]
-            for store in loop.stores:
-                for at in row:
-                    writer.store(store, at)
+            writer.store_all(loop, row)
+    unit = team.threads if team.kind == "grid" else WARP
+    return max(busy, skipped + round_up(min(limit, GRID_THREADS), unit))
 
 
 @contextmanager
-def _shared_out(writer: Expressions, limit: int) -> Iterator[str]:
+def _shared_out(writer: Expressions, limit: int, skipped: int) -> Iterator[str]:
     """A loop in which this thread meets its share of the numbers below `limit`."""
     code, team = writer.code, writer.team
-    (thread, threads), n = thread_and_count(team), code.name("n")
+    (thread, threads), n = thread_and_count(team, skipped), code.name("n")
     if limit <= team.threads:
         with code.block(f"if ({thread} < {limit})"):
             yield thread
@@ -143,102 +153,3 @@ def _shared_out(writer: Expressions, limit: int) -> Iterator[str]:
         code.line("#pragma unroll 1")
         with code.block(f"for (i32 {n} = {thread}; {n} < {limit}; {n} += {threads})"):
             yield n
-
-
-def write_product(writer: Expressions, loop: Loop, product: products.Product) -> None:
-    """Each thread keeps 2 x 4 results, and fetches the next slice while this one is multiplied."""
-    code, reduction, (*batch, rows, columns) = writer.code, loop.reduction, loop.shape
-    assert reduction is not None
-    element, terms, depth = C_TYPES[reduction.dtype], reduction.extents[0], products.DEPTH
-    across, row_axis = -(-columns // products.COLUMNS), len(batch)
-    tile, start, k = (code.name(prefix) for prefix in "nkk")
-    header = f"for (i32 {tile} = blockIdx.x; {tile} < {prod(batch) * product.tiles}; {tile} += gridDim.x)"
-    with code.block(header):
-        point = Point(unravel(code, f"({tile} / {product.tiles})", tuple(batch)))
-        top = code.temporary("i32", f"{tile} % {product.tiles} / {across} * {products.ROWS}")
-        left = code.temporary("i32", f"{tile} % {across} * {products.COLUMNS}")
-        a = _Panel(writer, point, product.left, (row_axis, top, products.ROWS, rows), terms, 0)
-        b = _Panel(
-            writer,
-            point,
-            product.right,
-            (row_axis + 1, left, products.COLUMNS, columns),
-            terms,
-            a.size,
-        )
-        i, j = (
-            code.temporary("i32", text) for text in ("threadIdx.x / 16 * 2", "threadIdx.x % 16 * 4")
-        )
-        totals = {(r, c): code.variable(element, "0") for r in range(2) for c in range(4)}
-        first = f"{writer.value(reduction.part, point).code} * {depth}" if reduction.part else "0"
-        step = depth * reduction.parts
-        for panel in (a, b):
-            panel.fetch(first)
-        code.line("#pragma unroll 1")
-        with code.block(f"for (i32 {start} = {first}; {start} < {terms}; {start} += {step})"):
-            code.line("__syncthreads();")
-            for panel in (a, b):
-                panel.publish()
-            code.line("__syncthreads();")
-            for panel in (a, b):
-                panel.fetch(f"{start} + {step}")
-            code.line("#pragma unroll 8")
-            with code.block(f"for (i32 {k} = 0; {k} < {depth}; {k}++)"):
-                for (r, c), total in totals.items():
-                    x, y = a.read(k, f"{i} + {r}"), b.read(k, f"{j} + {c}")
-                    x, y = (x, y) if reduction.body.children[0] is product.left else (y, x)
-                    guard = (
-                        f"if ({x} != 0) " if getattr(reduction.body, "name", "") == "scale" else ""
-                    )
-                    code.line(f"{guard}{total} += {x} * {y};")
-        for (r, c), total in totals.items():
-            at = point.moved(
-                {row_axis: (f"({top} + {i})", r), row_axis + 1: (f"({left} + {j})", c)}
-            )
-            at.reduced = Text(total, reduction.dtype)
-            with code.block(f"if ({top} + {i} + {r} < {rows} && {left} + {j} + {c} < {columns})"):
-                for store in loop.stores:
-                    writer.store(store, at)
-
-
-class _Panel:
-    """A slice of one factor on its way through registers to shared memory, zeros past its edges."""
-
-    def __init__(
-        self,
-        writer: Expressions,
-        point: Point,
-        factor: Load,
-        span: tuple[int, str, int, int],
-        terms: int,
-        offset: int,
-    ) -> None:
-        self.writer, self.point, self.factor, self.terms = writer, point, factor, terms
-        self.axis, self.origin, width, self.extent = span
-        self.element, self.pitch = C_TYPES[factor.dtype], width + products.PADDING
-        self.memory, self.size = f"(({self.element} *)fast + {offset})", self.pitch * products.DEPTH
-        depth, threads = products.DEPTH, writer.team.threads
-        numbers = [f"(i32)(threadIdx.x + {n})" for n in range(0, width * depth, threads)]
-        if dict(factor.strides)[REDUCED] == 1:  # eight neighbours read one sector of memory
-            self.places = [
-                (f"({n} % 8 + {n} / {8 * width} * 8)", f"({n} / 8 % {width})") for n in numbers
-            ]
-        else:
-            self.places = [(f"({n} / {width})", f"({n} % {width})") for n in numbers]
-        self.registers = [writer.code.variable(self.element) for _ in numbers]
-
-    def fetch(self, start: str) -> None:
-        code = self.writer.code
-        for register, (k, i) in zip(self.registers, self.places):
-            term, index = f"({start} + {k})", f"({self.origin} + {i})"
-            code.line(f"{register} = 0;")
-            with code.block(f"if ({term} < {self.terms} && {index} < {self.extent})"):
-                at = self.point.moved({REDUCED: (term, 0), self.axis: (index, 0)})
-                code.line(f"{register} = {self.writer.value(self.factor, at).code};")
-
-    def publish(self) -> None:
-        for register, (k, i) in zip(self.registers, self.places):
-            self.writer.code.line(f"{self.memory}[{k} * {self.pitch} + {i}] = {register};")
-
-    def read(self, k: str, i: str) -> str:
-        return self.writer.code.temporary(self.element, f"{self.memory}[{k} * {self.pitch} + {i}]")

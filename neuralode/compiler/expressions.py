@@ -1,7 +1,8 @@
 """Writing the value of an expression, and a store, at one point of a loop."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from neuralode.compiler.loops import (
     Coordinate,
     Expr,
     Load,
+    Loop,
     Number,
     Reduce,
     Scalar,
@@ -209,7 +211,26 @@ class Expressions:
     def _load(self, load: Load, point: Point) -> Text:
         return self._named(*self._load_text(load, point), source=load.buffer)
 
-    def store(self, store: Store, point: Point) -> None:
+    def store_all(self, loop: Loop, points: Sequence[Point]) -> None:
+        """The stores of a loop at several of its points, with all loads first: a compiler cannot
+        tell that no store changes them, and would wait for each in turn."""
+        if len(points) == 1 and (loop.ordered or prod(loop.shape) == 1):
+            for store in loop.stores:
+                self.store(store, points[0])
+            return
+        stored: set[Buffer] = set()
+        for store in loop.stores:
+            for load in [*_certain_loads(store.value), *[store.target] * store.add]:
+                needed = {x.buffer for x in load.walk() if isinstance(x, Load)}
+                for point in points if stored.isdisjoint(needed) else ():
+                    self._load(load, point)
+            stored.add(store.target.buffer)
+        for store in loop.stores:
+            for point in points:
+                self.store(store, point, apart=True)
+
+    def store(self, store: Store, point: Point, apart: bool = False) -> None:
+        """If `apart`, no load spelled differently reads the element that this changes."""
         target, buffer = store.target, store.target.buffer
         place = self._load_text(target, point)
         masked = store.masked and self.team.kind == "lanes"
@@ -242,9 +263,18 @@ class Expressions:
                 )
         else:
             self.code.line(f"{place.code} = {value.code};")
-        if buffer.space != "none":
+        if buffer.space != "none" and not apart:
             self.code.forget(buffer)
         self.code.note(place.code, value.code, buffer)
+
+
+def _certain_loads(expr: Expr) -> Iterator[Load]:
+    """The loads that evaluating `expr` at a point always makes, outside its reduction."""
+    if isinstance(expr, Load):
+        yield expr
+    elif isinstance(expr, Apply) and expr.name != "inside":
+        for child in expr.children:
+            yield from _certain_loads(child)
 
 
 def _affine(offset: int, strides: Strides, point: Point) -> str:

@@ -344,6 +344,16 @@ class Map(Statement):
         return (self.body,)
 
 
+@dataclass(eq=False)
+class Solo(Statement):
+    """What the first thread of a GPU team does alone."""
+
+    body: Block
+
+    def blocks(self) -> Sequence[Block]:
+        return (self.body,)
+
+
 class Barrier(Statement):
     """The team waits until all its threads have got here and can see each other's stores."""
 

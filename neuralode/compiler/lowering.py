@@ -286,9 +286,9 @@ class _Builder(ArrayBuilder):
         return function
 
     def _partial_sums(self, type: Type, workers: int, team: Team, zeroed: bool) -> Load:
-        """A row for each worker. Workers that run side by side lie side by side."""
+        """A row for each worker. In lanes and on a GPU, workers lie side by side."""
         shape: Shape = (workers, *type.shape)
-        if team.kind in ("lanes", "thread"):
+        if team.kind != "vector":
             buffer = self.new_buffer(type.dtype, workers * type.size, "frame", False)
             strides = [int(workers > 1)] + [s * workers for s in dense_strides(type.shape)]
             sums, everything = view(buffer, strides), view(buffer, [int(buffer.size > 1)])

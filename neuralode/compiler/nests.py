@@ -200,9 +200,9 @@ class Nest:
         if not axes:
             if self.reduction:
                 self.reduce(points)
-            for point in points:
-                for store in self.loop.stores:
-                    self.writer.store(store, point)
+            # A CPU runs ahead by itself, and has no registers to spare.
+            for group in [points] if self.writer.team.on_gpu else [[point] for point in points]:
+                self.writer.store_all(self.loop, group)
             return
         axis = axes[0]
         for stretch in self.stretches(axis):

@@ -18,22 +18,31 @@ enum { ROWS_NEEDED, BAD_INDEX, REPORTED, ARRIVED }; /* the words of `status` */
 #define CONTEXT void *const *io, char *frame, char *heap, i32 capacity, i32 *status
 #define PASS(frame, heap) io, frame, heap, capacity, status
 
-#ifndef WHILE_WAITING /* an emulator of the GPU defines these two itself */
-#define WHILE_WAITING
-extern __shared__ __align__(16) char fast[];
-#endif
-
 INLINE void raise_to(i32 *word, i32 value) { atomicMax(word, value); }
+
+#ifdef __CUDA_ARCH__
+INLINE unsigned add_releasing(unsigned *word, unsigned x) {
+  asm volatile("atom.add.release.gpu.u32 %0, [%1], %0;" : "+r"(x) : "l"(word) : "memory");
+  return x;
+}
+
+INLINE unsigned load_acquiring(unsigned *word) {
+  unsigned x;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(x) : "l"(word) : "memory");
+  return x;
+}
+
+extern __shared__ __align__(16) char fast[];
+#endif /* An emulator of the GPU brings its own. */
 
 /* The blocks add up to 2^31, so the top bit flips when the last arrives and no reset is needed. */
 INLINE void grid_barrier(i32 *status) {
   __syncthreads();
   if (threadIdx.x == 0) {
     unsigned *arrived = (unsigned *)status + ARRIVED;
-    __threadfence();
-    const unsigned before = atomicAdd(arrived, blockIdx.x ? 1u : 0x80000001u - gridDim.x);
-    while (!((before ^ *(volatile unsigned *)arrived) & 0x80000000u)) WHILE_WAITING;
-    __threadfence();
+    const unsigned before = add_releasing(arrived, blockIdx.x ? 1u : 0x80000001u - gridDim.x);
+    while (!((before ^ load_acquiring(arrived)) & 0x80000000u)) {
+    }
   }
   __syncthreads();
 }

@@ -3,11 +3,11 @@
 from math import prod
 from typing import NamedTuple
 
-from neuralode.compiler.loops import REDUCED, Apply, Expr, Load, Loop
+from neuralode.compiler.loops import REDUCED, Apply, Expr, Load, Loop, Program
 from neuralode.compiler.teams import Team
 from neuralode.tracing.ir import Shape
 
-ROWS, COLUMNS, DEPTH = 32, 64, 32  # of a tile
+ROWS, COLUMNS, DEPTH = 32, 64, 64  # of a tile
 PADDING = 4  # keeps rows aligned for wide loads, and spreads columns over the memory banks
 FAST_BYTES = DEPTH * (ROWS + COLUMNS + 2 * PADDING) * 8
 BUSY_TILES = 128  # about one for each multiprocessor
@@ -27,7 +27,7 @@ def recognise(team: Team, body: Expr, extents: Shape, shape: Shape) -> Product |
         return None
     if not isinstance(body, Apply) or body.name not in ("multiply", "scale"):
         return None
-    if min(shape[-2:]) < ROWS or extents[0] < DEPTH or prod(shape) * extents[0] < 2**20:
+    if min(shape[-2:]) < ROWS or extents[0] < ROWS or prod(shape) * extents[0] < 2**20:
         return None
     factors = {}
     for factor in body.children:
@@ -46,8 +46,12 @@ def in_loop(team: Team, loop: Loop) -> Product | None:
     return recognise(team, reduction.body, reduction.extents, loop.shape)
 
 
+def in_program(program: Program) -> bool:
+    return any(isinstance(s, Loop) and in_loop(team, s) for team, s in program.walk())
+
+
 def parts(product: Product, shape: Shape, terms: int) -> int:
     """Into how many parts to split the sum, if there are too few tiles to fill the GPU."""
-    if terms < 16 * DEPTH:
+    if terms < 8 * DEPTH:
         return 1
-    return max(1, min(BUSY_TILES // (product.tiles * prod(shape[:-2])), terms // (2 * DEPTH)))
+    return max(1, min(BUSY_TILES // (product.tiles * prod(shape[:-2])), terms // DEPTH))

@@ -1,12 +1,12 @@
 """A loop program as the text of one C function or one CUDA kernel, named `run`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import resources
 from math import prod
 
-from neuralode.compiler import cooperative, loops, nests, products
+from neuralode.compiler import cooperative, gpu_products, loops, nests, products
 from neuralode.compiler.expressions import Expressions, Point, Text
 from neuralode.compiler.loops import Block, Buffer, Function, Load, Scalar, statements
 from neuralode.compiler.memory import Needs, in_total
@@ -35,8 +35,9 @@ def render(program: loops.Program, memory: dict[Team, Needs], register_bytes: in
     for function in program.functions:
         unit.function(function)
     if team.on_gpu:
-        # Room for a second block on each multiprocessor hides more waiting than registers save.
-        bounds = f"{team.threads}, {2 if team.kind == 'grid' else 1}"
+        # Room for a second block on each multiprocessor hides waiting; products need the registers.
+        crowded = team.kind == "grid" and not products.in_program(program)
+        bounds = f"{team.threads}, {2 if crowded else 1}"
         header = f'extern "C" __global__ void __launch_bounds__({bounds}) run(CONTEXT)'
     else:
         header = "void run(CONTEXT)"
@@ -99,6 +100,7 @@ class _Unit:
         restrict = "" if team.cooperates else "__restrict__ "
         parameters = ["CONTEXT", *(self.declaration(x, restrict) for x in function.parameters)]
         parameters += [self.declaration(Scalar("active", BOOL, True))] if in_lanes else []
+        parameters += ["unsigned active"] if team.is_group else []
         fields = [Scalar(f"r{k}", x.dtype, in_lanes) for k, x in enumerate(function.results)]
         if fields:
             listed = " ".join(self.declaration(x) + ";" for x in fields)
@@ -121,6 +123,7 @@ class _Writer(Expressions):
     def __init__(self, unit: _Unit, team: Team, code: Code, inside_map: bool) -> None:
         super().__init__(team, code, unit.vectors, inside_map)
         self.unit = unit
+        self.busy = 0  # GPU threads that have been given work since the last barrier
 
     def describe(self, parameters: Sequence[Buffer | Scalar]) -> None:
         """Tell the GPU's compiler what allows it wide loads, and those from shared memory."""
@@ -129,6 +132,8 @@ class _Writer(Expressions):
             if isinstance(x, Buffer) and x.aligned:
                 pointer = f"{C_TYPES[x.dtype]} *"
                 self.code.line(f"{x.name} = ({pointer})__builtin_assume_aligned({x.name}, 16);")
+            if isinstance(x, Buffer) and self.team.kind == "grid":
+                self.code.line(f"__builtin_assume(__isGlobal({x.name}));")
             if isinstance(x, Buffer) and x.always_fast:
                 self.code.line(f"__builtin_assume(__isShared({x.name}));")
 
@@ -165,7 +170,7 @@ class _Writer(Expressions):
         elif self.team.kind == "grid" and not loop.ordered and prod(loop.shape) > 1:
             self._in_a_function(loop)
         elif self.team.cooperates and not loop.ordered:
-            cooperative.write_loop(self, loop)
+            self.busy = cooperative.write_loop(self, loop, self.busy)
         elif self.team.cooperates:
             with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):
                 nests.Nest(self, loop, None).write()
@@ -180,38 +185,58 @@ class _Writer(Expressions):
         else:
             nests.Nest(self, loop, loop.reduction).write()
 
+    def _write_solo(self, solo: loops.Solo) -> None:
+        alone = _Writer(self.unit, Team("thread"), self.code, self.inside_map)
+        with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):
+            alone.block(solo.body)
+
     def _write_barrier(self, _: loops.Barrier) -> None:
-        warp = f"__syncwarp({cooperative.lanes_of(self.team)});"
+        self.busy = 0
+        warp = f"__syncwarp({cooperative.lanes_of(self)});"
         block = warp if self.team.threads <= WARP else "__syncthreads();"
         self.code.line("grid_barrier(status);" if self.team.kind == "grid" else block)
 
-    @contextmanager
-    def _where(self, flag: Text) -> Iterator[None]:
-        """A branch. If lanes may differ, it is entered if any needs it, with the others masked."""
-        outer, test = self.mask, flag.code
+    def _narrowed(self, flag: Text) -> tuple[Text, str]:
+        """The active lanes in which `flag` holds, and C for whether there are any."""
         if flag.vector:
-            self.mask = self.operation("logical_and", [outer, flag], BOOL)
-            test = f"{self.vectors.bits()}({self.mask.code})"
-        with self.code.block(f"if ({test})"):
+            mask = self.operation("logical_and", [self.mask, flag], BOOL)
+            return mask, f"{self.vectors.bits()}({mask.code})"
+        if self.team.is_group:
+            votes = self.code.variable("unsigned", f"__ballot_sync({self.mask.code}, {flag.code})")
+            return Text(votes, BOOL), votes
+        return self.mask, flag.code
+
+    @contextmanager
+    def _where(self, flag: Text, narrowed: tuple[Text, str]) -> Iterator[None]:
+        """A branch. SIMD lanes enter it together, masked. Groups of a warp join again after it."""
+        outer, (self.mask, any_lane) = self.mask, narrowed
+        with self.code.block(f"if ({any_lane if flag.vector else flag.code})"):
             yield
         self.mask = outer
+        if self.team.is_group:
+            self.code.line(f"__syncwarp({outer.code});")
 
     def _write_if(self, branch: loops.If) -> None:
         flag = self.value(branch.flag, Point())
-        with self._where(flag):
-            self.block(branch.then)
-        if flag.vector:
-            with self._where(self.operation("logical_not", [flag], BOOL)):
-                self.block(branch.otherwise)
-        else:
-            with self.code.block("else"):
-                self.block(branch.otherwise)
+        for taken, block in (
+            (flag, branch.then),
+            (self.operation("logical_not", [flag], BOOL), branch.otherwise),
+        ):
+            with self._where(taken, self._narrowed(taken)):
+                self.block(block)
+
+    @contextmanager
+    def _while(self, header: str, flag: Callable[[], Text]) -> Iterator[None]:
+        """A loop that goes on while `flag` holds in any active lane."""
+        with self.code.block(header):
+            narrowed = self._narrowed(going := flag())
+            self.code.line(f"if (!{narrowed[1]}) break;")
+            with self._where(going, narrowed):
+                yield
 
     def _write_while(self, loop: loops.While) -> None:
-        with self.code.block("for (;;)"):
-            with self._where(self.value(loop.flag, Point())):
-                self.block(loop.body)
-            self.code.line("else break;")
+        with self._while("for (;;)", lambda: self.value(loop.flag, Point())):
+            self.block(loop.body)
 
     def _write_call(self, call: loops.Call) -> None:
         function = call.function
@@ -221,9 +246,9 @@ class _Writer(Expressions):
                 args.append(self.address(arg))
             else:
                 args.append(self.widened(self.value(arg, Point()), parameter.varying).code)
-        text = (
-            f"{function.name}({', '.join(args + [self.mask.code] * (self.team.kind == 'lanes'))})"
-        )
+        if self.team.kind == "lanes" or self.team.is_group:
+            args.append(self.mask.code)
+        text = f"{function.name}({', '.join(args)})"
         if not call.results:
             self.code.line(text + ";")
             return
@@ -246,31 +271,35 @@ class _Writer(Expressions):
             warp = f"(threadIdx.x / {WARP} * gridDim.x + blockIdx.x)"
             slot = f"(i32)(({warp} * {WARP} + threadIdx.x % {WARP}) / {map.team.threads})"
             slots += f" * {map.team.per_block}"
-        first = self.code.name("w")
-        with self.code.block(
-            f"for (i32 {first} = {slot}; {first} < {map.workers}; {first} += {slots})"
-        ):
-            _Writer(self.unit, map.team, self.code, True)._members(map, slot, first)
+        first, writer = self.code.name("w"), _Writer(self.unit, map.team, self.code, True)
+        writer.mask = Text("~0u", BOOL)
+        with writer._counting(first, slot, map.workers, slots):
+            writer._members(map, slot, first)
+
+    def _counting(
+        self, name: str, start: str, stop: int, step: object
+    ) -> AbstractContextManager[None]:
+        header = f"for (i32 {name} = {start};; {name} += {step})"
+        return self._while(header, lambda: Text(f"({name} < {stop})", BOOL))
 
     def _members(self, map: loops.Map, slot: str, first: str) -> None:
         """The members of the worker `first` (and of those in the next lanes), in scratch `slot`."""
         code, in_lanes = self.code, self.team.kind == "lanes"
-        main, member = in_total(self.unit.memory).main, self.unit.memory[self.team]
-        code.line(f"char *member_frame = frame + {main.frame} + (i64){slot} * {member.frame};")
+        main, own = in_total(self.unit.memory).main, self.unit.memory[self.team]
+        code.line(f"char *member_frame = frame + {main.frame} + (i64){slot} * {own.frame};")
         code.line(
-            f"char *member_heap = heap + ({main.heap} + (i64){slot} * {member.heap}) * capacity;"
+            f"char *member_heap = heap + ({main.heap} + (i64){slot} * {own.heap}) * capacity;"
         )
         lane = f" + {self.vectors.lane_numbers()}" if in_lanes else ""
         code.line(f"{self.unit.declaration(map.worker)} = {first}{lane};")
         self.declare_locals(map.body)
         m = code.name("m")
-        with code.block(f"for (i32 {m} = {first}; {m} < {map.members}; {m} += {map.workers})"):
+        with self._counting(m, first, map.members, map.workers):
             number = Text(f"({m}{lane})", INT32, in_lanes)
             if in_lanes:
                 self.mask = self.operation("less", [number, Text(str(map.members), INT32)], BOOL)
-                number = self.operation(
-                    "minimum", [number, Text(str(map.members - 1), INT32)], INT32
-                )
+                last = Text(str(map.members - 1), INT32)
+                number = self.operation("minimum", [number, last], INT32)
             code.line(f"{self.unit.declaration(map.member)} = {number.code};")
             self.block(map.body)
 
@@ -283,9 +312,9 @@ class _Writer(Expressions):
         with self.unit.definition(f"CALLED void {name}({parameters})", self.team) as writer:
             writer.describe(free)
             if product := products.in_loop(self.team, loop):
-                cooperative.write_product(writer, loop, product)
+                gpu_products.write_product(writer, loop, product)
             else:
-                cooperative.write_loop(writer, loop)
+                self.busy = cooperative.write_loop(writer, loop, self.busy)
         self.code.line(f"{name}({', '.join(['PASS(frame, heap)', *(x.name for x in free)])});")
 
     def _in_threads(

@@ -96,7 +96,7 @@ class Code:
         self.line("}")
 
     def recall(self, text: str) -> str | None:
-        return next((scope[text][0] for scope in self._scopes if text in scope), None)
+        return next((scope[text][0] for scope in reversed(self._scopes) if text in scope), None)
 
     def note(self, text: str, name: str, source: object = None) -> None:
         """Record that `name` holds the value of `text`, until `source` changes."""

@@ -1,4 +1,4 @@
-"""Branch-free exp, log, sin and their kin for SIMD vectors, as the bodies of C functions of `a`.
+"""Branch-free exp, log, sin and their kin for SIMD vectors, as the bodies of C functions of `a` (and `b`).
 
 The C library's versions take one number at a time, which costs a network most of its speed.
 In a body, `T` is the vector type, `I` the integer vector of its size and `U` its unsigned twin.
@@ -42,7 +42,7 @@ _FORMATS = {
         (1.5703125, 4.837512969970703e-4, 7.549533620476723e-8, 2.5633440682570896e-12), 5, 2e3,
     ),
 }  # fmt: skip
-NAMES = ("exp", "expm1", "tanh", "log", "log1p", "sin", "cos")
+NAMES = ("exp", "expm1", "tanh", "log", "log1p", "sin", "cos", "power")
 
 
 class _Writer:
@@ -113,11 +113,11 @@ class _Writer:
             "return FLOATS(BITS(m / (m + (q - p))) | sign);"
         )
 
-    def _log(self, correction: str) -> str:
-        """With x = 2^k (1 + f) and s = f / (2 + f), log(1 + f) = 2 atanh(s)."""
-        bits, (high, low) = self.format.mantissa, map(self.number, self.format.ln2)
+    def _split_log(self) -> str:
+        """log(x) = n ln 2 + f - h + rest, as log(1 + f) = 2 atanh(s) with s = f / (2 + f)."""
+        bits = self.format.mantissa
         series = [2 / (2 * n + 3) for n in range(self.format.log_terms)]
-        tiny, infinite = self.number(float(np.finfo(self.dtype).tiny)), self.splat(np.inf)
+        tiny = self.number(float(np.finfo(self.dtype).tiny))
         return (
             f"const I small = x < {tiny}; "
             f"const T y = PICK(small, x * {self.number(2.0**bits)}, x); "
@@ -126,6 +126,11 @@ class _Writer:
             f"const T n = (T)((U)(k - (small & {bits})) + (U)({self.rounder} - (T){{0}})) "
             f"- {self.rounder}; "
             f"const T h = f * f / 2, rest = s * (h + z * {self.polynomial('z', series)}); "
+        )
+
+    def _log(self, correction: str) -> str:
+        (high, low), infinite = map(self.number, self.format.ln2), self.splat(np.inf)
+        return self._split_log() + (
             f"const T usual = n * {high} + (f - (h - (rest + (n * {low}{correction})))); "
             f"const T edge = PICK(x == 0, -{infinite}, PICK(x < 0, {self.splat(np.nan)}, x)); "
             f"return PICK((x > 0) & (x < {infinite}), usual, edge);"
@@ -136,6 +141,24 @@ class _Writer:
 
     def log1p(self) -> str:
         return "const T x = 1 + a; " + self._log(" + (a - (x - 1)) / x")
+
+    def power(self) -> str:
+        """exp(b log a), with the logarithm in two parts whose first multiplies `b` exactly."""
+        (high, low), half = map(self.number, self.format.ln2), self.format.mantissa // 2 + 2
+        library = f"MATH(pow{'f' if self.dtype == FLOAT32 else ''})"
+        return (
+            f"const T x = a; {self._split_log()}const T big = n * {high}; "
+            f"const T first = FLOATS(BITS(big + (f - h)) >> {half} << {half}); "
+            f"const T second = (((big - first) + f) - h) + (rest + n * {low}); "
+            f"const T b_first = FLOATS(BITS(b) >> {half} << {half}), exact = b_first * first; "
+            "const T extra = (b - b_first) * first + b * second, sum = exact + extra; "
+            f"T v; {{ T a = sum; {self.exp().replace('return', 'v =')} }} "
+            "v += v * ((exact - sum) + extra); "
+            "const I odd = ~((x > 0) & (b <= 8) & (b >= -8) & (sum < 80) & (sum > -80)) "
+            f"| (x == {self.splat(np.inf)}); "
+            f"if (ANY(odd)) for (int l = 0; l < LANES; l++) if (odd[l]) v[l] = {library}(x[l], b[l]); "
+            "return v;"
+        )
 
     def _sine(self, quarter_turns: int, name: str) -> str:
         terms, limit = range(1, self.format.sine_terms + 1), self.number(self.format.sine_range)

@@ -3,13 +3,17 @@
 import numpy as np
 import pytest
 
-from neuralode.compiler.vector_maths import NAMES
+from neuralode.compiler import vector_maths
 from neuralode.tracing.ir import type_of
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import stage_closed
 from support.backends import BACKENDS, each_backend
 
 ULPS = {"exp": 1.5, "expm1": 2, "tanh": 3, "log": 1, "log1p": 1.5, "sin": 2.5, "cos": 2.5}
+EXPONENTS = [-7.9, -0.126, 0.0, 0.874, 3.0, 30.5]
+FUNCTIONS = {name: getattr(np, name) for name in vector_maths.NAMES if name != "power"}
+FUNCTIONS |= {n: lambda x, n=n: np.power(x, x.dtype.type(np.float32(n)) + 0 * x) for n in EXPONENTS}
+ULPS |= dict.fromkeys(EXPONENTS, 3)
 
 
 def arguments(dtype):
@@ -35,10 +39,10 @@ def test_errors_in_ulps(backend, dtype):
     if np.finfo(wide).eps >= np.finfo(dtype).eps:
         pytest.skip("needs a long double wider than a double")
     x = arguments(dtype)
-    graph = stage_closed(lambda v: [getattr(np, n)(Tracer(v)).value for n in NAMES], [type_of(x)])
-    for name, got in zip(NAMES, BACKENDS[backend](graph, [x])):
+    graph = stage_closed(lambda v: [f(Tracer(v)).value for f in FUNCTIONS.values()], [type_of(x)])
+    for name, got in zip(FUNCTIONS, BACKENDS[backend](graph, [x])):
         with np.errstate(all="ignore"):
-            exact = getattr(np, name)(x.astype(wide))
+            exact = FUNCTIONS[name](x.astype(wide))
             rounded = exact.astype(dtype)
             finite = np.isfinite(rounded)
             error = np.abs(got - exact)[finite] / np.spacing(np.abs(rounded[finite]))

@@ -51,7 +51,7 @@ CASES = {
     "long arrays": (loss, network([4, 8], 2**14, np.float32), "4 * t"),
     "wide products": (loss, network([33, 97, 70], 530, np.float32), "threadIdx.x % 16 * 4"),
     "a thread each": (loss_by_members, network([2, 7, 2], 8301, np.float32), "% 32) / 1)"),
-    "a group each": (loss_by_members, network([3, 9, 2], 37, np.float64), "__syncwarp(65535u <<"),
+    "a group each": (loss_by_members, network([3, 9, 2], 37, np.float64), "__ballot_sync("),
     "a block each": (loss_by_groups, network([3, 9, 2], 130, np.float64), "+= (i32)gridDim.x)"),
 }
 

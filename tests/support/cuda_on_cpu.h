@@ -13,12 +13,11 @@
 #define __launch_bounds__(...)
 #define __builtin_assume(x) ((x) ? (void)0 : abort())
 #define __isShared(p) ((char *)(p) >= fast && (char *)(p) < fast + fast_size)
+#define __isGlobal(p) (!__isShared(p))
 #define __ldg(p) (*(p))
-#define __threadfence()
-#define WHILE_WAITING pause_thread()
 
 struct Index { unsigned x; };
-struct Meeting { int arrived, round; };
+struct Meeting { int arrived, round; unsigned mask; };
 struct Thread { jmp_buf state; ucontext_t start; bool begun, done; char mailbox[8]; };
 
 static Index threadIdx, blockIdx, gridDim, blockDim;
@@ -32,13 +31,28 @@ static void pause_thread() { if (!_setjmp(running->state)) _longjmp(scheduler, 1
 
 static void meet(Meeting *meeting, int size) {
   const int round = meeting->round;
-  if (++meeting->arrived == size) *meeting = {0, round + 1};
+  if (++meeting->arrived == size) meeting->arrived = 0, meeting->round++;
   do pause_thread(); while (meeting->round == round);
 }
 
 static void __syncthreads() { meet(blocks + blockIdx.x, blockDim.x); }
-static void __syncwarp(unsigned mask = ~0u) { // each group meets at its first thread's place
-  meet(warps + (running - threads) / 32 * 32 + __builtin_ctz(mask), __builtin_popcount(mask));
+static void __syncwarp(unsigned mask) { // parts of a warp may be meeting at the same time
+  if (!(mask >> threadIdx.x % 32 & 1)) abort();
+  Meeting *const first = warps + (running - threads) / 32 * 32, *meeting = first;
+  while (meeting < first + 32 && !(meeting->arrived && meeting->mask == mask)) meeting++;
+  if (meeting == first + 32) for (meeting = first; meeting->arrived;) meeting++;
+  meeting->mask = mask;
+  meet(meeting, __builtin_popcount(mask));
+}
+
+static unsigned __ballot_sync(unsigned mask, bool vote) {
+  unsigned votes = 0;
+  running->mailbox[0] = vote;
+  __syncwarp(mask);
+  for (int lane = 0; lane < 32; lane++)
+    if (mask >> lane & 1) votes |= threads[(running - threads) / 32 * 32 + lane].mailbox[0] << lane;
+  __syncwarp(mask);
+  return votes;
 }
 
 template <class T> static T __shfl_xor_sync(unsigned mask, T value, int bits) {
@@ -51,7 +65,8 @@ template <class T> static T __shfl_xor_sync(unsigned mask, T value, int bits) {
 
 static int min(int a, int b) { return a < b ? a : b; }
 static void atomicMax(int *word, int value) { if (value > *word) *word = value; }
-static unsigned atomicAdd(unsigned *word, unsigned x) { return (*word += x) - x; }
+static unsigned add_releasing(unsigned *word, unsigned x) { return (*word += x) - x; }
+static unsigned load_acquiring(unsigned *word) { return pause_thread(), *word; }
 static long long __double_as_longlong(double x) { long long b; memcpy(&b, &x, 8); return b; }
 static double __longlong_as_double(long long bits) { double x; memcpy(&x, &bits, 8); return x; }
 
