@@ -18,13 +18,12 @@ from neuralode.solvers import status
 from neuralode.solvers.base import Array, Field, Solver, Step
 from neuralode.solvers.dense import Piece
 from neuralode.solvers.loop import Entry, Outcome
+from neuralode.solvers.probe import LOOSENESS
 from neuralode.solvers.stepsize import Controller, Tolerance, aim
 from neuralode.solvers.storage import counter, row
 from neuralode.solvers.system import System
 from neuralode.tracing.control import cond, while_loop
 from neuralode.tracing.tracer import lift
-
-FLOOR = 0.01  # of the largest cotangent so far: below this, errors count absolutely
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,8 @@ class Stretch(NamedTuple):
 
 class Marching(Sweep):
     """A subclass says what is integrated, `y`, and how a step of it adds to the gradient."""
+
+    can_fail = True
 
     def start_of_step(self, back: Back) -> Array:
         """`y` from the state of the reverse loop."""
@@ -145,9 +146,7 @@ class Marching(Sweep):
             t=np.where(idle, target, np.where(accepted, -end, march.t)),
             slope=np.where(moves, step.slope, slope),
             stale=idle,
-            controller=Controller(
-                np.where(idle, np.inf, march.controller.dt), march.controller.level
-            ),
+            controller=march.controller._replace(dt=np.where(idle, np.inf, march.controller.dt)),
             turns=march.turns + counter(~(accepted & arrives)),
             status=np.where(idle, status.SUCCESS, code),
         )
@@ -166,7 +165,8 @@ class Marching(Sweep):
         hopeless = ~(march.largest < np.inf)
         rtol, atol = self.inputs.tolerance
         rtol = np.where(rtol > 0, rtol, np.max(atol))
-        floor = FLOOR * rtol * march.largest + float(np.finfo(y.dtype).tiny)
+        # λ has no scale but its own, and is held to the tolerance of any other derivative.
+        floor = LOOSENESS * rtol * march.largest + float(np.finfo(y.dtype).tiny)
         level = np.where(hopeless, -np.inf, self.level(Tolerance(rtol, floor), y, step))
         controller = march.controller.after(h, level, arrives, self.solver.error_order or 0)
         accepted = level <= 0

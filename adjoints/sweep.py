@@ -39,6 +39,8 @@ class Gradient(NamedTuple):
 
 
 class Sweep(Recorder):
+    can_fail = False
+
     def __init__(self, system: System, active: Sequence[bool]) -> None:
         self.system, self.solver, self.inputs = system, system.solver, system.inputs
         self.active = active

@@ -80,6 +80,14 @@ class Solver:
         """Whether the start meets the algebraic equations, if `u` may be off by `allowed`."""
         return np.True_
 
+    def anchored(self, f: Field, u: Array, t: Array) -> Array:
+        """`u`, with derivatives that keep to the algebraic equations."""
+        return u
+
+    def restored(self, f: Field, u: Array, t: Array, tolerance: Any) -> Array:
+        """`u` after a jump, with its algebraic part solved for again."""
+        return u
+
     def with_mass_matrix(self, matrix: Any, size: int) -> "Solver":
         """This method for `matrix @ u' = f`, where the flattened state has `size` elements."""
         raise ValueError(f"{self!r} is explicit and cannot use a mass_matrix. Use Rodas5P().")

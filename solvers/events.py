@@ -69,7 +69,11 @@ def jump(system: System, trigger: Trigger, u: Array, t: Array, place: Array) -> 
     if trigger.affect is None:
         return Jump(u, t, u)
     values = [] if trigger.values is None else [row(system.inputs.theta[trigger.values], place)]
-    return Jump(system.call(trigger.affect, u, t, *values), t, u)
+    new = system.call(trigger.affect, u, t, *values)
+    if system.solver.has_mass_matrix:
+        f = system.field_near(stop_gradient(t), 1)
+        new = system.solver.restored(f, new, t, system.inputs.tolerance)
+    return Jump(new, t, u)
 
 
 def moving_jump(system: System, trigger: Trigger, u: Array, t: Array, place: Array) -> Jump:

@@ -183,11 +183,12 @@ class Loop:
         consistent = self.solver.consistent(f, u, t, self.inputs.tolerance.allowed(abs(u)))
         return status.unless_ended(code, ~consistent, status.INCONSISTENT)
 
+    def _is_due(self, state: State) -> Array:
+        return self.events.due(state.agenda, state.t).event != NO_EVENT if self.events else False
+
     def _has_more(self, state: State) -> Array:
         more = state.t < self.inputs.t1
-        if self.events:
-            more = more | (self.events.due(state.agenda, state.t).event != NO_EVENT)
-        return more
+        return more | self._is_due(state) if self.events else more
 
     def _is_running(self, state: State) -> Array:
         allowed = (state.status == status.SUCCESS) & (state.turns < self.inputs.maxiters)
@@ -324,10 +325,12 @@ class Loop:
         return cond(is_behind(state.stop) & (state.t < self.inputs.t1), passed, lambda: state)
 
     def _restarted(self, state: State) -> State:
-        f = self.system.field(state.stop)
+        f, code = self.system.field(state.stop), state.status
+        if self.solver.has_mass_matrix:  # a firing that is due will restore the constraints
+            code = np.where(self._is_due(state), code, self._constrained(code, f, state.u, state.t))
         return state._replace(
             slope=f(state.u, state.t),
-            status=self._constrained(state.status, f, state.u, state.t),
+            status=code,
             fresh=lift(True),
             more_evaluations=state.more_evaluations + 1,
             reading=self.probe.woken(state.reading) if self.probe else None,

@@ -16,7 +16,7 @@ from neuralode.solvers.dense import weak
 
 SAFETY, MOST_SHRINKING, MOST_GROWTH = 0.9, 0.2, 10.0
 INTEGRAL_GAIN, MEMORY_GAIN = 0.85, 0.2  # each over the order of the estimate, as in DOPRI5
-LOWEST_REMEMBERED = log(1e-4)
+LONGEST_MEMORY = -log(1e-4)
 TIME_ROUNDING = 4 * float(np.finfo(np.float64).eps)
 
 
@@ -72,10 +72,10 @@ def growth(exponent: Array) -> Array:
 
 
 class Controller(NamedTuple):
-    """The next step to try, and the level of the last accepted one."""
+    """The next step to try, and the size of the last accepted level, negated after a rejection."""
 
     dt: Array
-    level: Array
+    memory: Array
 
     @staticmethod
     def starting(dt: Array) -> "Controller":
@@ -83,12 +83,13 @@ class Controller(NamedTuple):
 
     def after(self, h: Array, level: Array, cut_short: Any, order: int) -> "Controller":
         """The controller after an attempt of `h`, whose error estimate has `order`."""
-        accepted = level <= 0
-        exponent = np.where(accepted, MEMORY_GAIN * self.level - INTEGRAL_GAIN * level, -level)
-        dt = h * growth(exponent * (1 / (order + 1)))
+        accepted, memory = level <= 0, abs(self.memory)
+        exponent = np.where(accepted, INTEGRAL_GAIN * level + MEMORY_GAIN * memory, level)
+        factor = growth(exponent * (-1 / (order + 1)))
+        dt = h * np.where(self.memory < 0, np.minimum(factor, 1.0), factor)
         # A step that a stop cut short says little about how long the next may be.
         dt = np.where(accepted & cut_short, np.maximum(dt, self.dt), dt)
-        return Controller(dt, np.where(accepted, np.maximum(level, LOWEST_REMEMBERED), self.level))
+        return Controller(dt, np.where(accepted, np.minimum(-level, LONGEST_MEMORY), -memory))
 
     def check(self, code: Array, t: Array, level: Array) -> Array:
         """The status, given that the next step starts at `t`."""

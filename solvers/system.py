@@ -5,6 +5,7 @@ by `sign`, which is undone whenever one of the user's functions is called.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +22,10 @@ class Function(Protocol):
 
     @property
     def timed(self) -> bool: ...
+
+    @property
+    def switches(self) -> tuple[int, ...]:
+        """The places in its theta of values known to do nothing but place a jump in the result."""
 
     def __call__(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> Array: ...
 
@@ -119,8 +124,9 @@ class System:
         low, high, stops = self.inputs.t0, self.inputs.t1, self.inputs.stops
         if stops is not None and stop is not None and self.plan.rhs.function.timed:
             before, after = row(stops, stop - 1), row(stops, stop)
-            low = np.where((stop > 0) & (before >= low), before + nudge(before), low)
-            high = np.where(after <= high, after - nudge(after), high)
+            length = np.minimum(after, high) - np.where(stop > 0, np.maximum(before, low), low)
+            low = np.where((stop > 0) & (before >= low), before + self._inset(before, length), low)
+            high = np.where(after <= high, after - self._inset(after, length), high)
         return self.field_between(low, high, **options)
 
     def field_between(self, low: Array, high: Array, **options: Any) -> Field:
@@ -135,10 +141,20 @@ class System:
 
         return Field(slope, rhs.function.timed, **options)
 
-    def velocity_at(self, t: Array, side: int) -> Callable[[Array, Array], Array]:
-        """du/dt just before (-1) or just after (1) the constant time `t`, inside the span."""
+    def field_near(self, t: Array, side: int) -> Field:
+        """The right-hand side just before (-1) or after (1) the constant `t`, inside the span."""
         t0, t1 = self.inputs.t0, self.inputs.t1
-        near = np.minimum(np.maximum(t + side * nudge(t), t0 + nudge(t0)), t1 - nudge(t1))
+        near = t + side * self._inset(t, t1 - t0)
+        near = np.minimum(np.maximum(near, t0 + nudge(t0)), t1 - nudge(t1))
         near = np.where(near >= t0, near, t0)
-        field = self.field_between(near, near)
-        return lambda u, time: self.solver.velocity(field, u, time)
+        return self.field_between(near, near)
+
+    def velocity_at(self, t: Array, side: int) -> Callable[[Array, Array], Array]:
+        """du/dt, from `field_near`."""
+        return partial(self.solver.velocity, self.field_near(t, side))
+
+    def _inset(self, t: Array, length: Array) -> Array:
+        """`nudge`, or more where `f` may compare the time with a parameter in single precision."""
+        if self.inputs.u0.dtype == np.float64:
+            return nudge(t)
+        return np.maximum(nudge(t), np.minimum(2.4e-7 * abs(t), 1e-4 * length))

@@ -20,7 +20,7 @@ class SolverError(RuntimeError):
 
 _ADVICE = {
     status.DT_TOO_SMALL: "The step fell below what the time can resolve. The solution may blow up "
-    "here. If f jumps here, add the time to tstops; if the problem is stiff, use Rodas5P().",
+    "here. If f jumps here, add the time to tstops.",
     status.UNSTABLE: "The state or f became NaN or infinite. Check that the state stays where f is "
     "defined, and with fixed steps try a smaller dt.",
     status.BAD_STATE: "u0 holds NaN or infinity.",
@@ -28,7 +28,7 @@ _ADVICE = {
     "inside f with compile=False.",
     status.INCONSISTENT: "The state does not satisfy the algebraic equations of the singular "
     "mass_matrix, or they do not determine it (the index is above 1). Solve them for a consistent "
-    "u0, and let each affect restore them.",
+    "u0; where they jump, add TimedEvent(times, lambda u, p, t: u), which solves them again.",
     status.ENDLESS_EVENT: "An event fires endlessly: its firings come closer together than time "
     "can resolve, as when a bouncing ball comes to rest. End the solve before that, with a "
     "terminal event, or let the affect move the state clear of the condition.",
@@ -47,6 +47,8 @@ class Circumstances(NamedTuple):
 
     def advice(self, code: int, steps: int, progress: float) -> str:
         """`progress` is the part of the span that was covered."""
+        if code == status.DT_TOO_SMALL and self.explicit_adaptive:
+            return _ADVICE[code] + " If the problem is stiff, use Rodas5P()."
         if code != status.MAX_ITERS:
             return _ADVICE[code]
         text = f"It reached maxiters after {steps:,} steps and {progress:.2%} of the span."

@@ -29,9 +29,10 @@ from neuralode.solving.values import (
     to_real,
 )
 from neuralode.tracing import trees
+from neuralode.tracing.devices import to_device
 from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import current
+from neuralode.tracing.traces import ROOT, current
 
 FIRST_CAPACITY = 16  # firings that there is room for when the user sets no limit; then more
 
@@ -42,6 +43,11 @@ class Mode(NamedTuple):
     prepare: Callable[[Role, Array], Prepared]  # traces or wraps a function, given the first time
     backend: Backend | None  # None: eager
     ready: Callable[[], None] = lambda: None  # called once all the functions are prepared
+
+
+def _on_gpu(tree: trees.Tree) -> bool:
+    leaves = trees.leaves(tree)
+    return on_device([v for x in leaves for v in (x.parts if type(x) is Tracer else [x])])
 
 
 class Job:
@@ -71,6 +77,10 @@ class Job:
         triggers = tuple(map(self._trigger, range(len(options.events)), options.events))
         self.plan = Plan(self._solver(problem.mass_matrix, rhs), rhs, triggers, options.adaptive)
         mode.ready()
+        self.on_gpu = _on_gpu((self.u0, self.theta))
+        if not self.on_gpu and _on_gpu((self.p, self.clock.given, options.saveat, options.tstops)):
+            # These reach the loop from the host or not at all, so the state takes the work there.
+            self.u0, self.on_gpu = self.u0 * lift(to_device(np.ones((), self.u0.real_dtype))), True
         self.inputs = self._inputs()
 
     def _solver(self, mass_matrix: Any, rhs: Placed) -> Any:
@@ -117,7 +127,8 @@ class Job:
             if len(values) != times.size or values.is_complex:
                 raise ValueError(
                     f"An event needs a real value for each of its {times.size} times, but values "
-                    f"is {values.dtype} of shape {values.shape}."
+                    f"is {values.dtype} of shape {values.shape}. For each member of an ensemble to "
+                    "have its own values, give the times a first axis of members too."
                 )
             values = in_precision(values, self.u0.real_dtype)
             values = values if times.size else np.zeros((1, *values.shape[1:]), values.dtype)
@@ -147,22 +158,20 @@ class Job:
         )
         leaves, structure = rule.flatten(inputs)
         inputs = trees.unflatten(structure, leaves)
-        start = clock.given[0]
-        if not (is_watched(start) or "tspan" in self.moving):
-            return inputs
-        shift, t0 = self._shift(start, clock.start), inputs.t0
-        velocity = System(self.plan, inputs).velocity_at(t0, 1)
-        return inputs._replace(u0=carried(velocity, inputs.u0, t0 + shift, -shift))
+        return inputs._replace(u0=self._start(System(self.plan, inputs)))
+
+    def _start(self, system: System) -> Array:
+        """u0, with the derivatives that come from the first time and from algebraic equations."""
+        u0, t0, given = system.inputs.u0, system.inputs.t0, self.clock.given[0]
+        moves = is_watched(given) or "tspan" in self.moving
+        shift = self._shift(given, self.clock.start) if moves else 0.0
+        if system.solver.has_mass_matrix and current() is not ROOT:
+            u0 = system.solver.anchored(system.field_near(t0, 1), u0, t0 + shift)
+        return carried(system.velocity_at(t0, 1), u0, t0 + shift, -shift) if moves else u0
 
     def _shift(self, time: Array, value: Any) -> Array:
         """Zero, with the derivatives of a time."""
         return self.clock.mirrored(np.where(value == value, time - value, 0.0))
-
-    @property
-    def on_gpu(self) -> bool:
-        given = [self.options.saveat, self.options.tstops, self.options.atol]
-        leaves = [*trees.leaves((self.inputs, self.p, self.clock.given)), *given]
-        return on_device([v for x in leaves for v in (x.parts if type(x) is Tracer else [x])])
 
     def program(self, inputs: Inputs) -> tuple[rule.Program, list[Array]]:
         args, structure = rule.flatten(inputs)

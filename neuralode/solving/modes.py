@@ -41,9 +41,7 @@ def solve_in_best_mode(attempt: Callable[[Mode], Solution], options: Options) ->
     if compile is True or vectorized:
         raise error
     if current().staging:
-        if isinstance(error, NeedsValues):
-            raise error
-        raise NeedsValues(*_explained(error)) from error
+        raise EagerRequested(*_explained(error)) from error
     return _eagerly(attempt, options, error)
 
 

@@ -69,6 +69,14 @@ class Solve(Rule):
                 "differentiated.",
                 "Rescale time, so that the span is constant and its length a parameter.",
             )
+        rhs = system.plan.rhs
+        if any(active[1 + rhs.start + k] for k in rhs.function.switches):
+            raise TraceError(
+                "A value that is being differentiated does nothing in f but decide where it "
+                "switches, as in `t < t_on`, so its derivative would come out as zero.",
+                "Make the switch an Event or a TimedEvent that changes a component of the state, "
+                "smooth it with sigmoid, or wrap the value in stop_gradient.",
+            )
         probe = None
         if system.plan.adaptive:
             probe = Probe(system, active[:count], sleeps=recorder is not None)
@@ -85,7 +93,8 @@ class Solve(Rule):
         gradient = sweep.run(outcome, self.program.outcome(cotangents), self.program.throw)
         handler = GradientFailure(repr(self.program.sensealg))
         time = gradient.t if sweep.inputs.sign is None else sweep.inputs.sign * gradient.t
-        report(status.failed(gradient.status), handler, gradient.status, time)
+        if self.program.throw or sweep.can_fail:
+            report(status.failed(gradient.status), handler, gradient.status, time)
         found = [gradient.u0, *gradient.theta]
         return found + [None] * (len(active) - len(found))
 

@@ -22,7 +22,7 @@ from neuralode.tracing import trees
 from neuralode.tracing.control import report
 from neuralode.tracing.packing import export, on_device, pack
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import ROOT, current
+from neuralode.tracing.traces import ROOT, concrete, current
 
 _OTHER_NAMES = {
     "reltol": "rtol",
@@ -154,11 +154,12 @@ def _delivered(
     circumstances = Circumstances(
         options.adaptive and not options.solver.implicit, bool(options.events)
     )
+    whole = solution if unsaved is None else replace(solution, _steps=unsaved)
     if options.throw and current().staging:
         values, layout = pack(solution)
         failed = np.any(status.failed(solution._status))
         report(failed, Thrower(layout, circumstances), *map(Tracer, values))
-    solution = export(solution if unsaved is None else replace(solution, _steps=unsaved), gpu)
-    if options.throw and not current().staging and status.failed(solution._status).any():
-        raise solution.error(circumstances)
-    return solution
+    elif options.throw and status.failed(solution._status.known()).any():
+        values, layout = pack(whole)
+        Thrower(layout, circumstances)(*map(concrete, values))
+    return export(whole, gpu)

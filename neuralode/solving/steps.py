@@ -132,22 +132,31 @@ class Unsaved:
 
     def __init__(
         self,
-        solution: Solution,
-        again: Callable[[Any, bool], Solution],
+        solution: Any,
+        again: Callable[[Any, bool], Solution] | None,
         job: Any = None,
         steps: Steps | None = None,
     ) -> None:
         self.solution, self.again, self.job, self._steps = solution, again, job, steps
         self.trace = current() if steps is None else ROOT
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the steps are pickled, not the problem."""
+        return Unsaved, (None, None, None, self.steps if self.job else self._steps)
+
     @property
     def steps(self) -> Steps:
-        if self.job is None:
-            raise ValueError(NEEDS_SAVEAT)
         if self._steps is None:
+            if self.job is None:
+                raise ValueError(NEEDS_SAVEAT)
             with running_in(ROOT):
                 self._steps = Steps(self.job, *keep_steps(self.job))
         return self._steps
+
+    def _solved_at(self, times: Array, padded: bool = False) -> Array:
+        if self.again is None:
+            raise ValueError("This needs the problem, which pickling left behind. Solve again.")
+        return self.again(times, padded).u
 
     def rows(self) -> Rows:
         return self._traced_rows if self.trace.active and self.steps else self.steps.rows()
@@ -165,17 +174,17 @@ class Unsaved:
         job, last = self.job, self.solution
         if len(times) == 1:
             return rows._replace(t=last.t_final[None], u=last.u_final[None])
-        u = self.again(padded, True).u[1 : len(times) - 1]
+        u = self._solved_at(padded, padded=True)[1 : len(times) - 1]
         return rows._replace(
             t=np.concatenate([job.clock.given[0][None], lift(rows.t)[1:-1], last.t_final[None]]),
             u=np.concatenate([job.u0[None], u, last.u_final[None]]),
         )
 
     def at(self, t: Any) -> Any:
-        times, members = as_times(t, "t"), self.solution._status.shape
-        if self.job and not self.trace.active and times.is_constant:
+        times, members = as_times(t, "t"), ()
+        if (self.job or self._steps) and not self.trace.active and times.is_constant:
             u = self.steps.at(times.reshape(-1))
         else:
-            u = self.again(times.reshape(-1), False).u
+            u, members = self._solved_at(times.reshape(-1)), self.solution._status.shape
         u = u.reshape(members + times.shape + u.shape[len(members) + 1 :])
         return u[()] if type(u) is np.ndarray else u

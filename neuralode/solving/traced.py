@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuralode.autodiff.partials import PARTIALS
 from neuralode.solvers.base import Array
 from neuralode.solving.forcing import noting_kinks
 from neuralode.solving.values import from_real, in_precision, to_real
@@ -60,6 +61,7 @@ class GraphFunction(NamedTuple):
 
     graph: Graph
     timed: bool
+    switches: tuple[int, ...]
 
     def __call__(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> Array:
         args = [*theta, u, t, *extra] if self.timed else [*theta, u, *extra]
@@ -116,8 +118,24 @@ def _split(graph: Graph, captured: int) -> tuple[Graph, GraphFunction]:
     inputs = [*theta, u, t, *extra] if t in used else [*theta, u, *extra]
     return (
         Graph(graph.inputs[:captured], before, theta),
-        GraphFunction(Graph(inputs, body, graph.outputs), t in used),
+        GraphFunction(
+            Graph(inputs, body, graph.outputs), t in used, _switches(theta, body, graph.outputs)
+        ),
     )
+
+
+def _switches(theta: list[Var], ops: list[Op], outputs: list[Value]) -> tuple[int, ...]:
+    """The places of those inputs that reach the result only through comparisons and rounding."""
+    smoothly = {x for x in outputs if type(x) is Var}
+    somehow = set(smoothly)
+    for op in reversed(ops):
+        name, operands = op.primitive.name, [x for x in op.args if type(x) is Var]
+        if name == "stop_gradient" or somehow.isdisjoint(op.outs):
+            continue
+        somehow.update(operands)
+        if not smoothly.isdisjoint(op.outs) and PARTIALS.get(name) != (None,):
+            smoothly.update(x for x in operands if x.dtype.kind == "f")
+    return tuple(k for k, x in enumerate(theta) if x in somehow and x not in smoothly)
 
 
 def _can_run_once(op: Op, fixed: set[Var]) -> bool:

@@ -61,6 +61,7 @@ class PythonFunction:
     """Its theta is the real parts of the traced arrays in `p`, then the `captured` values."""
 
     timed = True
+    switches: tuple[int, ...] = ()
 
     def __init__(self, role: Role, captured: Sequence[Var], differences: bool) -> None:
         self.role, self.captured, self.differences = role, list(captured), differences

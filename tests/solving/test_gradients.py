@@ -216,6 +216,15 @@ def test_the_span_and_the_save_times(how, span):
     assert_allclose(dtimes, -times * u, rtol=1e-5)
 
 
+def test_a_parameter_that_only_places_a_jump_is_refused():
+    def loss(p, hold):
+        return total(lambda u, p, t: np.where(t < hold(p[0]), p[1], 0), p=p, tstops=[0.5])
+
+    with pytest.raises(node.TraceError, match="where it switches"):
+        node.grad(loss)(np.array([0.5, 1.0]), lambda x: x)
+    assert_allclose(node.grad(loss)(np.array([0.5, 1.0]), node.stop_gradient), [0, 0.5])
+
+
 def test_stops_and_tolerances_have_no_derivative():
     with pytest.raises(node.TraceError, match="tstops"):
         node.grad(lambda t: total(decay, p=1.0, tstops=[t]))(0.5)

@@ -73,6 +73,17 @@ def test_without_saveat_every_step_is_kept(compile):
         saved(0.5)
 
 
+def test_a_solution_can_be_pickled():
+    sol = pickle.loads(pickle.dumps(node.solve(DECAY.remake(f=lambda u, p, t: -p * u))))
+    assert_allclose([*sol.u, sol(0.5)], np.exp(-np.append(sol.t, 0.5)), rtol=1e-6)
+
+
+def test_a_stop_is_sharp_against_a_single_precision_parameter():
+    problem = node.ODEProblem(lambda u, p, t: 1.0 * (t < p), np.float32(0), (0, 2), np.float32(1.1))
+    sol = node.solve(problem, tstops=[1.1], compile=False)
+    assert sol.stats.nreject == 0 and sol.u_final == pytest.approx(1.1, rel=1e-6)
+
+
 def test_many_steps_outgrow_the_first_stack():
     sol = node.solve(DECAY, dtmax=1e-5)
     assert sol.stats.naccept >= 100_000 and np.diff(sol.t).max() <= 1.000001e-5
