@@ -62,6 +62,7 @@ class Solver:
     dense_evaluations = 0
     kept: int  # how often `step` calls `f.keep`
     implicit = False
+    stability = float("inf")  # the largest h |λ| at which a decaying mode is not amplified
     has_mass_matrix = False
 
     def step(self, f: Field, u: Array, slope: Array, t: Array, h: Array) -> Step:

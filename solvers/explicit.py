@@ -44,6 +44,14 @@ class Tableau:
         self.dense = _hermite(b, bubble) if dense is None else np.array(dense, float)
         self._check()
 
+    def stability(self) -> float:
+        """How far the stability region reaches along the negative real axis."""
+        z = -np.arange(1, 2000) / 100
+        values: list[np.ndarray] = []
+        for weights in self.a[: self.stages]:
+            values.append(1 + z * sum(w * value for w, value in zip(weights, values)))
+        return float(-z[np.argmax(abs(values[-1]) > 1 + 1e-12) - 1])
+
     def _check(self) -> None:
         if [len(row) for row in self.a] != list(range(len(self.c))):
             raise ValueError("Each stage of a tableau needs a weight for each stage before it.")
@@ -83,6 +91,7 @@ class ExplicitRungeKutta(Solver):
     def __init_subclass__(cls) -> None:
         tableau = cls.tableau
         cls.order, cls.error_order = tableau.order, tableau.error_order
+        cls.stability = tableau.stability()
         cls.degree = tableau.dense.shape[1]
         cls.evaluations, cls.kept = tableau.stages - 1, tableau.stages - 2
         cls.dense_evaluations = len(tableau.c) - tableau.stages

@@ -224,7 +224,7 @@ class Loop:
         end, h, arrives = aim(state.t, self._dt(state), self.system.target(state.stop))
         f = self.system.field(state.stop, keep=keep)
         step = self.solver.step(f, state.u, state.slope, state.t, h)
-        attempt = Attempt(state.stop, state.t, h, state.u, state.slope, kept)
+        attempt = Attempt(state.turns, state.stop, state.t, h, state.u, state.slope, kept)
         new, accepted = self._judge(state, attempt, step, end, arrives)
         new, t, u = self._interpolate(new, f, step, h, end, accepted)
         entry = blank_entry(self.system)._replace(

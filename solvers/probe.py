@@ -7,6 +7,7 @@ direction, through its steps, and holds that tangent's error to a looser toleran
 
 The probe sleeps while the state asks for shorter steps than it does. It wakes when they outgrow
 what it has vouched for, when the state or a component of it is at rest, and at each restart.
+Asleep or awake, it keeps the steps stable for every mode.
 """
 
 from collections.abc import Sequence
@@ -18,12 +19,14 @@ import numpy as np
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers.base import Array, Step
+from neuralode.solvers.stability import Stability
 from neuralode.solvers.stepsize import growth, level_of, rms
 from neuralode.solvers.system import System
 from neuralode.tracing.control import cond
 
 LOOSENESS = 10.0
-OUTGROWN = 1.5  # a sleeping probe wakes at this multiple of the step that it last proposed
+OUTGROWN = 2.0  # a sleeping probe wakes at this multiple of the step that it last proposed
+AS_STRICT = 1.25  # it sleeps unless the state asks for more than this multiple of its proposal
 AT_REST = log(1e-7)  # the level at which the state's estimate says nothing
 RELENTING = 0.7
 NEGLIGIBLE = 1e-7  # of the time elapsed: the probe never asks for less, even at a singularity
@@ -37,11 +40,13 @@ class Reading(NamedTuple):
     # Steps up to this pass anyway. A tangent that has slept is out of date, which excites fast
     # modes that the true one lacks; they die out while this shrinks from the state's own step.
     excused: Array
+    fastest: Any  # None for a method that is stable at any step
 
 
 class Attempt(NamedTuple):
     """A step that the probe may look at."""
 
+    turn: Array
     stop: Array | None
     t: Array
     h: Array
@@ -71,6 +76,8 @@ class Probe:
     def __init__(self, system: System, active: Sequence[bool], sleeps: bool) -> None:
         self.system = System(system.plan, stop_gradient(system.inputs))
         self.seeds_state, self.sleeps = active[0], sleeps
+        self.noise, bound = _scattered(self.system.inputs.u0, 0), system.solver.stability
+        self.stability = Stability(bound, self.noise) if bound < np.inf else None
         self.directions = [
             _size(abs(x)) * _scattered(x, k + 1) if moves and x.size else None
             for k, (x, moves) in enumerate(zip(self.system.inputs.theta, active[1:]))
@@ -78,12 +85,13 @@ class Probe:
 
     def start(self, u: Array, dt: Array) -> Reading:
         self.first_step = dt
-        idle = Reading(np.zeros_like(u), np.zeros_like(dt), np.zeros_like(dt))
+        fastest = self.stability.start() if self.stability else None
+        idle = Reading(np.zeros_like(u), np.zeros_like(dt), np.zeros_like(dt), fastest)
         return self.disturbed(idle, u) if self.seeds_state else idle
 
     def disturbed(self, reading: Reading, u: Array) -> Reading:
         """The reading after a jump in the state, which may depend on anything."""
-        kick = _size(rms(stop_gradient(u))) * _scattered(u, 0)
+        kick = _size(rms(stop_gradient(u))) * self.noise
         return self.woken(reading._replace(tangent=reading.tangent + kick))
 
     def woken(self, reading: Reading) -> Reading:
@@ -95,9 +103,16 @@ class Probe:
         """The new reading, whether the step stands, and the next, given the state's `wish`."""
         reading, attempt = stop_gradient((reading, attempt))
         accepted, h = level <= 0, attempt.h.astype(wish.dtype)
+        if self.stability:
+            f = self.system.field(attempt.stop)
+            fastest = self.stability.update(
+                reading.fastest, f, attempt.u, attempt.t, attempt.turn, wish
+            )
+            longest = np.maximum(self.stability.longest_step(fastest), self._negligible(attempt))
+            reading, wish = reading._replace(fastest=fastest), np.minimum(wish, longest)
         due: Any = accepted
         if self.sleeps:
-            resting = np.any((step.error == 0) & (step.u == attempt.u)) | (level < AT_REST)
+            resting = np.any((step.slope == 0) & (attempt.slope == 0)) | (level < AT_REST)
             due = accepted & ((h >= reading.wakes_at) | resting)
         return cond(
             due,
@@ -109,6 +124,10 @@ class Probe:
             ),
         )
 
+    def _negligible(self, attempt: Attempt) -> Array:
+        elapsed = (attempt.t - self.system.inputs.t0).astype(attempt.u.dtype)
+        return NEGLIGIBLE * (elapsed + self.first_step)
+
     def _look(self, reading: Reading, attempt: Attempt, h: Array, wish: Array) -> Any:
         tangent, error = self._push(reading.tangent, attempt)
         rtol, atol = self.system.inputs.tolerance
@@ -117,16 +136,16 @@ class Probe:
         level = level_of(error / (LOOSENESS * (atol + rtol * size)) + 0 * tangent)
         usable = level < np.inf
         level = np.where(usable, level, -np.inf)
-        elapsed = (attempt.t - self.system.inputs.t0).astype(h.dtype) + self.first_step
-        least = np.maximum(reading.excused, NEGLIGIBLE * elapsed)
+        least = np.maximum(reading.excused, self._negligible(attempt))
         stands = (level <= 0) | (h <= 1.01 * least)
         order = self.system.solver.error_order or 0
         proposal = np.maximum(h * growth(level * (-1 / (order + 1))), least)
-        asleep = (level <= 0) & (wish < proposal)
+        asleep = (level <= 0) & (wish < AS_STRICT * proposal)
         reading = Reading(
             np.where(stands & usable, tangent, reading.tangent),
             np.where(asleep, OUTGROWN * proposal, 0.0),
             np.where(stands, RELENTING * reading.excused, reading.excused),
+            reading.fastest,
         )
         # A step that passed with room to spare, such as one cut short by a stop, limits nothing.
         return reading, stands, np.where(level < AT_REST, wish, np.minimum(wish, proposal))

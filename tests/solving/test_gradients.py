@@ -1,11 +1,12 @@
 """Derivatives of solves against closed forms, and against differences of SciPy's solutions."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special
+from scipy import linalg, special
 from scipy.integrate import solve_ivp
 
 import neuralode as node
@@ -118,6 +119,22 @@ def test_directions_of_which_the_state_says_nothing(name):
     assert_allclose(du0, [0, 0.5, 0.5, 0], atol=1e-5)
     du0, _ = gradients(1 - last, np.array([0, 0, 2.0]), last)  # one at rest, whose rate comes late
     assert du0[3] == pytest.approx(E**-6, rel=1e-3)
+
+
+def test_a_uniform_state_under_diffusion(xp):
+    def f(u, p, t):
+        return p[0] * (1 + p[1] * t) * (np.roll(u, 1) + np.roll(u, -1) - 2 * u) + np.cos(t) * u
+
+    def loss(p, u0):
+        return node.solve(node.ODEProblem(f, u0, (0, 40), p)).u_final[0]
+
+    in_state, in_parameters = node.jit(node.grad(loss, 1)), node.jit(node.grad(loss))
+    second_difference = linalg.circulant([-2, 1, *[0] * 21, 1])
+    for diffusivity, ramp in itertools.product(np.geomspace(0.5, 30, 14), (0, 0.1)):
+        p, u0 = xp.array([diffusivity, ramp]), xp.ones(24)
+        spread = linalg.expm(diffusivity * (40 + 800 * ramp) * second_difference)[0]
+        assert_allclose(node.cpu(in_state(p, u0)), E ** np.sin(40) * spread, rtol=1e-3)
+        assert in_parameters(p, u0).tolist() == [0, 0]
 
 
 @everywhere()

@@ -58,6 +58,11 @@ def test_order_conditions(method):
         assert largest_defect(tableau, b, order + 1, s) > 1e-9
 
 
+def test_stability_intervals():
+    found = [method.stability for method in (node.Euler, node.BS3, node.RK4, node.DP5)]
+    np.testing.assert_allclose(found, [2, 2.513, 2.785, 3.307], atol=0.01)
+
+
 def test_a_mistyped_tableau_is_refused():
     with pytest.raises(ValueError, match="sums to its c"):
         Tableau(order=2, c=[0.5], a=[[0.6]], b=[0, 1])
