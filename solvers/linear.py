@@ -13,7 +13,7 @@ import numpy as np
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.compiler.running import run
-from neuralode.solvers.base import Field
+from neuralode.solvers.base import Array, Field
 from neuralode.solvers.structures import Structure
 from neuralode.tracing import control
 from neuralode.tracing.custom import Rule
@@ -21,7 +21,16 @@ from neuralode.tracing.devices import any_on_device
 from neuralode.tracing.elementwise import SCALE
 from neuralode.tracing.ir import Graph, Primitive, Type, Value, type_of
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import Trace, bind, bind_in, concrete, current, interpret, stage, stage_closed
+from neuralode.tracing.traces import (
+    Trace,
+    bind,
+    bind_in,
+    concrete,
+    current,
+    interpret,
+    stage,
+    stage_closed,
+)
 
 UNROLLED_COLOURS = 4  # beyond these, the tangents of a Jacobian are a loop
 
@@ -59,12 +68,12 @@ def _derivatives(structure: Structure, f: Field, u: Tracer, t: Tracer) -> list[T
     else:
         entries = control.map_rows(column, np.arange(structure.count, dtype=np.int32))[0]
     drift = [tape.push(time, 1.0, slope).reshape(-1)] if f.timed else []
-    return list(map(_finite, [entries, *drift]))
+    # An infinite slope, as of √u at 0, would freeze the state unnoticed. Zero only costs steps.
+    return list(map(finite_part, [entries, *drift]))
 
 
-def _finite(derivative: Tracer) -> Tracer:
-    """An infinite slope, as of √u at 0, would freeze the state unnoticed. Zero only costs steps."""
-    return np.where(abs(derivative) < np.inf, derivative, 0.0)
+def finite_part(x: Array) -> Array:
+    return np.where(abs(x) < np.inf, x, 0.0)
 
 
 class _Routine(Rule):

@@ -1,11 +1,12 @@
 """A constant mass matrix, and the algebraic equations that it implies if it is singular."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from neuralode.errors import TraceError
+from neuralode.solvers.structures import Structure
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Constant
 from neuralode.tracing.numpy_api.sparse import is_sparse, sparse_product
@@ -101,3 +102,11 @@ class Mass:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mass) and self._name == other._name
+
+
+@lru_cache(maxsize=8)
+def compressed(mass: Mass | None, structure: Structure) -> np.ndarray:
+    """The mass matrix, or without one the identity, as `structure` stores it."""
+    from scipy.sparse import identity
+
+    return structure.compress(identity(structure.size) if mass is None else mass.matrix)

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.autodiff.sparsity import jacobian_pattern
-from neuralode.solvers.base import Field, Solver, Step
+from neuralode.solvers.algebraic import Algebra
+from neuralode.solvers.base import Array, Field, Solver, Step
 from neuralode.solvers.explicit import Row, combine
 from neuralode.solvers.linear import Factored, jacobian
-from neuralode.solvers.mass import Mass
+from neuralode.solvers.mass import Mass, compressed
+from neuralode.solvers.stepsize import Tolerance
 from neuralode.solvers.structures import Structure, best_structure
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Constant, Graph, Shape
-from neuralode.tracing.tracer import Tracer
 
 ALWAYS_DENSE = 6  # unknowns, up to which no band is looked for
 MOSTLY_ZERO = 0.25  # the zeros of a constant matrix count if at most this part of it is filled
@@ -73,27 +74,27 @@ class Rosenbrock(Solver):
         cls.degree, cls.kept = len(tableau.dense) + 1, len(tableau.b)
         cls.evaluations = len(tableau.b) + (not tableau.ends_on_a_stage)
 
-    def step(self, f: Field, u: Tracer, slope: Tracer, t: Tracer, h: Tracer) -> Step:
+    def step(self, f: Field, u: Array, slope: Array, t: Array, h: Array) -> Step:
         tableau, structure = self.tableau, self._structure(u)
         entries, drift = jacobian(structure, f, u, t)
         rate = 1 / h
-        matrix = _compressed(structure, self.mass) * (rate / tableau.gamma).astype(u.dtype)
+        matrix = compressed(self.mass, structure) * (rate / tableau.gamma).astype(u.dtype)
         system = Factored(structure, matrix - entries)
-        k: list[Tracer] = []
+        k: list[Array] = []
 
-        def keep(x: Tracer) -> Tracer:
+        def keep(x: Array) -> Array:
             return f.keep(x.reshape(u.shape)).reshape(-1)
 
-        def moved(weights: Row) -> Tracer:
+        def moved(weights: Row) -> Array:
             return u + combine(weights, k).reshape(u.shape)
 
-        for i, d in enumerate(tableau.d):
-            if i:
-                slope = f(moved(tableau.a[i - 1]), t + tableau.c[i - 1] * h)
-            b = slope.reshape(-1)
-            if i:
-                b = b + self._mass_times(rate * combine(tableau.coupling[i - 1], k))
-            k.append(system.solve(b if drift is None or not d else b + d * h * drift, keep=keep))
+        def stage(b: Array, d: float) -> Array:
+            return system.solve(b if drift is None or not d else b + d * h * drift, keep=keep)
+
+        k.append(stage(slope.reshape(-1), tableau.d[0]))
+        for a, c, coupling, d in zip(tableau.a, tableau.c, tableau.coupling, tableau.d[1:]):
+            slope = f(moved(a), t + c * h)
+            k.append(stage(slope.reshape(-1) + self._mass_times(rate * combine(coupling, k)), d))
         u1 = moved(tableau.b)
         slope = slope if tableau.ends_on_a_stage else f(u1, t + h)
         # A stiff component may land well after a step that is far too long to interpolate. The
@@ -105,35 +106,34 @@ class Rosenbrock(Solver):
         error = np.where(abs(halfway) > abs(at_end), halfway, at_end)
         return Step(u1, slope, error.reshape(u.shape), k)
 
-    def dense(self, f: Field, u: Tracer, step: Step, t: Tracer, h: Tracer) -> list[Tracer]:
+    def dense(self, f: Field, u: Array, step: Step, t: Array, h: Array) -> list[Array]:
         return [combine(weights, step.stages).reshape(u.shape) for weights in self.tableau.powers]
 
-    def velocity(self, f: Field, u: Tracer, t: Tracer) -> Tracer:
-        if self.mass is None:
-            return f(u, t)
-        system, drift = self._differentiated(self.mass, f, u, t)
-        b = f(u, t).reshape(-1)
-        return system.solve(b - self.mass.algebraic(b if drift is None else b + drift)).reshape(
-            u.shape
-        )
+    def _algebra(self, f: Field, u: Array) -> Algebra:
+        return Algebra(self._structure(u), self.mass, f)
 
-    def consistent(self, f: Field, u: Tracer, t: Tracer, allowed: Tracer) -> Any:
-        if self.mass is None or not self.mass.is_singular:
+    @property
+    def _is_constrained(self) -> bool:
+        return self.mass is not None and self.mass.is_singular
+
+    def velocity(self, f: Field, u: Array, t: Array) -> Array:
+        return f(u, t) if self.mass is None else self._algebra(f, u).velocity(u, t)
+
+    def consistent(self, f: Field, u: Array, t: Array, allowed: Array) -> Any:
+        if not self._is_constrained:
             return np.True_
-        residual = self.mass.algebraic(f(u, t).reshape(-1))
-        correction = self._differentiated(self.mass, f, u, t)[0].solve(residual)
-        return np.all(abs(correction.reshape(u.shape)) <= allowed)
+        return np.all(abs(self._algebra(f, u).correction(u, t)) <= allowed)
 
-    def _differentiated(self, mass: Mass, f: Field, u: Tracer, t: Tracer) -> tuple[Factored, Any]:
-        """M + P J, the matrix of u' once the algebraic equations are differentiated, and ∂f/∂t."""
-        structure = self._structure(u)
-        entries, drift = jacobian(structure, f, u, t)
-        return Factored(structure, _compressed(structure, mass) + mass.algebraic(entries)), drift
+    def anchored(self, f: Field, u: Array, t: Array) -> Array:
+        return self._algebra(f, u).anchored(u, t) if self._is_constrained else u
 
-    def _mass_times(self, x: Tracer) -> Tracer:
+    def restored(self, f: Field, u: Array, t: Array, tolerance: Tolerance) -> Array:
+        return self._algebra(f, u).restored(u, t, tolerance) if self._is_constrained else u
+
+    def _mass_times(self, x: Array) -> Array:
         return x if self.mass is None else self.mass.times(x)
 
-    def _structure(self, u: Tracer) -> Structure:
+    def _structure(self, u: Array) -> Structure:
         return self.structure or Structure(u.size)
 
     def _with(self, **changes: Any) -> "Rosenbrock":
@@ -144,7 +144,7 @@ class Rosenbrock(Solver):
     def with_mass_matrix(self, matrix: Any, size: int) -> Solver:
         return self._with(mass=_analysed(Mass(matrix, size)), has_mass_matrix=True)
 
-    def for_problem(self, function: Any, theta: Sequence[Tracer], u: Tracer) -> Solver:
+    def for_problem(self, function: Any, theta: Sequence[Array], u: Array) -> Solver:
         graph = getattr(function, "graph", None)
         mixes_rows = self.mass is not None and self.mass.projector.ndim == 2
         if graph is None or u.size <= ALWAYS_DENSE or mixes_rows:
@@ -160,7 +160,7 @@ class Rosenbrock(Solver):
         return f"{type(self).__name__}({', '.join(details)})"
 
 
-def _known(x: Tracer) -> Constant | None:
+def _known(x: Array) -> Constant | None:
     """What a constant that `f` reads says about the pattern: indices, masks, a matrix's zeros."""
     if not x.is_constant or (x.dtype.kind == "f" and x.ndim != 2):
         return None
@@ -189,10 +189,3 @@ def _structure_of(
 def _analysed(mass: Mass) -> Mass:
     """The first matrix equal to this one, whose projector is already known."""
     return mass
-
-
-@lru_cache(maxsize=8)
-def _compressed(structure: Structure, mass: Mass | None) -> np.ndarray:
-    from scipy.sparse import identity
-
-    return structure.compress(identity(structure.size) if mass is None else mass.matrix)
