@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import neuralode as node
@@ -47,18 +48,16 @@ def test_without_a_compiler_lapack_factors_the_band(monkeypatch):
 
 @pytest.mark.parametrize("sensealg", ["discrete", "gauss"])
 def test_adaptive_gradients_match_an_explicit_solve(sensealg, xp):
-    from scipy.integrate import solve_ivp
-
     def reference(p):
         def rhs(t, u):
             return species(u.reshape(2, -1), p, t).ravel()
 
-        y = solve_ivp(rhs, (0, 0.5), START.ravel() + 0j, t_eval=[0.01, 0.5], rtol=1e-9).y
+        y = solve_ivp(rhs, (0, 0.5), START.ravel() + 0j, t_eval=[0.01, 0.5], rtol=1e-10, atol=1e-12).y
         return np.sum(y.reshape(2, CELLS, 2)[:, :3] ** 2)
 
     expected = [reference(P + 1e-20j * step).imag / 1e-20 for step in np.eye(2)]
     found = node.cpu(node.grad(loss)(xp.asarray(P), sensealg=sensealg))
-    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    np.testing.assert_allclose(found, expected, rtol=2e-5)
 
 
 def test_heat_on_a_square_has_a_wide_band(xp):
