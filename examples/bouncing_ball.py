@@ -43,7 +43,7 @@ def main(rng):
     def misfit(frames):
         return lambda p: np.mean((simulate(p, FRAMES[:frames]).u[:, 0] - data[:frames]) ** 2)
 
-    # Late bounces that are out of step make local minima, so the first bounce is fitted first.
+    # Late bounces that are out of step can make local minima, so the first is fitted alone first.
     rough = node.sciml_train(misfit(40), GUESS, node.BFGS(), bounds=BOUNDS)
     fit = node.sciml_train(misfit(len(FRAMES)), rough.minimizer, node.BFGS(), bounds=BOUNDS)
     times = np.linspace(0, FRAMES[-1], 901)

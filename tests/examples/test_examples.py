@@ -71,3 +71,31 @@ def test_fisher_kpp(run):
 
 def test_classifier(run):
     assert run("classifier")["test_accuracy"] > 0.97
+
+
+def test_stiff_kinetics(run):
+    results = run("stiff_kinetics")
+    assert results["fit_error"] < 0.012  # the noise is 0.01
+    assert results["rate_error"] < 0.05 and results["hidden_species_error"] < 0.05
+
+
+def test_sorption_fine_grid(run):
+    results = run("sorption_fine_grid")
+    assert results["k_f"] == pytest.approx(3.5e-4, rel=0.01)
+    assert results["n"] == pytest.approx(0.874, abs=0.01)
+    assert results["order"] == pytest.approx(2, abs=0.1) and results["grid_error"] < 1e-4
+    assert results["explicit_steps"] > 100 * results["steps"]
+
+
+def test_pharmacokinetics(run):
+    results = run("pharmacokinetics")
+    assert results["fit_error"] < 0.055  # the noise is 0.05
+    assert [results["absorption"], results["volume"]] == pytest.approx([1.2, 0.6], rel=0.05)
+    assert results["clearance_error"] < 0.05
+
+
+def test_bouncing_ball(run):
+    results = run("bouncing_ball")
+    found = [results[name] for name in ("height", "drag", "restitution")]
+    assert found == pytest.approx([2.0, 0.12, 0.85], abs=0.005)
+    assert results["impacts"] == 4 and results["impact_time_error"] < 2e-3
