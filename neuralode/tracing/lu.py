@@ -48,7 +48,7 @@ def _row(x: Tracer, k: Any) -> Tracer:
 def _column(a: Tracer, k: Any) -> Tracer:
     if isinstance(k, int):
         return a[:, k]
-    return gather_rows(a.reshape(-1), np.arange(0, a.size, len(a)) + k)
+    return gather_rows(a.T, k)
 
 
 def _row_numbers(x: Tracer) -> np.ndarray:
