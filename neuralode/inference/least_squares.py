@@ -48,8 +48,11 @@ class LeastSquaresResult(FitResult):
 
     _problem: Residuals = field(repr=False)
     _end: Iterate = field(repr=False)
-    _linearised: Linearised = field(repr=False)
     _maxiters: int = field(repr=False)
+
+    @cached_property
+    def _linearised(self) -> Linearised:
+        return Linearised(self._end.jacobian, self._end.squares, self._problem.eps)
 
     def _placed(self, array: np.ndarray) -> Any:
         return to_device(array) if self._problem.parameters.gpu else array.copy()
@@ -209,7 +212,6 @@ def result_of(search: Search, converged: bool, message: str) -> LeastSquaresResu
         message=message,
         _problem=problem,
         _end=end,
-        _linearised=Linearised(end.jacobian, end.squares, problem.eps),
         _maxiters=search.maxiters,
     )
 

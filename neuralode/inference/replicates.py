@@ -145,9 +145,9 @@ def bootstrap(
 
     Args:
         fit: A result of `least_squares`, whose bounds, constraints and compiled code are reused.
-        starts: Parameters from which the replicates start, in turn. By default they start from
-            the fit, and so stay near it wherever the data say nothing. A replicate that ends worse
-            than the fit itself would on its data starts again from the fit.
+        starts: Parameters from which the replicates start, in turn; by default the fit's `p0`.
+            Give a network many, or its band will be too narrow. A replicate that ends worse
+            than the fit itself does on its data starts again from the fit.
         block: How many consecutive residuals share a sign, for errors that come in runs.
         maxiters: For each replicate. By default that of the fit.
     """
@@ -168,7 +168,8 @@ def bootstrap(
     noise = residuals / np.sqrt(np.maximum(1 - fit._linearised.leverage, 1e-4))
     signs = np.random.default_rng(seed).choice([-1.0, 1.0], (count, -(-len(noise) // block)))
     offsets = signs.repeat(block, axis=1)[:, : len(noise)] * noise - residuals
-    origins = [None] if starts is None else _vectors(fit._problem.parameters, starts)
+    parameters = fit._problem.parameters
+    origins = [parameters.start] if starts is None else _vectors(parameters, starts)
     items = [(offset, origins[k % len(origins)]) for k, offset in enumerate(offsets)]
     return _replicates(partial(_refit, fit, limit), items, executor)
 
@@ -189,13 +190,12 @@ def _vectors(parameters: Parameters, starts: Iterable[trees.Tree]) -> list[Any]:
 
 def _refit(fit: LeastSquaresResult, maxiters: int, item: tuple[Any, Any]) -> LeastSquaresResult:
     offset, x = item
-    search = Search(fit._problem, fit._end, maxiters, _REPLICATE_FTOL, offset)
-    if x is not None:
-        fresh = Search(
-            fit._problem, first_iterate(fit._problem, x), maxiters, _REPLICATE_FTOL, offset
-        )
-        ending = fresh.run()
-        # One that stalls would widen the band with curves that the data rule out.
-        if fresh.best.squares <= search.best.squares:
-            return result_of(fresh, *ending)
-    return result_of(search, *search.run())
+    search, from_fit = (
+        Search(fit._problem, start, maxiters, _REPLICATE_FTOL, offset)
+        for start in (first_iterate(fit._problem, x), fit._end)
+    )
+    ending = search.run()
+    # One that stalls would widen the band with curves that the data rule out.
+    if search.best.squares > from_fit.best.squares:
+        search, ending = from_fit, from_fit.run()
+    return result_of(search, *ending)

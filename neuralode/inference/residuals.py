@@ -39,7 +39,7 @@ class Residuals:
         self.eps = float(np.finfo(float).eps)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Residuals, (self.function, self.parameters, self.compile)
+        return Residuals, (self.function, self.parameters, self.compile), {"eps": self.eps}
 
     def _vector(self, x: Any) -> Any:
         return as_vector(adapt(self.function)(self.parameters.tree(x)))

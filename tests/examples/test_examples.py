@@ -46,6 +46,11 @@ def test_tce_cores(run):
     # The optimum that SciPy finds on 40 cells.
     assert results["freundlich_k_f"] == pytest.approx(5.84e-4, rel=0.01)
     assert results["freundlich_n"] == pytest.approx(0.935, abs=0.01)
+    assert results["freundlich_delta_aic"] == 0 < results["delta_aic"]
+    assert results["linear_core2_nmse"] > results["langmuir_core2_nmse"] > results["core2_nmse"]
+    width = np.subtract(results["upper"], results["lower"])
+    informed, free = np.interp([0.4, 1.5], results["c"], width)
+    assert free > 3 * informed > 0
 
 
 def test_tce_cores_says_where_the_data_are_published(run):
@@ -57,10 +62,18 @@ def test_spiral(run):
     assert run("spiral")["mse"] < 1e-4
 
 
-def test_lotka_volterra(run):
+def test_lotka_volterra(run, capsys):
     results = run("lotka_volterra")
     assert results["fit_error"] < 0.012  # the noise is 0.01
     assert results["term_error"] < 0.05 and results["forecast_error"] < 0.2
+    assert capsys.readouterr().out.splitlines()[-1].startswith("y' = -1.8 y + 0.")
+
+
+def test_lotka_volterra_recovers_the_two_interactions_and_no_others():
+    main = runpy.run_path(ROOT / "examples" / "lotka_volterra.py")["main"]
+    expected = [pytest.approx({"x y": rate}, rel=0.05) for rate in (-0.9, 0.8)]
+    found = [main(np.random.default_rng(seed))[0]["terms"] for seed in range(10)]
+    assert sum(terms == expected for terms in found) >= 8
 
 
 def test_fisher_kpp(run):

@@ -54,7 +54,7 @@ def test_gaps_are_left_out_of_values_and_gradients(xp):
     measured = np.array([[1.0, np.nan], [np.nan, np.nan], [3.0, 4.0], [np.nan, np.nan]])
     first = node.Experiment([1, 2, 3, np.nan], measured, 2.0, sigma=[1.0, 0.5])
     second = node.Experiment([5.0], xp.asarray([[1.0, 1.0]]), 3.0)
-    residuals = node.misfit(lambda p, gain, t: gain * xp.asarray(t)[:, None] * p, [first, second])
+    residuals = node.misfit(lambda p, gain, t: p * xp.asarray(gain * t[:, None]), [first, second])
     found = residuals(xp.ones(2))
     assert isinstance(found, xp.ndarray)
     assert_allclose(node.cpu(found), [1, 3, 4, 14, 14])

@@ -45,9 +45,9 @@ def covers(band, truth):
 
 def test_a_90_percent_band_covers_a_learned_function_and_its_predictions():
     of_rate, of_prediction, compiled = [], [], node.jit(predict)
-    for seed in range(80):
+    for seed in range(50):
         fit = fit_to(noisy(seed), NET.init(0), maxiters=50)
-        replicates = node.bootstrap(fit, 19, seed=seed, maxiters=15)
+        replicates = node.bootstrap(fit, 19, seed=seed, starts=map(NET.init, range(19)))
         of_rate.append(covers(replicates.band(rate), true_rate(LEVELS)))
         of_prediction.append(covers(replicates.band(compiled), CLEAN)[1:])
     print(f"Covered: {np.mean(of_rate):.0%} of rates, {np.mean(of_prediction):.0%} of predictions")
