@@ -6,13 +6,139 @@ import os as _os
 if not _os.path.isdir(_os.path.join(__path__[0], "solvers")):
     __path__.append(_os.path.dirname(__path__[0]))
 
-from neuralode._api_differentiating import *
-from neuralode._api_fitting import *
-from neuralode._api_solving import *
-from neuralode._api_study import *
-from neuralode._api_stiff import *
+from neuralode import pde, plotting
+from neuralode.adjoints.backsolve import BacksolveAdjoint
+from neuralode.adjoints.base import FiniteDiffVJP, TapeVJP, VectorizedVJP
+from neuralode.adjoints.discrete import DiscreteAdjoint
+from neuralode.adjoints.forward import ForwardSensitivity
+from neuralode.adjoints.gauss import GaussAdjoint
+from neuralode.adjoints.interpolating import InterpolatingAdjoint
+from neuralode.adjoints.quadrature import QuadratureAdjoint
+from neuralode.autodiff.checking import check_gradient
+from neuralode.autodiff.custom_rules import custom_vjp
+from neuralode.autodiff.jacobians import hessian, jacobian
+from neuralode.autodiff.parameters import cpu, flatten, gpu
+from neuralode.autodiff.transforms import grad, jvp, stop_gradient, value_and_grad, vjp
 from neuralode.compiler.jit import jit
 from neuralode.errors import CompileError, EagerWarning, TraceError
+from neuralode.inference.comparing import compare_fits, rank_candidates
+from neuralode.inference.experiments import Experiment, misfit
+from neuralode.inference.formulas import polynomials, sparse_regression
+from neuralode.inference.least_squares import LeastSquaresResult, least_squares
+from neuralode.inference.replicates import bootstrap, restarts
+from neuralode.inference.shooting import multiple_shoot
+from neuralode.inference.uncertainty import IdentifiabilityWarning
+from neuralode.nn.activations import gelu, rbf, relu, sigmoid, silu, softplus
+from neuralode.nn.convolutions import Conv1d, Conv2d
+from neuralode.nn.layers import MLP, Chain, Dense, Layer, MonotoneMLP
+from neuralode.nn.neural_ode import NeuralODE
+from neuralode.solvers.classical import BS3, DP5, RK4, Euler
+from neuralode.solvers.rodas5p import Rodas5P
+from neuralode.solvers.rosenbrock23 import Rosenbrock23
+from neuralode.solvers.tsit5 import Tsit5
+from neuralode.solvers.vern7 import Vern7
+from neuralode.solving.events import Event, TimedEvent
+from neuralode.solving.failures import SolverError
+from neuralode.solving.forcing import Interpolated
+from neuralode.solving.problems import EnsembleProblem, ODEProblem
+from neuralode.solving.solution import Solution
+from neuralode.solving.solve import solve
+from neuralode.storage import load, save
+from neuralode.tables.reading import Table, read_table
+from neuralode.training.constraints import Between, Frozen, Positive
+from neuralode.training.first_order import Adam, AdamW, CosineDecay, Descent, ExponentialDecay
+from neuralode.training.quasi_newton import BFGS, LBFGS
+from neuralode.training.results import FitResult, TrainState
+from neuralode.training.scipy_methods import SciPy
+from neuralode.training.train import sciml_train
 
 __version__ = "0.1.0"
-__all__ = ["CompileError", "EagerWarning", "TraceError", "jit"]
+__all__ = [
+    "BFGS",
+    "BS3",
+    "DP5",
+    "LBFGS",
+    "MLP",
+    "RK4",
+    "Adam",
+    "AdamW",
+    "BacksolveAdjoint",
+    "Between",
+    "Chain",
+    "CompileError",
+    "Conv1d",
+    "Conv2d",
+    "CosineDecay",
+    "Dense",
+    "Descent",
+    "DiscreteAdjoint",
+    "EagerWarning",
+    "EnsembleProblem",
+    "Euler",
+    "Event",
+    "Experiment",
+    "ExponentialDecay",
+    "FiniteDiffVJP",
+    "FitResult",
+    "ForwardSensitivity",
+    "Frozen",
+    "GaussAdjoint",
+    "IdentifiabilityWarning",
+    "Interpolated",
+    "InterpolatingAdjoint",
+    "Layer",
+    "LeastSquaresResult",
+    "MonotoneMLP",
+    "NeuralODE",
+    "ODEProblem",
+    "Positive",
+    "QuadratureAdjoint",
+    "Rodas5P",
+    "Rosenbrock23",
+    "SciPy",
+    "Solution",
+    "SolverError",
+    "Table",
+    "TapeVJP",
+    "TimedEvent",
+    "TraceError",
+    "TrainState",
+    "Tsit5",
+    "VectorizedVJP",
+    "Vern7",
+    "bootstrap",
+    "check_gradient",
+    "compare_fits",
+    "cpu",
+    "custom_vjp",
+    "flatten",
+    "gelu",
+    "gpu",
+    "grad",
+    "hessian",
+    "jacobian",
+    "jit",
+    "jvp",
+    "least_squares",
+    "load",
+    "misfit",
+    "multiple_shoot",
+    "pde",
+    "plotting",
+    "polynomials",
+    "rank_candidates",
+    "rbf",
+    "read_table",
+    "relu",
+    "restarts",
+    "save",
+    "sciml_train",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "solve",
+    "sparse_regression",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+]

@@ -9,17 +9,20 @@ import warnings
 from types import FrameType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_NOT_THE_USERS = tuple(
-    folder + os.sep
-    for name in ("", "solvers", "adjoints")
-    for folder in (os.path.join(_HERE, name), os.path.realpath(os.path.join(_HERE, name)))
-    for folder in [folder.rstrip(os.sep)]
-) + tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
+_OURS = [os.path.join(_HERE, name) for name in ("solvers", "adjoints")]  # perhaps links
+_FOLDERS = [_HERE, *map(os.path.realpath, _OURS), sysconfig.get_path("stdlib")]
+_NOT_THE_USERS = (*[folder + os.sep for folder in _FOLDERS], "<frozen")
+
+
+def is_users_file(path: str) -> bool:
+    """Whether source at `path` belongs neither to us, to Python nor to an installed library."""
+    installed = "site-packages" in path or "dist-packages" in path
+    return not (installed or path.startswith(_NOT_THE_USERS))
 
 
 def _user_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame is not None and not is_users_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 

@@ -57,9 +57,8 @@ def _times_partial(step: Step, position: int, seed: Value) -> Value:
         return seed if partial == 1 else (-Tracer(seed)).value
     slope = lift(partial(Tracer(step.out), *map(Tracer, step.args))).value
     slope = arrays.cast(slope, seed.dtype)
-    if isinstance(slope, np.generic) and np.isfinite(slope):
-        return (Tracer(seed) * Tracer(slope)).value
-    product = bind(SCALE, seed, slope)
+    is_plain = isinstance(slope, np.generic) and np.isfinite(slope)
+    product = (Tracer(seed) * Tracer(slope)).value if is_plain else bind(SCALE, seed, slope)
     if name in ("maximum", "minimum") or (name, position) == ("scale", 1):
         # These choose, like `select`: the operand that lost contributes nothing, even infinity.
         return bind(SELECT, (Tracer(slope) == 0).value, zero, product)

@@ -73,7 +73,7 @@ class Tape(Trace):
         return unpack(layout, map(self.below, values))
 
     def remember(self, result: Tracer, stored: Tracer) -> Tracer:
-        """`result` for derivatives, but with an equal `stored` value, so it need not be computed."""
+        """`result` for derivatives, with an equal `stored` value that spares computing it."""
         if not self.owns(result.value):
             return stored
         alias = self.watch_value(stored.value)

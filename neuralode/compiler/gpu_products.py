@@ -16,8 +16,8 @@ def write_product(writer: Expressions, loop: Loop, product: products.Product) ->
     element, terms, depth = C_TYPES[reduction.dtype], reduction.extents[0], products.DEPTH
     across, row_axis = -(-columns // products.COLUMNS), len(batch)
     tile, start, k = (code.name(prefix) for prefix in "nkk")
-    header = f"for (i32 {tile} = blockIdx.x; {tile} < {prod(batch) * product.tiles}; {tile} += gridDim.x)"
-    with code.block(header):
+    count = prod(batch) * product.tiles
+    with code.block(f"for (i32 {tile} = blockIdx.x; {tile} < {count}; {tile} += gridDim.x)"):
         point = Point(unravel(code, f"({tile} / {product.tiles})", tuple(batch)))
         top = code.temporary("i32", f"{tile} % {product.tiles} / {across} * {products.ROWS}")
         left = code.temporary("i32", f"{tile} % {across} * {products.COLUMNS}")

@@ -1,4 +1,4 @@
-"""Branch-free exp, log, sin and their kin for SIMD vectors, as the bodies of C functions of `a` (and `b`).
+"""Branch-free exp, log, sin and their kin for SIMD vectors, as C function bodies over `a`, `b`.
 
 The C library's versions take one number at a time, which costs a network most of its speed.
 In a body, `T` is the vector type, `I` the integer vector of its size and `U` its unsigned twin.
@@ -156,7 +156,8 @@ class _Writer:
             "v += v * ((exact - sum) + extra); "
             "const I odd = ~((x > 0) & (b <= 8) & (b >= -8) & (sum < 80) & (sum > -80)) "
             f"| (x == {self.splat(np.inf)}); "
-            f"if (ANY(odd)) for (int l = 0; l < LANES; l++) if (odd[l]) v[l] = {library}(x[l], b[l]); "
+            "if (ANY(odd)) for (int l = 0; l < LANES; l++) "
+            f"if (odd[l]) v[l] = {library}(x[l], b[l]); "
             "return v;"
         )
 

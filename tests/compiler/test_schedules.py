@@ -1,5 +1,7 @@
 """Each way of sharing out work, at sizes that do not divide evenly, against eager results."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -15,7 +17,7 @@ def network(sizes, rows, dtype):
     rng = np.random.default_rng(0)
     layers = [
         ((rng.normal(size=(m, n)) / m**0.5).astype(dtype), rng.normal(size=n).astype(dtype))
-        for m, n in zip(sizes, sizes[1:])
+        for m, n in pairwise(sizes)
     ]
     return layers, rng.normal(size=(rows, sizes[0])).astype(dtype)
 

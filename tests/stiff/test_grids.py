@@ -52,7 +52,9 @@ def test_adaptive_gradients_match_an_explicit_solve(sensealg, xp):
         def rhs(t, u):
             return species(u.reshape(2, -1), p, t).ravel()
 
-        y = solve_ivp(rhs, (0, 0.5), START.ravel() + 0j, t_eval=[0.01, 0.5], rtol=1e-10, atol=1e-12).y
+        y = solve_ivp(
+            rhs, (0, 0.5), START.ravel() + 0j, t_eval=[0.01, 0.5], rtol=1e-10, atol=1e-12
+        ).y
         return np.sum(y.reshape(2, CELLS, 2)[:, :3] ** 2)
 
     expected = [reference(P + 1e-20j * step).imag / 1e-20 for step in np.eye(2)]

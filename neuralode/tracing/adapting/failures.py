@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.errors import NeedsValues, TraceError
-from neuralode.tracing.adapting.usage import is_users_file
+from neuralode.errors import NeedsValues, TraceError, is_users_file
 from neuralode.tracing.numpy_api.foreign import StoredInConstant
 from neuralode.tracing.tracer import UNTRACEABLE_REMEDY, Tracer
 from neuralode.tracing.traces import current

@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.errors import is_users_file
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import failures
 from neuralode.tracing.adapting.sessions import Session, current_session
 from neuralode.tracing.adapting.substitutes import BUILTINS, substitute_for
-from neuralode.tracing.adapting.usage import Usage, is_users_file, usage_of
+from neuralode.tracing.adapting.usage import Usage, usage_of
 from neuralode.tracing.decisions import bookmark
 from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.tracer import Tracer

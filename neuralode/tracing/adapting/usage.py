@@ -7,8 +7,6 @@ from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
-from neuralode.errors import _NOT_THE_USERS
-
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 _REFLECTIVE = {"eval", "exec", "globals"}
@@ -16,12 +14,6 @@ _WRITERS = {"at", "fill", "fill_diagonal", "copyto"}
 
 
 @lru_cache(maxsize=4096)
-def is_users_file(path: str) -> bool:
-    """Whether source at `path` belongs neither to us, to Python nor to an installed library."""
-    installed = "site-packages" in path or "dist-packages" in path
-    return not (installed or path.startswith((*_NOT_THE_USERS, "<frozen")))
-
-
 class Usage(NamedTuple):
     """Facts about a function, with the functions defined inside it."""
 
