@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuralode.solvers.base import Array
 from neuralode.solvers.storage import counter, row
 from neuralode.tracing.control import for_loop
 from neuralode.tracing.refs import Ref
@@ -180,7 +181,7 @@ class Band(NamedTuple):
         kind.slide(size, step, kind.zeros(width - 1, b.dtype))
         return y.read().reshape(-1)
 
-    def _lower_transposed(self, factors: BandFactors, y: Tracer) -> Tracer:
+    def _lower_transposed(self, factors: BandFactors, y: Tracer) -> Array:
         (size, below, _), kind = self, self._kind
         x = Ref.new((size + below, 1), y.dtype)
 

@@ -142,7 +142,7 @@ class _Solution(Rule):
     def backward(self, active: Sequence[bool], residuals: Any, cotangents: Any) -> list[Any]:
         (x, system), (seed,), spread = residuals, cotangents, self.structure.spread
         # A zero cotangent contributes exactly zero, even through a singular matrix.
-        y = np.where(np.any(seed != 0), system.solve(seed, not self.transposed), 0.0)
+        y: Array = np.where(np.any(seed != 0), system.solve(seed, not self.transposed), 0.0)
         outer = _scaled(spread(-y), x) if self.transposed else _scaled(-y, spread(x))
         return [None, y, outer, *[None] * len(system.factors)]
 

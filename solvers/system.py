@@ -29,6 +29,8 @@ class Function(Protocol):
 
     def __call__(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> Array: ...
 
+    def __hash__(self) -> int: ...
+
 
 class Placed(NamedTuple):
     """A function, and its part of `Inputs.theta`."""

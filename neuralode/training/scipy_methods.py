@@ -29,6 +29,10 @@ class SciPy(Optimizer):
             raise TypeError("Give the limit to sciml_train, as maxiters.")
         self.method, self.tol, self.options = method.lower(), tol, options
 
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"SciPy({self.method!r}, tol={self.tol}{options})"
+
     def minimize(
         self,
         objective: Objective,

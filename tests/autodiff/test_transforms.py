@@ -276,3 +276,11 @@ def test_moving_a_tree():
     assert [moved[k].dtype for k in ("x", "z", "mask")] == [np.float32, np.complex64, bool]
     assert moved["n"] == 2 and not isinstance(moved["x"], np.ndarray)
     assert_allclose(node.cpu(moved)["z"], 1j * X)
+
+
+@pytest.mark.parametrize("choose, winner", [(np.maximum, 5.0), (np.minimum, -5.0)])
+def test_the_loser_of_a_maximum_contributes_no_tangent(choose, winner):
+    def slope(x):
+        return node.jvp(lambda x: choose(x, winner), (x,), (np.float64(np.nan),))[1]
+
+    assert slope(np.float64(1)) == node.jit(slope)(np.float64(1)) == 0
