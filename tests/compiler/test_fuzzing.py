@@ -1,11 +1,17 @@
 """Seeded random programs on every back end, and proof that the fuzzer sees planted faults."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from neuralode.compiler import building, text
+from neuralode.tracing.ir import Primitive
 from support.backends import BACKENDS, each_backend, with_compiler
-from support.fuzzing import fuzz
+from support.fuzzing import fuzz, make_case, simplified
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +25,28 @@ def quiet_arithmetic():
 def test_random_programs_agree(backend, batch):
     first = 1000 * list(BACKENDS).index(backend) + 10 * batch
     assert fuzz(backend, range(first, first + 10)) == []
+
+
+def test_the_programs_reach_every_primitive():
+    def names(graph):
+        inner = (names(subgraph) for op in graph.ops for subgraph in op.subgraphs())
+        return {op.primitive.name for op in graph.ops}.union(*inner)
+
+    seen = {"custom", "stop_gradient", "report", "ref_holds"}  # these are no arithmetic
+    for seed in range(1000):
+        function, args, _ = make_case(seed)
+        seen |= names(simplified(function, args))
+        if not (missing := set(Primitive.registry) - seen - {"scale", "scatter_add"}):
+            return  # derivatives bring those two
+    pytest.fail(f"No program uses {missing}.")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer's library")
+def test_the_sanitizers_find_nothing():
+    command = [sys.executable, "-m", "support.fuzzing", "sanitized", "9000", "5", "5"]
+    root = Path(__file__).parents[2]
+    path = os.pathsep.join([str(root), str(root / "tests"), *sys.path])
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)
 
 
 def test_a_wrong_operator_is_caught(monkeypatch):

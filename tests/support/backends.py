@@ -75,11 +75,13 @@ BACKENDS = {
     "clang": with_compiler("clang"),
     "emulator": on_emulator,
     "gpu": on_gpu,
+    "sanitized": with_compiler("gcc -fsanitize=address,undefined -fno-sanitize-recover=all"),
 }
 
 
 def each_backend(*names):
-    marked = [pytest.param(n, marks=[pytest.mark.gpu] * (n == "gpu")) for n in names or BACKENDS]
+    names = names or [name for name in BACKENDS if name != "sanitized"]  # it needs a new process
+    marked = [pytest.param(n, marks=[pytest.mark.gpu] * (n == "gpu")) for n in names]
     return pytest.mark.parametrize("backend", marked)
 
 

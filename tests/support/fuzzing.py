@@ -3,13 +3,16 @@
 PYTHONPATH=.:tests python -m support.fuzzing BACKEND FIRST_SEED COUNT
 """
 
+import os
 import random
+import subprocess
 import sys
 
 import numpy as np
 import scipy.special
 
 import neuralode as node
+from neuralode.compiler.passes import simplify
 from neuralode.tracing import control, trees
 from neuralode.tracing.branching import trace_function
 from neuralode.tracing.custom import Rule
@@ -48,6 +51,8 @@ BINARY = [
     lambda x, y: np.copysign(x + 0.123, y + 0.123),
     lambda x, y: np.fmod(x + 0.123, 1.1 + y * y),
     lambda x, y: np.where(x < y + 0.123, x, 2 * y),
+    lambda x, y: np.nextafter(x + 0.123, y),
+    lambda x, y: x * y.astype(np.float32) + (x > 0.0123) * np.arange(1, 2, dtype=np.int32)[0],
 ]
 
 
@@ -262,7 +267,8 @@ def fuzz(backend, seeds):
     for seed, (function, args, plain), everything, got in zip(seeds, cases, functions, compiled):
         dtype = args[0].dtype
         # A cast to float32 inside a program limits the accuracy of a float64 one.
-        accuracy = np.float32 if ":f32" in str(_graph_of(everything, args)) else dtype
+        single = dtype == np.float32 or ":f32" in str(simplified(function, args))
+        accuracy = np.float32 if single else dtype
         nudge = dtype.type(1 + 4 * np.finfo(dtype).eps)
         eager, nearby = (export(everything(*a)) for a in (args, [x * nudge for x in args]))
         if problem := mismatch(got, eager, nearby, accuracy):
@@ -272,12 +278,20 @@ def fuzz(backend, seeds):
     return problems
 
 
-def _graph_of(function, args):
+def simplified(function, args):
     values, layout = pack(tuple(args))
-    return trace_function(function, layout, list(map(type_of, values))).graph
+    return simplify(trace_function(function, layout, list(map(type_of, values))).graph)
+
+
+def sanitizer_environment():
+    """The address sanitizer has to be loaded before Python is."""
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    return os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
 
 
 def main(backend, first, count, batch=10):
+    if backend == "sanitized" and "libasan" not in os.environ.get("LD_PRELOAD", ""):
+        os.execve(sys.executable, sys.orig_argv, sanitizer_environment())
     failures = 0
     for start in range(int(first), int(first) + int(count), int(batch)):
         try:
