@@ -1,5 +1,6 @@
 """Errors and warnings shared by every layer, and the user's line to show in them."""
 
+import inspect
 import linecache
 import os
 import sys
@@ -7,6 +8,7 @@ import sysconfig
 import threading
 import warnings
 from types import FrameType
+from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _OURS = [os.path.join(_HERE, name) for name in ("solvers", "adjoints")]  # perhaps links
@@ -27,14 +29,25 @@ def _user_frame() -> FrameType | None:
     return frame
 
 
+def quoted_line(path: str, number: int) -> str:
+    """A line of source, as a traceback would show it."""
+    text = linecache.getline(path, number).strip()
+    return f'File "{path}", line {number}' + (f": {text}" if text else "")
+
+
 def user_line() -> str:
     """The innermost running line that belongs neither to us nor to an installed library."""
     frame = _user_frame()
-    if frame is None:
+    return "" if frame is None else quoted_line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def defined_at(function: Any) -> str:
+    """A last line for a message about a function of the user's that no traceback will show."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
+    if code is None or not is_users_file(code.co_filename):
         return ""
-    path, number = frame.f_code.co_filename, frame.f_lineno
-    text = linecache.getline(path, number).strip()
-    return f'File "{path}", line {number}' + (f": {text}" if text else "")
+    return "\n  " + quoted_line(code.co_filename, code.co_firstlineno)
 
 
 class TraceError(TypeError):

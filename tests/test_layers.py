@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["errors", "tracing", "autodiff", "compiler", "solvers", "adjoints", "solving"]
+LAYERS = "errors arguments tracing autodiff compiler solvers adjoints solving".split()
 # Solution.plot() is a convenience, and imports its helper only when it is called.
 ALLOWED = {("solving", "plotting")}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.arguments import refusing_unknown
 from neuralode.autodiff.transforms import fresh, grad
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
@@ -46,6 +47,7 @@ def _compare(
     return (gap / max(abs(measured), abs(claimed), floor) if gap > rounding else 0.0), measured
 
 
+@refusing_unknown({"tol": "rtol"})
 def check_gradient(f: Callable[[Any], Any], x: trees.Tree, *, rtol: float | None = None) -> float:
     """Compare `grad(f)(x)` with central differences, and return the largest relative error.
 

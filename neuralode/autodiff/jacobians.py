@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from neuralode.autodiff.tape import Tape
-from neuralode.autodiff.transforms import only_inexact, partial_in, record, split_aux
+from neuralode.autodiff.transforms import (
+    check_transform,
+    naming_unknown,
+    only_inexact,
+    partial_in,
+    record,
+    split_aux,
+)
 from neuralode.tracing import trees
 from neuralode.tracing.control import map_rows
 from neuralode.tracing.packing import export
@@ -94,6 +101,7 @@ def _jacobian(
     return derivative
 
 
+@naming_unknown
 def jacobian(
     f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
 ) -> Function:
@@ -103,13 +111,16 @@ def jacobian(
     the axes of its output and then those of its input. Forward mode is used unless there are far
     fewer outputs than inputs.
     """
+    check_transform("jacobian", f, argnums)
     return _jacobian(f, argnums, has_aux, holomorphic, forward=False)
 
 
+@naming_unknown
 def hessian(
     f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
 ) -> Function:
     """The Jacobian of the Jacobian of `f`: for a scalar function, forward mode over reverse."""
+    check_transform("hessian", f, argnums)
 
     @functools.wraps(f)
     def first(*args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.arguments import refusing_unknown
 from neuralode.autodiff.tape import Tape
+from neuralode.errors import defined_at
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.adapting.sessions import as_writable
@@ -18,6 +20,8 @@ from neuralode.tracing.traces import bind
 
 Tree = trees.Tree
 Function = Callable[..., Any]
+
+naming_unknown = refusing_unknown({"aux": "has_aux"})
 
 
 def only_inexact(derivatives: Tree) -> Tree:
@@ -96,29 +100,46 @@ def partial_in(
     return restricted, [args[k] for k in numbers]
 
 
-def _require_real_scalar(value: Any) -> None:
-    if type(value) is not Tracer:
-        hint = " Pass has_aux=True to return extras." if isinstance(value, tuple) else ""
-        raise TypeError(f"A gradient needs a scalar, but got {type(value).__name__}.{hint}")
-    if value.shape:
-        raise TypeError(
-            f"A gradient needs a scalar, but the function returned shape {value.shape}. "
-            "Reduce it with np.sum or np.mean, or use jacobian."
+def require_real_scalar(value: Any, f: Function, extras: str, arrays: str) -> None:
+    """Raise unless `f`'s `value` has a gradient. The texts say how to return more than a scalar."""
+    if value is None:
+        problem = "returned None. Does it lack a return statement?"
+    elif type(value) is not Tracer:
+        remedy = extras if isinstance(value, (tuple, list)) else "Reduce it to one number."
+        problem = f"returned a {type(value).__name__}. {remedy}"
+    elif value.shape:
+        problem = (
+            f"returned shape {value.shape}. Reduce it with np.sum or np.mean, or use {arrays}."
         )
-    if value.dtype.kind == "c":
-        raise TypeError("A gradient needs a real value. Take np.abs(x) ** 2 or np.real(x).")
+    elif value.dtype.kind == "c":
+        problem = "returned a complex one. Take np.abs(x) ** 2 or np.real(x)."
+    else:
+        return
+    raise TypeError(f"A gradient needs a real scalar, but the function {problem}{defined_at(f)}")
 
 
+def check_transform(name: str, f: Any, argnums: Any) -> None:
+    """Refuse a call of the function, or its argument, where the function itself belongs."""
+    usage = f"Write {name}(f)(x): {name}(f) is a function."
+    if not callable(f):
+        raise TypeError(f"{name} needs a function, but got a {type(f).__name__}. {usage}")
+    numbers = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
+    if not all(isinstance(k, (int, np.integer)) for k in numbers):
+        raise TypeError(f"argnums holds positions of arguments, not {argnums!r}. {usage}")
+
+
+@naming_unknown
 def value_and_grad(
     f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
     """The function that gives `f`'s value and its gradient in the arguments at `argnums`."""
+    check_transform("value_and_grad", f, argnums)
 
     @functools.wraps(f)
     def both(*args: Any, **kwargs: Any) -> Any:
         tape, inputs, result, gpu = record(*partial_in(f, argnums, args, kwargs), reverse=True)
         value, _ = split_aux(result, has_aux)
-        _require_real_scalar(value)
+        require_real_scalar(value, f, "Pass has_aux=True to return extras.", "jacobian")
         gradients = only_inexact(tape.pull(value, 1.0, inputs))
         chosen = gradients[0] if isinstance(argnums, int) else gradients
         return export((tape.values(result), chosen), gpu)
@@ -126,11 +147,13 @@ def value_and_grad(
     return both
 
 
+@naming_unknown
 def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """The gradient of a real scalar function, as a tree like the argument.
 
     For a complex leaf it is ∂/∂Re + i ∂/∂Im. Boolean and integer leaves get `None`.
     """
+    check_transform("grad", f, argnums)
     both = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.solving.keywords import refusing_unknown
+from neuralode.arguments import refusing_unknown
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import any_on_device
@@ -43,8 +43,10 @@ class Layer:
         weights = self.draw(np.random.default_rng(seed))
         return trees.map_leaves(lambda array: np.asarray(array, dtype), weights)
 
-    def __call__(self, weights: trees.Tree, x: Any) -> Any:
+    def __call__(self, weights: trees.Tree, x: Any = None) -> Any:
         """Apply the layer over the last axis of `x`."""
+        if x is None:
+            raise TypeError("A layer holds no weights. Make them with net.init(): net(weights, x).")
         if _holds_weights(x):
             raise TypeError("The weights come first: net(weights, x).")
         arrays = trees.leaves(weights)
@@ -113,11 +115,16 @@ class Affine(Layer):
                 "Call a layer as layer(weights, x), with weights from layer.init()."
             )
         if x.ndim < len(self.shape) - 1 or x.shape[-1] != self.shape[-2]:
-            hint = " Add that axis with x[..., None]." if self.shape[-2] == 1 else ""
-            raise ValueError(
-                f"{self!r} needs at least {len(self.shape) - 1} axes, the last of length "
-                f"{self.shape[-2]}, but its input has shape {x.shape}.{hint}"
-            )
+            width, axes = self.shape[-2], len(self.shape) - 1
+            wanted = f"an input whose last axis has length {width}"
+            remedy = "Match the layer's size to it."
+            if axes > 1:
+                wanted = f"at least {axes} axes, the last of length {width}"
+            if width in x.shape[:-1] and x.ndim >= axes:
+                remedy = f"Put that axis last with np.moveaxis(x, {x.shape.index(width)}, -1)."
+            elif width == 1:
+                remedy = "Add that axis with x[..., None]."
+            raise ValueError(f"{self!r} needs {wanted}, but got shape {x.shape}. {remedy}")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.shape[-2]}, {self.shape[-1]})"
@@ -141,7 +148,10 @@ class Chain(Layer):
     def __init__(self, *layers: Any) -> None:
         for layer in layers:
             if not callable(layer):
-                raise TypeError(f"Chain takes layers and functions as arguments, not {layer!r}.")
+                raise TypeError(
+                    f"Chain takes layers and functions as arguments, not {layer!r}. For a list "
+                    "of them, write Chain(*layers)."
+                )
         self.layers = layers
 
     def draw(self, rng: np.random.Generator) -> trees.Tree:

@@ -31,12 +31,20 @@ class NeuralODE(Layer):
     def draw(self, rng: np.random.Generator) -> trees.Tree:
         return self.net.draw(rng)
 
+    def _slope(self, u: Any, p: trees.Tree, t: Any) -> Any:
+        slope = self.net(p, u)
+        if slope.shape != u.shape:
+            raise ValueError(
+                f"{self.net!r} turns shape {u.shape} into {slope.shape}, but in a NeuralODE it "
+                "gives the state's rate of change. Make its last size equal to its first."
+            )
+        return slope
+
     def apply(self, weights: trees.Tree, x: Any) -> Any:
-        net = self.net
         traced = isinstance(x, Tracer)
         if traced and x.weak:
             x = promote(x, *trees.leaves(weights), inexact=True)[0]
-        problem = ODEProblem(lambda u, p, t: net(p, u), x, self.tspan, weights)
+        problem = ODEProblem(self._slope, x, self.tspan, weights)
         final = solve(problem, *self._solver, saveat=[self.tspan[1]], **self.options).u_final
         return lift(final, weak=False) if traced else final
 

@@ -5,9 +5,11 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any
 
-from neuralode.solving.problems import check_argument_order
+from neuralode.arguments import refusing_unknown
+from neuralode.solving.problems import check_arguments
 
 
+@refusing_unknown({"cond_fn": "condition"})
 @dataclass(frozen=True, eq=False)
 class Event:
     """Fires where `condition(u, p, t)` crosses zero. `affect(u, p, t)` returns the new state.
@@ -25,9 +27,9 @@ class Event:
     max_firings: int | None = None
 
     def __post_init__(self) -> None:
-        check_argument_order(self.condition, "condition")
+        check_arguments(self.condition, "condition")
         if self.affect is not None:
-            check_argument_order(self.affect, "affect")
+            check_arguments(self.affect, "affect")
         if self.direction not in (-1, 0, 1):
             raise ValueError(f"direction must be -1, 0 or 1, not {self.direction!r}.")
         limit = self.max_firings
@@ -35,6 +37,7 @@ class Event:
             raise ValueError(f"max_firings must be a positive integer or None, not {limit!r}.")
 
 
+@refusing_unknown({"doses": "values", "tstops": "times"})
 @dataclass(frozen=True, eq=False)
 class TimedEvent:
     """Fires at `times`. `affect(u, p, t)` returns the new state.
@@ -49,4 +52,4 @@ class TimedEvent:
     def __post_init__(self) -> None:
         if callable(self.times):
             raise TypeError("TimedEvent takes the times first: TimedEvent(times, affect).")
-        check_argument_order(self.affect, "affect")
+        check_arguments(self.affect, "affect", () if self.values is None else ("value",))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.arguments import refusing_unknown
 from neuralode.errors import TraceError
 from neuralode.solvers.base import Array
 from neuralode.solvers.storage import counter, row
@@ -30,6 +31,7 @@ def noting_kinks(t: Any, found: list[Any]) -> Iterator[None]:
         _listening.for_ = outer
 
 
+@refusing_unknown({"method": "kind", "x": "times", "y": "values"})
 class Interpolated:
     """A function of time through `values`, whose first axis goes with the increasing `times`.
 

@@ -69,7 +69,7 @@ class Job:
         self.member, self.fixed_shapes, self.moving = member, member or current().staging, moving
         self.u0, self.clock = as_state(problem.u0), Clock(problem.tspan, "tspan" in moving)
         if self.u0.is_constant and not member and not (abs(self.u0.known()) < np.inf).all():
-            raise ValueError("u0 holds NaN or infinity.")
+            raise ValueError("u0 holds NaN or infinity. Start from finite values.")
         self.p = as_parameters(problem.p, self.u0.real_dtype)
         self.theta: list[Array] = []
         self.stops, self.timed = [stop_times(options.tstops)], {}  # type: ignore[var-annotated]

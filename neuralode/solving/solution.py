@@ -1,10 +1,11 @@
 """What a solve returns."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from neuralode.arguments import called
 from neuralode.solvers import status
 from neuralode.solvers.base import Array
 from neuralode.solvers.loop import Log
@@ -16,8 +17,8 @@ from neuralode.tracing.traces import ROOT, running_in
 
 MEMBERS_NAMED = 10
 NEEDS_SAVEAT = (
-    "Under jit and in an ensemble the number of steps is not fixed, so t and u need saveat. Pass "
-    "saveat=times to solve, or read u_final."
+    "Under jit, in a compiled loss and in an ensemble the number of steps is not fixed, so t and u "
+    "need saveat. Pass saveat=times to solve, or read u_final."
 )
 
 
@@ -142,6 +143,14 @@ class Solution:
         if self._steps is None:
             raise ValueError("sol(t) needs every step, which is kept only with saveat=None.")
         return self._steps.at(t)
+
+    y, ys, ts, shape = called("u.T"), called("u"), called("t"), called("u.shape")
+    t_events, y_events = called("event_times"), called("event_states")
+
+    def _not_an_array(self, *args: Any, **options: Any) -> NoReturn:
+        raise TypeError("A Solution is not an array. Use sol.u, which has a row for each of sol.t.")
+
+    __getitem__ = __sub__ = __rsub__ = __array_ufunc__ = __array_function__ = _not_an_array
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """Draw the state against time, and return the axes."""

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.arguments import refusing_unknown
 from neuralode.solvers import status
 from neuralode.solvers.base import Array
 from neuralode.solvers.tsit5 import Tsit5
 from neuralode.solving.ensembles import Members, solve_members
 from neuralode.solving.failures import Circumstances
 from neuralode.solving.job import Job, Mode
-from neuralode.solving.keywords import refusing_unknown
 from neuralode.solving.modes import solve_in_best_mode
 from neuralode.solving.options import Options
 from neuralode.solving.problems import EnsembleProblem, ODEProblem
@@ -45,10 +45,11 @@ _OTHER_NAMES = {
     "tspan": "problem.remake(tspan=...)",
     "autojacvec": "sensealg=DiscreteAdjoint(autojacvec=...)",
 }
+_USAGE = "Write solve(ODEProblem(f, u0, tspan, p), Tsit5(), saveat=times), with options by name."
 _UNCHANGED: Any = type("Unchanged", (), {"__repr__": lambda _: "the problem's"})()
 
 
-@refusing_unknown(_OTHER_NAMES)
+@refusing_unknown(_OTHER_NAMES, _USAGE)
 def solve(
     problem: ODEProblem | EnsembleProblem,
     solver: Any = None,
@@ -87,6 +88,10 @@ def solve(
         throw: Whether a failure raises `SolverError`, rather than giving NaN from there on.
         executor: Shares out an ensemble's members, and their gradients. Not under `jit`.
     """
+    if not isinstance(problem, (ODEProblem, EnsembleProblem)):
+        raise TypeError(
+            f"solve takes an ODEProblem or an EnsembleProblem first, not {problem!r}. {_USAGE}"
+        )
     options = Options(
         *(Tsit5() if solver is None else solver, saveat, rtol, atol, dt, adaptive, dtmax),
         *(tstops, maxiters, events, sensealg, compile, bool(throw), executor),
@@ -97,10 +102,6 @@ def solve(
             problem=problem.problem.remake(**changes), u0=problem.u0 if u0 is None else u0
         )
         return solve_in_best_mode(lambda mode: _solve_ensemble(problem, options, mode), options)
-    if not isinstance(problem, ODEProblem):
-        raise TypeError(
-            f"solve takes ODEProblem(f, u0, tspan, p) or an EnsembleProblem, not {problem!r}."
-        )
     if executor is not None:
         raise ValueError("An executor shares out the members of an EnsembleProblem. Leave it out.")
     changes |= {} if u0 is None else {"u0": u0}

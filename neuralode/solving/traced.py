@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from neuralode.autodiff.partials import PARTIALS
+from neuralode.errors import defined_at
 from neuralode.solvers.base import Array
 from neuralode.solving.forcing import noting_kinks
 from neuralode.solving.values import from_real, in_precision, to_real
@@ -32,19 +33,19 @@ class Role(NamedTuple):
     def result(self, returned: Any) -> Array:
         """What the function returned, as a real array in the state's precision."""
         if returned is None:
-            raise TypeError(f"{self.name} returned None. Return the result: u is not read back.")
+            self._refuse(TypeError, "returned None. Return the result: u is not read back.")
         x, shape = lift(returned), () if self.scalar else self.u.shape
         if self.scalar and x.dtype == bool:
-            raise TypeError(f"{self.name} must return a number that crosses zero, not a boolean.")
+            text = "must return a number that crosses zero, not a boolean: write a - b for a > b."
+            self._refuse(TypeError, text)
         if x.shape != shape:
             if x.size != 1 or Type(shape, x.real_dtype).size != 1:
-                wanted = "one number" if self.scalar else f"the state's shape, {shape}"
-                raise ValueError(f"{self.name} must return {wanted}, but returned shape {x.shape}.")
+                self._refuse(ValueError, self._wrong_shape(x))
             x = x.reshape(shape)
         x, is_complex = in_precision(x, self.u.real_dtype), self.u.is_complex and not self.scalar
         if x.is_complex and not is_complex:
             remedy = "Take the real part." if self.scalar else "Make u0 complex."
-            raise TypeError(f"{self.name} returned complex values. {remedy}")
+            self._refuse(TypeError, f"returned complex values. {remedy}")
         if is_complex and not x.is_complex:
             x = Tracer(x.value, arrays.full(shape, 0, x.dtype))
         return to_real(x)
@@ -53,7 +54,32 @@ class Role(NamedTuple):
         """Call `function` on tracers of its own, which it may overwrite."""
         p, extra = trees.map_leaves(lambda x: x.__copy__() if type(x) is Tracer else x, (p, extra))
         time = Tracer(t.value, weak=True)
-        return self.result(function(from_real(u, self.u.is_complex), p, time, *extra))
+        return self.apply(function, from_real(u, self.u.is_complex), p, time, *extra)
+
+    def apply(self, function: Any, *args: Any) -> Array:
+        """The checked result of `function(*args)`."""
+        try:
+            returned = function(*args)
+        except (TypeError, ValueError, AttributeError) as error:
+            if self.p is None and "NoneType" in str(error):
+                error.add_note(
+                    "p is None. Pass it: ODEProblem(f, u0, tspan, p), or solve(..., p=p)."
+                )
+            raise
+        return self.result(returned)
+
+    def _wrong_shape(self, x: Array) -> str:
+        if self.scalar:
+            return f"must return one number, but returned shape {x.shape}. Make an Event for each."
+        remedy = "Return one value for each component of u0."
+        if x.size == self.u.size:
+            remedy = "End it with .reshape(u.shape)."
+        return (
+            f"must return the state's shape, {self.u.shape}, but returned shape {x.shape}. {remedy}"
+        )
+
+    def _refuse(self, kind: type[Exception], text: str) -> NoReturn:
+        raise kind(f"{self.name} {text}{defined_at(self.function)}")
 
 
 class GraphFunction(NamedTuple):

@@ -126,7 +126,7 @@ class PythonFunction:
             lambda x: np.array(to_host(x.known()))[()] if type(x) is Tracer else x,
             (from_real(u, self.role.u.is_complex), p, extra),
         )
-        return self.role.result(self.role.function(u, p, float(t), *extra))
+        return self.role.apply(self.role.function, u, p, float(t), *extra)
 
 
 def prepare(role: Role, t0: Array, captured: Sequence[Var], differences: bool) -> Prepared:

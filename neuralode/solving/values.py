@@ -27,6 +27,10 @@ def in_precision(x: Array, dtype: np.dtype) -> Array:
 
 
 def as_state(u0: Any) -> Array:
+    if isinstance(u0, dict):
+        raise TypeError(
+            "u0 must be one array, not a dict. flatten(u0) makes one, and the way back."
+        )
     u = numbers(u0, "u0")
     if not u.size:
         raise ValueError(f"u0 is empty: its shape is {u.shape}.")

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuralode.autodiff.transforms import value_and_grad
+from neuralode.arguments import require_signature
+from neuralode.autodiff.transforms import fresh, require_real_scalar, value_and_grad
 from neuralode.compiler.jit import jit
 from neuralode.errors import NoCompiler, TraceError, warn_eager
 from neuralode.solving.failures import SolverError
+from neuralode.solving.values import is_watched
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import is_device_array, to_device, to_host
 from neuralode.tracing.packing import pack, unpack
@@ -18,6 +20,10 @@ from neuralode.training.parameters import Parameters
 # Up to this length, an optimiser's arithmetic costs less on the host, with one transfer each
 # way, than the dozen kernel launches and the synchronisations that it needs on the GPU.
 LONGEST_ON_HOST = 32_768
+_BATCHES = (
+    "After p it gets the items of one batch. data lists the batches, so a single one is [(x, y)]; "
+    "or leave data out, and let the loss capture its arrays."
+)
 
 
 class Point(NamedTuple):
@@ -64,12 +70,19 @@ class Objective:
         self.parameters = parameters
         self.batch: tuple[Any, ...] = ()
         self.failure = ""  # why the latest failed trial failed
+        self.depends_on_p = False  # as far as has been seen
         self._on_device = parameters.gpu and parameters.size > LONGEST_ON_HOST
 
         def of_vector(x: Any, *batch: Any) -> tuple[Any, tuple[Any, ...]]:
             values, layout = pack(batch)  # so that an eager loss gets what a compiled one does
+            if not self.depends_on_p:  # checked until a call has succeeded
+                passed = ["p", *[f"batch[{k}]" for k in range(len(batch))]]
+                require_signature(loss, "loss", passed, _BATCHES)
             result = adapt(loss)(parameters.tree(x), *unpack(layout, values))
             value, *rest = result if isinstance(result, tuple) and result else (result,)
+            value = fresh(value)
+            require_real_scalar(value, loss, "Return extras as a tuple.", "least_squares")
+            self.depends_on_p |= is_watched(value)
             return value, tuple(rest) if extras else ()
 
         def evaluate(x: Any, *batch: Any) -> tuple[Any, tuple[Any, ...]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, ClassVar, NoReturn, TypeVar
 
-from neuralode.solving.keywords import refusing_unknown
+from neuralode.arguments import refusing_unknown
 from neuralode.training.objective import Objective, Point
 
 # An optimiser's state between iterations: a tree of arrays and numbers, empty at the start.

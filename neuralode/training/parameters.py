@@ -95,7 +95,8 @@ class Parameters:
         for k in np.flatnonzero(~((lower <= self.start) & (self.start <= upper)))[:1]:
             raise ValueError(
                 f"{self.names()[k]} is {self.start[k]}, outside its bounds [{lower[k]}, "
-                f"{upper[k]}]. bounds is (lower, upper), and the start must lie within."
+                f"{upper[k]}]. bounds is (lower, upper), not a pair for each parameter, and the "
+                "start must lie within."
             )
         return lower, upper
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.arguments import called
 from neuralode.tracing.trees import Tree
 from neuralode.training.objective import Point
 from neuralode.training.parameters import Parameters
@@ -22,6 +23,8 @@ class FitResult:
     iterations: int
     converged: bool
     message: str
+
+    x, fun, nit = called("minimizer"), called("minimum"), called("iterations")
 
 
 class TrainState:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuralode.arguments import refusing_unknown, require_signature
 from neuralode.errors import user_stacklevel
-from neuralode.solving.keywords import refusing_unknown
 from neuralode.tracing import trees
 from neuralode.training.batches import Batches, Position
 from neuralode.training.checkpoints import Checkpoint
@@ -37,6 +37,7 @@ class Stage(NamedTuple):
     {"cb": "callback", "optimizer": "opt", "method": "opt", "x0": "p0", "verbose": "progress"}
     | dict.fromkeys(("lb", "ub", "lower_bounds", "upper_bounds"), "bounds")
     | dict.fromkeys(("iterations", "steps"), "maxiters")
+    | dict.fromkeys(("lr", "learning_rate"), "opt=Adam(lr)")
 )
 def sciml_train(
     loss: Callable[..., Any],
@@ -72,6 +73,12 @@ def sciml_train(
         checkpoint: A file to save to as the fit goes, and to resume from if it exists.
     """
     _check_arguments(loss, callback, progress, maxiters=maxiters, epochs=epochs)
+    if isinstance(p0, Optimizer):
+        raise TypeError("The parameters come before the optimiser: sciml_train(loss, p0, opt).")
+    if callable(p0) and trees.flatten(p0)[1] is None:
+        raise TypeError(f"p0 holds the starting values, not {p0!r}. A network's are net.init().")
+    if isinstance(data, Integral):
+        raise TypeError(f"The fourth argument is data. Write maxiters={data}.")
     if epochs is not None and data is None:
         raise ValueError("epochs counts passes over data, but there is none. Use maxiters.")
     parameters = Parameters(p0, bounds, constraints)
@@ -90,7 +97,10 @@ def sciml_train(
 
 def _check_arguments(loss: Any, callback: Any, progress: Any, **counts: Any) -> None:
     if not callable(loss):
-        raise TypeError(f"The loss comes first and is a function, not a {type(loss).__name__}.")
+        raise TypeError(
+            f"The loss comes first and is a function, not a {type(loss).__name__}. Write "
+            "sciml_train(loss, p0, opt), without calling loss."
+        )
     if callback is not None and not callable(callback):
         raise TypeError(f"callback is a function of (state, value, *extras), not {callback!r}.")
     if progress not in ("auto", True, False):
@@ -203,7 +213,20 @@ class _Run:
                 f"{error} at p0. Look for NaN in the data, and for a logarithm, a root or a "
                 "division at zero; or start elsewhere."
             ) from None
+        self._check_start(point)
         self.state, self.history = _State(point, point, {}), [point.value]
+
+    def _check_start(self, point: Point) -> None:
+        if self.callback is not None:
+            passed = ["state", "value", *[f"extras[{k}]" for k in range(len(point.extras))]]
+            remedy = "The extras are what the loss returns after its value; state.p is the iterate."
+            require_signature(self.callback, "callback", passed, remedy)
+        if not self.objective.depends_on_p:
+            warnings.warn(
+                "The loss does not depend on its first argument, so its gradient is zero. If it "
+                "solves a problem, hand the parameters over: solve(problem, p=p).",
+                stacklevel=user_stacklevel(),
+            )
 
     def _resume(self, saved: dict[str, Any]) -> None:
         def place(leaf: Any) -> Any:

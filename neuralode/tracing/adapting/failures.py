@@ -1,14 +1,13 @@
 """What an exception from adapted code means, since libraries wrap or replace our errors."""
 
 import dis
-import linecache
 import sys
 from traceback import walk_tb
 from typing import Any
 
 import numpy as np
 
-from neuralode.errors import NeedsValues, TraceError, is_users_file
+from neuralode.errors import NeedsValues, TraceError, is_users_file, quoted_line
 from neuralode.tracing.numpy_api.foreign import StoredInConstant
 from neuralode.tracing.tracer import UNTRACEABLE_REMEDY, Tracer
 from neuralode.tracing.traces import current
@@ -68,11 +67,10 @@ def _library_call(error: Exception) -> TraceError | None:
     if not any(_is_traced(x) for frame in inside for x in frame.f_locals.values()):
         return None
     caller, number = frames[users[-1]]
-    path = caller.f_code.co_filename
     return TraceError(
         f"A call into {modules[0].split('._')[0]} cannot be traced ({error!r}).",
         UNTRACEABLE_REMEDY,
-        f'File "{path}", line {number}: {linecache.getline(path, number).strip()}',
+        quoted_line(caller.f_code.co_filename, number),
     )
 
 
