@@ -45,7 +45,9 @@ def _spelling(decimal: str, other: str) -> re.Pattern[str]:
 
 
 _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
-_TYPOGRAPHY = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '")
+_TYPOGRAPHY = str.maketrans(
+    "\u2212\u2013\u00a0\u202f\u2009\u2019０１２３４５６７８９．－＋", "--   '0123456789.-+"
+)
 _LONGEST_NUMBER = 400
 
 

@@ -15,6 +15,9 @@ _UNIT = re.compile(
 )
 _FAILED_READING = re.compile(r"[<>~≤≥].*\d|#.*[!?]|\?+|n\.d\.?|b\.?d\.?l\.?|<?\s*lo[dq]", re.I)
 _SUMMARY = re.compile(r"((grand )?totals?|sum|summe|gesamt|mean|average|mittelwert):?", re.I)
+_STATISTIC = re.compile(
+    r"(r?sd|se|sem|cv|std?\.? ?(dev|err)?\w*\.?|min|max|median|n|count):?", re.I
+)
 
 
 class Layout(NamedTuple):
@@ -61,18 +64,30 @@ def find_layout(
     body = rows[start:]
     columns = sorted({k for row in body if _has_numbers(row) for k in _filled(row)})
     _drop_footer(body, columns, has_text)
+    for row in body:
+        if len(_filled(row)) > 1 and not _has_numbers(row) and has_text(row):
+            word = next(cell for cell in reversed(row.cells) if not is_missing(cell))
+            raise TableError(
+                f"Row {row.number} has only text, such as {word!r}, but there are numbers above "
+                f"it. If the table begins there, pass skip={row.number - 1}; if the text marks a "
+                f"missing value, missing=[{word!r}]; otherwise remove the row."
+            )
     names = _header(rows[:start], columns, numeric) or _commented_header(comments, body[0])
     return Layout(names, body)
 
 
 def _drop_footer(body: list[Row], columns: list[int], has_text: Callable[[Row], bool]) -> None:
+    def label(row: Row) -> str:
+        return str(row.cells[_filled(row)[0]])
+
     while len(columns) > 1 and len(body) > 1:
         last = body[-1]
-        label = str(last.cells[_filled(last)[0]])
         apart = len(last.cells) == 1 or last.number > body[-2].number + 1
-        if _SUMMARY.fullmatch(label):
+        # Alone, "Std" or "N" may name a sample. Under a mean it does not.
+        lead = next((r for r in reversed(body) if not _STATISTIC.fullmatch(label(r))), last)
+        if _SUMMARY.fullmatch(label(lead)):
             warnings.warn(
-                f"Row {last.number}, {label!r}, is left out as a summary of the rows above. "
+                f"Row {last.number}, {label(last)!r}, is left out as a summary of the rows above. "
                 "Pass header=True to keep every row.",
                 stacklevel=user_stacklevel(),
             )

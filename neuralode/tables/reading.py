@@ -81,10 +81,17 @@ def read_table(
     """
     header = False if header is None else header
     _check_options(header, skip, delimiter, decimal)
-    absent = MISSING | {str(word).strip().lower() for word in _listed(missing)}
+    words = {str(word).strip().lower() for word in _listed(missing)}
+    absent = MISSING | words
+    codes = {found.get(".", found.get(",")) for found in map(readings, words) if found}
 
     def is_missing(cell: Cell) -> bool:
-        return (cell.lower() if isinstance(cell, str) else f"{cell:.15g}") in absent
+        if isinstance(cell, str) and cell.lower() in absent:
+            return True
+        if not codes:
+            return False
+        found = readings(cell)  # -999 stands for -999.00 and -999,0 too
+        return found.get(decimal or ".", found.get(",")) in codes
 
     try:
         rows, comments, found = _read_rows(path, sheet, skip, delimiter, decimal)

@@ -15,7 +15,10 @@ _BYTE_ORDER_MARKS = {
 }
 _COMMENT = re.compile(r"\s*(#(?!N/A|NV\b|[A-Z/0]+[!?])|%\s|//)")
 _QUOTED = re.compile(r'"[^"]*"')
-_WORD = re.compile(r'"([^"]*)"|([^ \t]+)')
+_NUMBERED = re.compile(r"\s*#\d+\s*[,;|\s]\s*[-+.]?\d")  # a sample such as #2, then a number
+_WORD = re.compile(
+    r'"([^"]*)"|([^\W\d]\S* [(\[][^()\[\]]*[)\]](?!\S)|[^ \t]+)'
+)  # "time (d)" is one
 _SAMPLE = 1000  # lines from which the delimiter is told
 WHITESPACE = " "
 
@@ -45,6 +48,10 @@ def split(
         delimiter, lines[0] = delimiter or hint[1], ""
     lines = ["" if i < skip else line for i, line in enumerate(lines)]
     comments = {i: line[m.end() :] for i, line in enumerate(lines) if (m := _COMMENT.match(line))}
+    numbered = [i for i in comments if _NUMBERED.match(lines[i])]
+    # Among rows that begin with a number, such a line is a row that was commented out.
+    if numbered and not any(re.match(r'[\s"]*[-+.]?\d', line) for line in lines):
+        comments = {i: line for i, line in comments.items() if not _NUMBERED.match(lines[i])}
     lines = ["" if i in comments else line for i, line in enumerate(lines)]
     delimiter = delimiter or _find_delimiter(lines, decimal)
     remarks = [Row(i + 1, _loosely(line, delimiter)) for i, line in comments.items()]

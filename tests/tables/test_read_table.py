@@ -60,6 +60,8 @@ SPELLINGS = {
     "thousands": GERMAN.replace("1200", "1.200"),
     "quoted thousands": CLEAN.replace("1200.125", '"1,200.125"'),
     "typography": GERMAN.replace("-", "\u2212").replace("1200", "1\u00a0200"),
+    "full-width digits": CLEAN.replace("1.5", "１．５"),
+    "a row commented out": CLEAN.replace("2.5", "#1,7\n2.5"),
     "fortran": CLEAN.replace("1.5", "0.15D+01"),
 }
 
@@ -89,6 +91,30 @@ def test_a_total_and_a_note_under_a_text_column_are_no_data(read):
     assert table["c"].tolist() == [1, 2]
 
 
+def test_statistics_under_a_mean_are_no_data_but_a_standard_is(read):
+    with pytest.warns(UserWarning, match="left out as a summary"):
+        assert read("id,c\nA,1\nStd,3\nMean,2\nSt. dev.,1.4\nn,2\n")["c"].tolist() == [1, 3]
+    assert read("id,c\nA,1\nStd,3\n")["c"].tolist() == [1, 3]
+
+
+def test_numbered_samples_are_no_comments(read):
+    assert read("# cores\ncore,c\n#1,2\n#2,3\nblank,0\n")["core"].tolist() == ["#1", "#2", "blank"]
+
+
+def test_units_in_brackets_belong_to_a_name_between_spaces(read):
+    assert read("time (d)  conc [mg/L]\n0 1\n1 2\n").names == ["time (d)", "conc [mg/L]"]
+
+
+@pytest.mark.parametrize("code", [-999, "-999", -999.0])
+def test_a_code_for_a_missing_value_is_found_however_it_is_spelled(read, code):
+    for contents in (
+        "t,c\n0,-999.00\n1,2.5\n2,-9.99e2\n",
+        "t;c\n0;-999,0\n1;2,5\n2;-999\n",
+        workbook(data=[["t", "c"], [0, -999], [1, 2.5], [2, -999.0]]),
+    ):
+        np.testing.assert_array_equal(read(contents, missing=[code])["c"], [np.nan, 2.5, np.nan])
+
+
 def test_no_header(read):
     table = read(CLEAN.partition("\n")[2])
     assert table.names == ["column0", "column1"]
@@ -104,6 +130,7 @@ def test_no_header(read):
         ("t,c\n1,2\n2,n.d.\n3,4\n", "row 3.*'n.d.'", {"missing": ["n.d."]}, [2, np.nan, 4]),
         ("t,c\n1,<0.1\n2,3\n3,4\n", "Row 2.*'<0.1'", {"missing": "<0.1"}, [np.nan, 3, 4]),
         ("t,0.1,0.2\n1,2,3\n4,5,6\n", "Row 1.*header=True", {"header": True}, [3, 6]),
+        ("Mass,2.5\nid,t,c\nA,0,1\nB,1,2\n", "Row 2.*skip=1", {"skip": 1}, [1, 2]),
         ("t,id\n1,1\n2,2\n3,2B\n", "row 4.*text=", {"text": ["id"]}, ["1", "2", "2B"]),
     ],
 )
