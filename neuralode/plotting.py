@@ -18,6 +18,7 @@ __all__ = [
 
 Axes = Any
 _MOST_IN_LEGEND = 8
+_SMOOTH = 500  # points at which a solution without saveat is interpolated
 _DATA_STYLE = {"linestyle": "none", "marker": "o", "markersize": 3.5, "color": "0.25"}
 
 
@@ -36,7 +37,7 @@ def _host(array: Any) -> np.ndarray:
 def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
     ax.set(xlabel=ax.get_xlabel() or xlabel, ylabel=ax.get_ylabel() or ylabel)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(frameon=False)
+        ax.legend(edgecolor="none")
     return ax
 
 
@@ -44,6 +45,13 @@ def _trajectories(sol: Any) -> tuple[np.ndarray, np.ndarray]:
     """Times `(members, rows)` in rising order, and real states `(members, rows, components)`."""
     t, u = _host(sol.t), _host(sol.u)
     if np.ndim(to_host(sol.success)) == 0:
+        # The steps alone would show corners.
+        if getattr(sol, "_steps", None) is not None and 1 < len(t) < _SMOOTH:
+            between = np.linspace(t[0], t[-1], _SMOOTH)[1:-1]
+            between = between[~np.isin(between, t)]
+            if t[-1] < t[0]:  # so that the two rows of a jump stay in order
+                t, u = t[::-1], u[::-1]
+            t, u = np.append(t, between), np.concatenate([u, _host(sol(between))])
         u = u[None]
     t = np.broadcast_to(t, u.shape[:2])
     u = u.reshape(*t.shape, -1)
@@ -71,8 +79,13 @@ def plot_solution(
     elif len(labels) != count:
         raise ValueError(f"There are {len(labels)} labels for {count} curves.")
     ax = _axes(ax)
+    from matplotlib import colormaps
+
     for component, label in enumerate(labels):
-        ax.plot(_joined(t), _joined(u[..., component]), **{"label": label or None} | style)
+        own = {"label": label or None}
+        if count > _MOST_IN_LEGEND and not {"c", "color"} & set(style):  # a cycle would repeat
+            own["color"] = colormaps["viridis"](0.9 * component / count)
+        ax.plot(_joined(t), _joined(u[..., component]), **own | style)
     return _finish(ax, "t", "u")
 
 
@@ -101,17 +114,29 @@ def plot_field(sol: Any, ax: Axes = None, *, x: Any = None, label: str = "u", **
     positions = np.arange(u.shape[-1]) if x is None else _host(x)
     ax = _axes(ax)
     mesh = ax.pcolormesh(t[0], positions, u[0].T, **{"shading": "nearest"} | style)
+    if t[0, 0] < t[0, -1]:  # the outer cells reach beyond the solved times
+        ax.set_xlim(t[0, 0], t[0, -1])
     ax.figure.colorbar(mesh, ax=ax, label=label)
     return _finish(ax, "t", "cell" if x is None else "x")
 
 
-def _curve(ax: Axes, x: np.ndarray, y: np.ndarray, band: Any, style: dict[str, Any]) -> Any:
-    """Draw a line with its band, and return its colour."""
-    line, *_ = ax.plot(x, y, **style)
+def _along(x: np.ndarray, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The points in rising order, and a column of values for each curve."""
+    y = _host(y)
+    if not y.ndim or len(y) != len(x):
+        raise ValueError(f"There are {len(x)} points, but the values there have shape {y.shape}.")
+    order = np.argsort(x, kind="stable")
+    return x[order], y.reshape(len(x), -1)[order]
+
+
+def _curves(ax: Axes, x: np.ndarray, y: Any, band: Any, style: dict[str, Any]) -> Any:
+    """Draw lines with their bands, and return the colour of the first."""
+    lines = ax.plot(*_along(x, y), **style)
     if band is not None:
-        lower, upper = (_host(side).reshape(x.shape) for side in band)
-        ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.2, linewidth=0)
-    return line.get_color()
+        (points, lower), (_, upper) = (_along(x, side) for side in band)
+        for line, *sides in zip(lines, lower.T, upper.T, strict=True):
+            ax.fill_between(points, *sides, color=line.get_color(), alpha=0.2, linewidth=0)
+    return lines[0].get_color()
 
 
 def plot_breakthrough(
@@ -133,18 +158,15 @@ def plot_breakthrough(
     if residuals and data is None:
         raise ValueError("Residuals need data=(times, measured).")
     t, c, ax = _host(t), _host(c), _axes(ax)
-    colour = _curve(ax, t, c, band, style)
     if data is not None:
         times, measured = map(_host, data)
-        if not any(
-            np.array_equal(line.get_ydata(), measured, equal_nan=True)
-            and line.get_label() == "data"
-            for line in ax.lines
-        ):
-            ax.plot(times, measured, label="data", zorder=1.9, **_DATA_STYLE)
+        drawn = [line for line in ax.lines if line.get_gid() == "data"]
+        if not any(np.array_equal(line.get_ydata(), measured, equal_nan=True) for line in drawn):
+            ax.plot(times, measured, label=None if drawn else "data", gid="data", **_DATA_STYLE)
+    colour = _curves(ax, t, c, band, style)
     if residuals:
-        order = np.argsort(t)
-        errors = measured - np.interp(times, t[order], c[order], left=np.nan, right=np.nan)
+        t, c = _along(t, c)
+        errors = measured.ravel() - np.interp(times, t, c[:, 0], left=np.nan, right=np.nan)
         strip = _residual_strip(ax) if residuals is True else residuals
         strip.axhline(0, color="0.6", linewidth=0.8)
         strip.plot(times, errors, **_DATA_STYLE | {"color": colour})
@@ -177,14 +199,14 @@ def plot_function(
     `f` and `truth` are functions of `x`, or their values there. `band` is `(lower, upper)`.
     """
 
-    def values(function: Any) -> np.ndarray:
-        return _host(function(x) if callable(function) else function)
-
     ax, points = _axes(ax), _host(x).ravel()
-    _curve(ax, points, values(f), band, {"label": "learned"} | style)
+    values = _host(f(x) if callable(f) else f)
+    columns = values.size // max(len(points), 1)
+    label = [f"learned[{k}]" for k in range(columns)] if columns > 1 else "learned"
+    _curves(ax, points, values, band, {"label": label} | style)
     if truth is not None:
-        line, *_ = ax.plot(points, values(truth), "--", color="black", linewidth=1.2)
-        line.set_label("true")
+        true = _along(points, truth(x) if callable(truth) else truth)
+        ax.plot(*true, "--", color="black", linewidth=1.2)[0].set_label("true")
     return _finish(ax, "x", "f(x)")
 
 
@@ -201,4 +223,6 @@ def plot_loss(fits: Any, ax: Axes = None, **style: Any) -> Axes:
         start += len(history) - 1
     if not any((history < 0).any() for history in histories) and any(map(np.any, histories)):
         ax.set_yscale("log")
+    if ax.get_xscale() == "linear":
+        ax.locator_params(axis="x", integer=True)
     return _finish(ax, "iteration", "loss")

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import neuralode as node
 from neuralode import plotting
 
 plt = pytest.importorskip("matplotlib.pyplot")
@@ -62,6 +63,26 @@ def test_breakthrough_with_data_band_and_residuals(xp):
 def test_a_function_against_the_truth(xp):
     learned, true = plotting.plot_function(np.sin, xp.asarray(T)[:, None], truth=T).lines
     np.testing.assert_allclose([learned.get_ydata(), true.get_ydata()], [np.sin(T), T])
+
+
+def test_points_in_any_order_and_several_outputs_make_curves_with_their_bands():
+    x = T[[2, 0, 4, 1, 3]]
+    y = np.stack([x, -x], 1)
+    ax = plotting.plot_function(y, x, band=(y - 1, y + 1))
+    np.testing.assert_allclose(ax.lines[1].get_data(), [T, -T])
+    assert [band.get_paths()[0].vertices[:, 1].max() for band in ax.collections] == [2, 1]
+    with pytest.raises(ValueError, match="5 points"):
+        plotting.plot_function(y.T, x)
+
+
+@pytest.mark.parametrize("end", [2.0, -2.0])
+def test_a_solution_without_saveat_is_drawn_smooth_and_keeps_its_jumps(end):
+    problem = node.ODEProblem(lambda u, p, t: 2 * t, 0.0, (0.0, end))
+    jump = node.TimedEvent([end / 2], lambda u, p, t: u + 1)
+    t, u = node.solve(problem, events=jump, compile=False).plot().lines[0].get_data()
+    assert np.diff(t).max() < 0.01
+    np.testing.assert_allclose(abs(np.diff(u - t**2)).sum(), 1)
+    assert np.diff(t)[np.argmax(abs(np.diff(u - t**2)))] == 0
 
 
 def test_successive_fits_join_and_a_negative_loss_is_not_logarithmic():
