@@ -1,8 +1,9 @@
 """Ranking models: fits by AIC and held-out error, and named formulas against a learned term."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 
 
-class Score(NamedTuple):
+@dataclass(frozen=True)
+class Score:
     """A fit among others. Errors are root mean squares of residuals."""
 
     name: str
@@ -21,7 +23,7 @@ class Score(NamedTuple):
     error: float
     delta_aic: float | None  # above the lowest
     held_out: float | None
-    fit: LeastSquaresResult
+    fit: LeastSquaresResult = field(repr=False)
 
 
 class Ranking:
@@ -80,7 +82,8 @@ def compare_fits(
     lowest = min(fit.aic for fit in given)
     return Ranking(
         [
-            _score(name, fit)._replace(
+            replace(
+                _score(name, fit),
                 delta_aic=0.0 if fit.aic == lowest else fit.aic - lowest,
                 held_out=None if held_out is None else _rms(held_out[name](fit.minimizer)),
             )

@@ -17,6 +17,8 @@ def host_array(values: Any, name: str) -> np.ndarray:
     array = np.array(trees.map_leaves(to_host, values))
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{name} must be numbers, with NaN for a gap, but has dtype {array.dtype}.")
+    if np.ma.isMaskedArray(values):
+        array = np.where(np.ma.getmaskarray(values), np.nan, array)
     if np.isinf(array).any():
         raise ValueError(f"{name} holds infinity. Mark a gap with NaN.")
     return array if array.dtype.kind in "fc" else array.astype(float)

@@ -148,6 +148,8 @@ def _sparsest(library: Library, terms: np.ndarray, y: np.ndarray, tolerance: flo
         error, weights = fitted(subset)
         if error <= tolerance:
             break
+    if len(subset) >= len(y):
+        raise ValueError(f"Any {len(subset)} terms fit {len(y)} points. Give more points.")
     names = list(library)
     found = {names[k]: float(w * units[-1] / units[k]) for k, w in zip(subset, weights)}
     return Formula(found, error, {name: library[name] for name in found})

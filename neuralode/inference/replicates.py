@@ -18,6 +18,7 @@ from neuralode.inference.least_squares import (
 from neuralode.inference.trust_region import Search
 from neuralode.nn.layers import checked_size
 from neuralode.solving.failures import SolverError
+from neuralode.solving.keywords import refusing_unknown
 from neuralode.solving.shipping import map_on
 from neuralode.tracing import trees
 from neuralode.tracing.devices import any_on_device, to_device, to_host
@@ -75,7 +76,10 @@ class Replicates:
         return Replicates(kept, self.failures)
 
     def band(self, g: Callable[[trees.Tree], Any], level: float = 0.9) -> Band:
-        """At each entry of the array `g(p)`, the central `level` of its values over the fits."""
+        """At each entry of the array `g(p)`, the central `level` of its values over the fits.
+
+        A `level` of 1 gives their whole range.
+        """
         if not 0 < level <= 1:
             raise ValueError(f"level is a fraction, such as 0.9, not {level!r}.")
         if len(self) < 2:
@@ -86,6 +90,13 @@ class Replicates:
             raise TypeError(f"A band needs a real array, but g returned {found[0]!r}.")
         # The k-th of n values has k / (n + 1) of their distribution below it. NumPy's default
         # would make a 90% band from 40 fits one of 86%.
+        widest = (len(self) - 1) / (len(self) + 1)
+        if widest + 1e-9 < level < 1:
+            warnings.warn(
+                f"{len(self)} fits span only a {widest:.0%} band. One of {100 * level:g}% needs "
+                f"at least {np.ceil(2 / (1 - level) - 1 - 1e-6):.0f}.",
+                stacklevel=user_stacklevel(),
+            )
         sides = np.quantile(values, [(1 - level) / 2, (1 + level) / 2], axis=0, method="weibull")
         return Band(*(map(to_device, sides) if any_on_device(trees.leaves(found)) else sides))
 
@@ -114,6 +125,7 @@ def _replicates(fit: Callable[[Any], Any], items: list[Any], executor: Any) -> R
     return Replicates([result for result in results if not isinstance(result, str)], failures)
 
 
+@refusing_unknown({"pool": "executor"})
 def restarts(
     fit: Callable[[Any], FitResult], starts: Iterable[Any], *, executor: Executor | None = None
 ) -> Replicates:
@@ -129,6 +141,7 @@ def restarts(
     return _replicates(fit, starts, executor)
 
 
+@refusing_unknown({"n": "replicates", "n_resamples": "replicates", "rng": "seed"})
 def bootstrap(
     fit: LeastSquaresResult,
     replicates: int = 200,
@@ -190,6 +203,7 @@ def _vectors(parameters: Parameters, starts: Iterable[trees.Tree]) -> list[Any]:
 
 def _refit(fit: LeastSquaresResult, maxiters: int, item: tuple[Any, Any]) -> LeastSquaresResult:
     offset, x = item
+    _check_unchanged(fit)
     search, from_fit = (
         Search(fit._problem, start, maxiters, _REPLICATE_FTOL, offset)
         for start in (first_iterate(fit._problem, x), fit._end)
@@ -199,3 +213,16 @@ def _refit(fit: LeastSquaresResult, maxiters: int, item: tuple[Any, Any]) -> Lea
     if search.best.squares > from_fit.best.squares:
         search, ending = from_fit, from_fit.run()
     return result_of(search, *ending)
+
+
+def _check_unchanged(fit: LeastSquaresResult) -> None:
+    """Workers trace the function anew, and eager code reruns it, with what it captures now."""
+    x, residuals, jacobian = fit._end
+    drift = np.linalg.norm(fit._problem.values(x) - residuals)
+    # Another processor rounds differently, and so may take other steps.
+    rounding = 100 * fit._problem.eps * np.linalg.norm(jacobian * x)
+    if not drift <= 0.05 * np.linalg.norm(residuals) + rounding:
+        raise ValueError(
+            "The residuals are no longer those that were fitted: the data, or something else that "
+            "the function captures, have changed. Fit again before the bootstrap."
+        )

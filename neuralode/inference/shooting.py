@@ -1,5 +1,6 @@
 """Multiple shooting: a long trajectory as short segments, solved as one ensemble."""
 
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from neuralode.inference.experiments import Experiment, host_array
 from neuralode.nn.layers import checked_size
+from neuralode.solving.events import TimedEvent
 from neuralode.solving.problems import EnsembleProblem, ODEProblem
 from neuralode.solving.solution import Solution
 from neuralode.solving.solve import solve
@@ -30,7 +32,7 @@ class Shooting:
         continuity: float,
         options: dict[str, Any],
     ) -> None:
-        self._problem, self._data, self._options = problem, data, options
+        self._problem, self._data = problem, data
         rows = np.arange(len(data.times))
         self._saveat = data.times[  # a shorter segment repeats its last time
             np.minimum(knots[:-1, None] + np.arange(np.diff(knots).max() + 1), knots[1:, None])
@@ -39,6 +41,14 @@ class Shooting:
         self._places = segment * self._saveat.shape[1] + rows - knots[segment]
         u0 = host_array(problem.u0, "u0")
         self.starts = _filled(data, u0)[knots[:-1]].astype(u0.dtype)
+        given = options.get("events") or ()
+        events = list(given) if isinstance(given, (list, tuple)) else [given]
+        for k, event in enumerate(events):
+            if isinstance(event, TimedEvent):
+                events[k] = _once(event, data.times[knots[:-1]])
+                if np.any(events[k].times == data.times[0]):  # the first row is what it leaves
+                    self.starts[0] = u0
+        self._options: dict[str, Any] = options | {"events": events}
         self._gpu = on_device(lift(problem.u0).parts)
         sigma = np.where(np.isnan(data.measured), 0, data.sigma).sum(axis=0)
         count = np.sum(~np.isnan(data.measured), axis=0)
@@ -64,6 +74,18 @@ class Shooting:
     def loss(self, p: trees.Tree, starts: Any = None) -> Any:
         """The mean square of the `residuals`."""
         return np.mean(abs(self.residuals(p, starts)) ** 2)
+
+
+def _once(event: TimedEvent, starts: np.ndarray) -> TimedEvent:
+    """The event for each segment. Where two meet, only the one that ends there fires it."""
+    given = host_array(event.times, "An event's times")
+    times = np.tile(given.ravel(), (len(starts), 1))
+    times[1:][times[1:] == starts[1:, None]] = np.nan
+    if event.values is None:
+        return replace(event, times=times)
+    values: Any = lift(event.values, weak=False)
+    values = np.broadcast_to(values, (len(starts), *(1,) * (not given.ndim), *values.shape))
+    return replace(event, times=times, values=export(values, on_device(values.parts)))
 
 
 def _filled(data: Experiment, u0: np.ndarray) -> np.ndarray:

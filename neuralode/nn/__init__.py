@@ -1,1 +1,1 @@
-"""nn."""
+"""Layers and activations."""

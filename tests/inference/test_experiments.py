@@ -135,6 +135,22 @@ def test_the_residuals_are_each_measurement_once_and_then_the_jumps():
         shooting.solve(1.0, np.zeros(3))
 
 
+@pytest.mark.parametrize("times", [[0.0, 2.0, 3.5], [2.0, 3.0, 4.0]])
+def test_a_dose_where_two_segments_meet_is_given_once(times):
+    problem, saves = node.ODEProblem(lambda u, p, t: -p * u, 1.0, (0.0, 4.0)), np.arange(5.0)
+    sizes, since = np.array([1.0, 2.0, 3.0]), saves[:, None] - times
+    data = np.exp(-0.5 * saves) + ((since >= 0) * np.exp(-0.5 * since)) @ sizes
+    doses = node.TimedEvent(times, lambda u, p, t, size: u + size, sizes)
+    shooting = node.multiple_shoot(problem, saves, data, 2, events=doses, compile=False)
+    assert_allclose(shooting.residuals(0.5), 0, atol=1e-5)
+
+
+def test_masked_and_pandas_gaps_are_gaps():
+    series = pytest.importorskip("pandas").Series([1, None, 3], [9, 4, 7], dtype="Int64")
+    for measured in (np.ma.masked_equal([1, -999, 3], -999), series):
+        assert list(node.Experiment([0, 1, 2], measured).residuals(np.full(3, 4.0))) == [3, 1]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -78,6 +78,7 @@ def test_misuse_is_explained():
         (lambda: node.sparse_regression(library, C, C[1:]), "row for each point"),
         (lambda: node.sparse_regression(library, C, C, tolerance=5), "fraction"),
         (lambda: node.sparse_regression({"log": np.log}, C - 1, C), "50 are not finite"),
+        (lambda: node.sparse_regression(node.polynomials("c", 5), C[:2], [5, -1]), "more points"),
         (lambda: node.polynomials(["x", "x"], 2), "of its own"),
         (lambda: node.rank_candidates({"sin": np.sin}, C, C), r"pairs \(f, p0\)"),
         (lambda: node.rank_candidates({"a": (np.outer, 1.0)}, C, C), "a gives shape"),

@@ -73,7 +73,7 @@ def test_the_covariance_is_scipys(xp):
     assert fit.minimum == fit.history[-1] == pytest.approx(np.sum(decay(BEST) ** 2))
     assert len(fit.history) == fit.iterations + 1 and np.all(np.diff(fit.history) < 0)
     replicates = node.bootstrap(fit, 5)
-    assert isinstance(replicates.band(lambda p: p).lower, xp.ndarray)
+    assert isinstance(replicates.band(lambda p: p, 0.5).lower, xp.ndarray)
 
 
 def test_trees_constraints_and_frozen_leaves_keep_flatten_order():

@@ -64,7 +64,7 @@ def test_replicates_compile_nothing_and_spread_where_the_data_say_nothing():
     assert executable.cache_info().misses == compiled
     assert restarted.best.minimum == min(fit.minimum for fit in restarted)
     for replicates in (restarted, resampled):
-        lower, upper = replicates.band(lambda p: rate(p, np.array([1.0, 5.0])))
+        lower, upper = replicates.band(lambda p: rate(p, np.array([1.0, 5.0])), 1.0)
         inside, outside = upper - lower
         assert outside > 5 * inside > 0
 
@@ -96,6 +96,19 @@ def test_a_replicate_that_stalls_does_not_widen_the_band():
     fit = node.least_squares(lambda p: np.sin(p * X) - y, 20.0, compile=False)
     lower, upper = node.bootstrap(fit, 4, starts=[3.0, 19.0]).band(lambda p: p, 1.0)
     assert 19.8 < lower < upper < 20.2
+
+
+def test_a_bootstrap_refuses_data_that_changed_after_the_fit():
+    y = np.cos(9 * X)
+    fit = node.least_squares(lambda p: p - y, 0.0, compile=False)
+    y += 1
+    with pytest.raises(ValueError, match="no longer those that were fitted"):
+        node.bootstrap(fit, 2)
+
+
+def test_too_few_fits_for_the_level_warn():
+    with pytest.warns(UserWarning, match="5 fits span only a 67% band.* at least 19"):
+        node.bootstrap(line(np.cos(9 * X)), 5).band(np.sum)
 
 
 def test_restarts_take_any_fit_and_report_those_that_fail():
