@@ -20,6 +20,7 @@ from neuralode.autodiff.jacobians import hessian, jacobian
 from neuralode.autodiff.parameters import cpu, flatten, gpu
 from neuralode.autodiff.transforms import grad, jvp, stop_gradient, value_and_grad, vjp
 from neuralode.compiler.jit import jit
+from neuralode.debugging import find_nan
 from neuralode.errors import CompileError, EagerWarning, TraceError
 from neuralode.inference.comparing import compare_fits, rank_candidates
 from neuralode.inference.experiments import Experiment, misfit
@@ -111,6 +112,7 @@ __all__ = [
     "compare_fits",
     "cpu",
     "custom_vjp",
+    "find_nan",
     "flatten",
     "gelu",
     "gpu",

@@ -67,6 +67,8 @@ def _matched(arguments: tuple[Tree, ...], cotangents: Any) -> list[Value]:
 class _UsersRule(Rule):
     """What the eager and the staged rule share: forward mode, as the transpose of `backward`."""
 
+    name = "a custom_vjp function"
+
     def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
         active = tuple(t is not None for t in tangents)
         results, residuals = self.forward(active, *args)

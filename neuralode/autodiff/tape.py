@@ -5,7 +5,7 @@ Python control flow), code that is being staged, and code under another tape.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,7 @@ class _Entry(NamedTuple):
     params: dict[str, Any]
     outs: list[Value]
     residuals: Any = None  # a 1-tuple if a custom rule's `forward` has run
+    site: Any = None  # where it was applied, if NaNs are being followed
 
 
 class Tape(Trace):
@@ -90,7 +91,7 @@ class Tape(Trace):
             return bind_in(self.parent, primitive, values, params)
         if primitive.structural and any(type_of(x).ref for x in args):
             raise TraceError("A ref cannot be differentiated by a tape while staging.")
-        residuals = None
+        residuals, site = None, self.provenance and self.provenance.site(primitive, args, params)
         if primitive is CUSTOM and self._keeps_residuals(params["rule"]):
             with running_in(self.parent), np.errstate(all="ignore"):
                 results, *residuals = params["rule"].forward(mask_of(sources), *map(Tracer, values))
@@ -100,7 +101,7 @@ class Tape(Trace):
         if primitive.name == "stop_gradient":
             return result
         outs = [self.watch_value(x) for x in (result if primitive.multiple else [result])]
-        self._entries.append(_Entry(primitive, sources, values, params, outs, residuals))
+        self._entries.append(_Entry(primitive, sources, values, params, outs, residuals, site))
         return outs if primitive.multiple else outs[0]
 
     def _keeps_residuals(self, rule: Rule) -> bool:
@@ -123,7 +124,7 @@ class Tape(Trace):
             for entry in self._entries:
                 given = [known.get(source) for source in entry.sources]
                 if present(given):
-                    found = _push_entry(entry, given, [self.below(out) for out in entry.outs])
+                    found = _cross(_push_entry, entry, given, [self.below(x) for x in entry.outs])
                     known.update((out, t) for out, t in zip(entry.outs, found) if self.owns(out))
         return [known.get(x) if self.owns(x) else None for x in outputs]
 
@@ -141,6 +142,8 @@ class Tape(Trace):
         def give(var: Value, term: Any) -> None:
             if term is not None and self.owns(var):
                 if var in sinks and type(term) is not rules.Block:
+                    if self.provenance:
+                        self.provenance.stored(term)
                     sinks[var].add(Tracer(term))
                 else:
                     terms.setdefault(var, []).append(term)
@@ -155,7 +158,8 @@ class Tape(Trace):
                 seeds = [take(out) for out in entry.outs]
                 if present(seeds):
                     outs = [self.below(out) for out in entry.outs]
-                    for source, term in zip(entry.sources, _pull_entry(entry, seeds, outs, sinks)):
+                    found = _cross(_pull_entry, entry, seeds, outs, sinks)
+                    for source, term in zip(entry.sources, found):
                         give(source, term)
             for var in sinks:
                 give(var, take(var))
@@ -206,8 +210,16 @@ def seeded(tree: Tree, seeds: Tree) -> tuple[list[Value], list[Value]]:
     return values, matched
 
 
+def _cross(sweep: Callable[..., Any], entry: _Entry, seeds: list[Value], *rest: Any) -> Any:
+    """Apply `_push_entry` or `_pull_entry`, in sight of whoever follows NaNs."""
+    if entry.site is None or (provenance := current().provenance) is None:
+        return sweep(entry, seeds, *rest)
+    run = partial(sweep, entry, seeds, *rest)
+    return provenance.differentiating(entry.site, entry.primitive is CUSTOM, seeds, run)
+
+
 def _push_entry(entry: _Entry, tangents: list[Value], outs: list[Value]) -> list[Value]:
-    primitive, _, args, params, _, _ = entry
+    primitive, _, args, params, *_ = entry
     if primitive is _ALIAS and not params:
         return tangents
     if primitive is CUSTOM:
@@ -228,7 +240,7 @@ def _push_entry(entry: _Entry, tangents: list[Value], outs: list[Value]) -> list
 def _pull_entry(
     entry: _Entry, seeds: list[Value], outs: list[Value], sinks: dict[Var, Ref]
 ) -> list[Any]:
-    primitive, sources, args, params, _, residuals = entry
+    primitive, sources, args, params, _, residuals, _ = entry
     active = mask_of(sources)
     if not primitive.multiple:
         return rules.pull(rules.Step(primitive, args, params, outs[0]), active, seeds[0])

@@ -13,6 +13,7 @@ from neuralode.solving.solution import Solution
 from neuralode.solving.times import stop_times
 from neuralode.solving.values import is_watched, numbers
 from neuralode.tracing import trees
+from neuralode.tracing.traces import current
 
 
 class Members(NamedTuple):
@@ -96,7 +97,7 @@ def solve_members(shared: ODEProblem, members: Members, options: Options, mode: 
         job = Job(own.problem(shared), own.options(options), mode, member=True, moving=moving)
         return job.solve(job.options.saveat)
 
-    if executor is None:
+    if executor is None or current().provenance is not None:
         solution: Solution = over_rows(member, members, mode.backend)
     else:
         solution = spread_rows(member, members, mode.backend, executor)

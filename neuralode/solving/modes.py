@@ -28,6 +28,8 @@ def _trace(role: traced.Role, t0: Tracer) -> traced.Prepared:
 
 def solve_in_best_mode(attempt: Callable[[Mode], Solution], options: Options) -> Solution:
     """Call `attempt` in the fastest mode that the options and the user's functions allow."""
+    if current().provenance is not None:
+        return _eagerly(attempt, options)
     autojacvec, compile = options.sensealg.autojacvec, options.compile
     vectorized = isinstance(autojacvec, VectorizedVJP) and current() is not ROOT
     if autojacvec not in (None, VectorizedVJP()) or (compile is False and not vectorized):

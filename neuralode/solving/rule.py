@@ -19,6 +19,7 @@ from neuralode.tracing import trees
 from neuralode.tracing.control import report
 from neuralode.tracing.custom import Rule, Runner
 from neuralode.tracing.tracer import lift
+from neuralode.tracing.traces import current
 
 
 class Program(NamedTuple):
@@ -47,8 +48,17 @@ def flatten(inputs: Inputs) -> tuple[list[Array], trees.Structure]:
     return [lift(x, weak=False) for x in leaves], structure
 
 
+def _noted(outcome: Any) -> Any:
+    """`outcome`, once whoever follows NaNs has been told of a failure."""
+    if (provenance := current().provenance) is not None and status.failed(outcome.status):
+        provenance.failed()
+    return outcome
+
+
 class Solve(Rule):
     """Compiled by `runner`, or without one run eagerly."""
+
+    name = "solve"
 
     def __init__(self, program: Program, runner: Runner | None) -> None:
         self.program, self.key = program, (program,)
@@ -57,7 +67,7 @@ class Solve(Rule):
             self.forward = self.backward = None  # type: ignore[assignment]
 
     def primal(self, *args: Array) -> list[Array]:
-        return trees.leaves(Loop(self.program.system(args)).run())
+        return trees.leaves(_noted(Loop(self.program.system(args)).run()))
 
     def _differentiated(
         self, system: System, active: Sequence[bool], recorder: Recorder | None
@@ -80,7 +90,7 @@ class Solve(Rule):
         probe = None
         if system.plan.adaptive:
             probe = Probe(system, active[:count], sleeps=recorder is not None)
-        return Loop(system, recorder, probe, moving=True).run()
+        return _noted(Loop(system, recorder, probe, moving=True).run())
 
     def forward(self, active: Sequence[bool], *args: Array) -> tuple[list[Array], Any]:
         system = self.program.system(args)
@@ -90,7 +100,7 @@ class Solve(Rule):
 
     def backward(self, active: Sequence[bool], residuals: Any, cotangents: Any) -> list[Any]:
         sweep, outcome = residuals
-        gradient = sweep.run(outcome, self.program.outcome(cotangents), self.program.throw)
+        gradient = _noted(sweep.run(outcome, self.program.outcome(cotangents), self.program.throw))
         handler = GradientFailure(repr(self.program.sensealg))
         time = gradient.t if sweep.inputs.sign is None else sweep.inputs.sign * gradient.t
         if self.program.throw or sweep.can_fail:

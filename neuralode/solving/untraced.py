@@ -72,6 +72,9 @@ class PythonFunction:
         self.may_capture = current() is not ROOT
         arrays = [x for x in (role.u, *self.leaves) if type(x) is Tracer]
         self.takes_numpy = not on_device([part for x in arrays for part in x.parts])
+        self.provenance = current().provenance
+        if self.provenance is not None and not differences:
+            self.takes_numpy = False  # operations on plain arrays would go unseen
 
     @cached_property
     def adapted(self) -> Any:
@@ -92,6 +95,12 @@ class PythonFunction:
         return Differenced(self.evaluate, u.dtype)(*args)[0]
 
     def evaluate(self, *args: Array) -> Array:
+        if self.provenance is None:
+            return self._substituted(args)
+        with self.provenance.during(None, [x.value for x in args[len(self.theta) :]]):
+            return self._substituted(args)
+
+    def _substituted(self, args: Sequence[Array]) -> Array:
         if not self.may_capture:
             return self._evaluate(args)
         count = len(self.theta)

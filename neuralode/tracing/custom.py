@@ -1,7 +1,7 @@
 """Operations defined in Python that bring their own derivative rules, such as a whole solve."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class Rule:
     """
 
     key: Hashable  # equal keys promise equal programs; its repr enters graph fingerprints
+    name = "an operation with a rule of its own"  # as `find_nan` calls it
     eager = False  # whether the methods need values, and so cannot be staged
     runner: Runner | None = None  # runs the staged methods when there are values; None: eagerly
     forward: Any = None
@@ -39,7 +40,10 @@ class Rule:
 
     def __call__(self, *args: Any) -> list[Tracer]:
         values = [lift(arg, weak=False).value for arg in args]
-        return [Tracer(value) for value in bind(CUSTOM, *values, rule=self)]
+        if (provenance := current().provenance) is None:
+            return [Tracer(value) for value in bind(CUSTOM, *values, rule=self)]
+        run = partial(bind, CUSTOM, *values, rule=self)
+        return list(map(Tracer, provenance.applied(self, values, run)))
 
     def on_values(self, *values: Value) -> list[Value]:
         """`primal`, from values to values."""

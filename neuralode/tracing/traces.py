@@ -18,6 +18,7 @@ class Trace:
     """The root trace, which evaluates at once. Traces nest; the innermost sees every operation."""
 
     staging = False  # whether this trace or one around it has no values, only types
+    provenance: Any = None  # the `Provenance` around it, if NaNs are being followed
     parent: "Trace"
 
     def __init__(self) -> None:
@@ -37,6 +38,7 @@ class Trace:
     def __enter__(self) -> Self:
         self.parent, self.active = current(), True
         self.staging = type(self).staging or self.parent.staging
+        self.provenance = None if self.staging else self.parent.provenance
         _state.trace = self
         return self
 

@@ -210,8 +210,8 @@ class _Run:
             point = self.objective.at(self.objective.place(self.objective.parameters.start))
         except NotFinite as error:
             raise NotFinite(
-                f"{error} at p0. Look for NaN in the data, and for a logarithm, a root or a "
-                "division at zero; or start elsewhere."
+                f"{error} at p0. print(neuralode.find_nan(loss, p0)) names the operation and "
+                "the line that made it so; with data, pass the batch after p0."
             ) from None
         self._check_start(point)
         self.state, self.history = _State(point, point, {}), [point.value]

@@ -56,7 +56,7 @@ def _unless_zero(seed: Tracer, result: Tracer) -> Array:
 class _Solve(Rule):
     """`a @ x = b` for real matrices, differentiated implicitly."""
 
-    key = "solve"
+    key, name = "solve", "linalg.solve"
 
     def primal(self, *args: Any) -> list[Tracer]:
         return [lu.solve(lu.factor(args[0]), args[1])]
@@ -80,6 +80,8 @@ class _Solve(Rule):
 
 class _Determinant(Rule):
     """The determinant of a real matrix, or with `key="log"` the log of its size; then its sign."""
+
+    name = "a determinant"
 
     def __init__(self, key: str) -> None:
         self.key = key
