@@ -37,7 +37,8 @@ class Algebra(NamedTuple):
 
     def _linearised(self, u: Array, t: Array) -> tuple[Factored, Any]:
         entries, drift = jacobian(self.structure, self.f, u, t)
-        matrix = self.mass.algebraic(entries) + compressed(self.mass, self.structure)
+        matrix = self.mass.algebraic_rows(self.structure, entries)
+        matrix = matrix + compressed(self.mass, self.structure)
         return Factored(self.structure, matrix), drift
 
     def velocity(self, u: Array, t: Array) -> Array:

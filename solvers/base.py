@@ -64,6 +64,7 @@ class Solver:
     implicit = False
     stability = float("inf")  # the largest h |λ| at which a decaying mode is not amplified
     has_mass_matrix = False
+    eager = False  # whether its steps call a library, and so cannot be compiled
 
     def step(self, f: Field, u: Array, slope: Array, t: Array, h: Array) -> Step:
         """Advance by `h` from `u`, where `slope` is `f(u, t)`."""
@@ -93,8 +94,10 @@ class Solver:
         """This method for `matrix @ u' = f`, where the flattened state has `size` elements."""
         raise ValueError(f"{self!r} is explicit and cannot use a mass_matrix. Use Rodas5P().")
 
-    def for_problem(self, function: Any, theta: Sequence[Array], u: Array) -> "Solver":
-        """This method, fitted to the structure of one right-hand side."""
+    def for_problem(
+        self, function: Any, theta: Sequence[Array], u: Array, member: bool = False
+    ) -> "Solver":
+        """This method, fitted to one right-hand side, which may be that of an ensemble."""
         return self
 
     def transposed(self) -> "Solver":

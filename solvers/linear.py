@@ -32,8 +32,6 @@ from neuralode.tracing.traces import (
     stage_closed,
 )
 
-UNROLLED_COLOURS = 4  # beyond these, the tangents of a Jacobian are a loop
-
 
 class _Inlining(Trace):
     """Opens up calls, so that a tape's tangents share one evaluation of the function."""
@@ -58,15 +56,14 @@ def _derivatives(structure: Structure, f: Field, u: Tracer, t: Tracer) -> list[T
     with Tape(reverse=False) as tape, _Inlining():
         state, time = tape.watch(u), tape.watch(t) if f.timed else t
         slope = f(state, time)
-    colours = structure.colours.astype(np.int32).reshape(u.shape)
 
-    def column(colour: Any) -> tuple[Tracer, None]:
-        return tape.push(state, lift(colours == colour).astype(u.dtype), slope).reshape(-1), None
+    def seed(chosen: Any) -> Tracer:
+        return lift(chosen).astype(u.dtype).reshape(u.shape)
 
-    if structure.count <= UNROLLED_COLOURS:
-        entries = np.stack([column(colour)[0] for colour in range(structure.count)])
-    else:
-        entries = control.map_rows(column, np.arange(structure.count, dtype=np.int32))[0]
+    entries = structure.assemble(
+        lambda columns: tape.push(state, seed(columns), slope).reshape(-1),
+        lambda rows: tape.pull(slope, seed(rows), state).reshape(-1),
+    )
     drift = [tape.push(time, 1.0, slope).reshape(-1)] if f.timed else []
     # An infinite slope, as of √u at 0, would freeze the state unnoticed. Zero only costs steps.
     return list(map(finite_part, [entries, *drift]))
@@ -79,6 +76,8 @@ def finite_part(x: Array) -> Array:
 class _Routine(Rule):
     """A part of the linear algebra. It is given nothing that has a derivative."""
 
+    structure: Structure
+
     def staged(self, *args: Tracer) -> Sequence[Tracer]:
         raise NotImplementedError
 
@@ -90,7 +89,7 @@ class _Routine(Rule):
         if current().staging:
             return list(map(Tracer, control.call(_graph(self, *map(type_of, values)), *values)))
         values = list(map(concrete, values))
-        if any_on_device(values):
+        if any_on_device(values) and not self.structure.eager:
             return list(map(Tracer, run(_graph(self, *map(type_of, values)), values)))
         return list(map(Tracer, self.on_host(*values)))
 
@@ -131,6 +130,7 @@ class _Solution(Rule):
 
     def __init__(self, structure: Structure, transposed: bool) -> None:
         self.key = self.structure, self.transposed = structure, transposed
+        self.eager = structure.eager
 
     def primal(self, *args: Tracer) -> list[Tracer]:
         return [args[0]]
@@ -143,7 +143,8 @@ class _Solution(Rule):
         (x, system), (seed,), spread = residuals, cotangents, self.structure.spread
         # A zero cotangent contributes exactly zero, even through a singular matrix.
         y: Array = np.where(np.any(seed != 0), system.solve(seed, not self.transposed), 0.0)
-        outer = _scaled(spread(-y), x) if self.transposed else _scaled(-y, spread(x))
+        along = self.structure.spread_along_rows
+        outer = _scaled(spread(-y), along(x)) if self.transposed else _scaled(along(-y), spread(x))
         return [None, y, outer, *[None] * len(system.factors)]
 
     def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
@@ -158,8 +159,8 @@ class _Solution(Rule):
 def times(structure: Structure, entries: Tracer, x: Tracer, transposed: bool = False) -> Tracer:
     """The product of a compressed matrix, or of its transpose, with a vector."""
     if transposed:
-        return structure.collect(entries * x)
-    return (entries * structure.spread(x)).sum(axis=0)
+        return structure.collect(entries * structure.spread_along_rows(x))
+    return structure.collect_rows(entries * structure.spread(x))
 
 
 class Factored:

@@ -94,6 +94,12 @@ class Mass:
         """P x, for each vector along the last axis."""
         return x * self.projector if self.projector.ndim == 1 else x @ self.projector.T
 
+    def algebraic_rows(self, structure: Structure, entries: Tracer) -> Tracer:
+        """P A, for a compressed A. A projector that mixes rows needs the dense structure."""
+        if self.projector.ndim == 1:
+            return entries * structure.spread_along_rows(lift(self.projector))
+        return self.algebraic(entries)
+
     def __repr__(self) -> str:
         return self._name
 

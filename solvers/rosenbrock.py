@@ -14,11 +14,12 @@ import numpy as np
 from neuralode.autodiff.sparsity import jacobian_pattern
 from neuralode.solvers.algebraic import Algebra
 from neuralode.solvers.base import Array, Field, Solver, Step
+from neuralode.solvers.choosing import best_structure
 from neuralode.solvers.explicit import Row, combine
 from neuralode.solvers.linear import Factored, jacobian
 from neuralode.solvers.mass import Mass, compressed
 from neuralode.solvers.stepsize import Tolerance
-from neuralode.solvers.structures import Structure, best_structure
+from neuralode.solvers.structures import Structure
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Constant, Graph, Shape
 
@@ -144,13 +145,16 @@ class Rosenbrock(Solver):
     def with_mass_matrix(self, matrix: Any, size: int) -> Solver:
         return self._with(mass=_analysed(Mass(matrix, size)), has_mass_matrix=True)
 
-    def for_problem(self, function: Any, theta: Sequence[Array], u: Array) -> Solver:
+    def for_problem(
+        self, function: Any, theta: Sequence[Array], u: Array, member: bool = False
+    ) -> Solver:
         graph = getattr(function, "graph", None)
         mixes_rows = self.mass is not None and self.mass.projector.ndim == 2
         if graph is None or u.size <= ALWAYS_DENSE or mixes_rows:
             return self._with(structure=Structure(u.size))
         known = tuple(map(_known, theta))
-        return self._with(structure=_structure_of(graph, known, u.shape, self.mass))
+        structure = _structure_of(graph, known, u.shape, self.mass, member)
+        return self._with(structure=structure, eager=structure.eager)
 
     def transposed(self) -> Solver:
         return self._with(structure=self.structure and self.structure.transposed)
@@ -172,7 +176,7 @@ def _known(x: Array) -> Constant | None:
 
 @lru_cache(maxsize=32)
 def _structure_of(
-    graph: Graph, known: tuple[Constant | None, ...], shape: Shape, mass: Mass | None
+    graph: Graph, known: tuple[Constant | None, ...], shape: Shape, mass: Mass | None, member: bool
 ) -> Structure:
     from scipy.sparse import identity
 
@@ -182,7 +186,7 @@ def _structure_of(
     if pattern is None:
         return Structure(size)
     pattern = pattern + identity(size, bool, "csr")
-    return best_structure(pattern if mass is None else pattern + (mass.matrix != 0), shape)
+    return best_structure(pattern if mass is None else pattern + (mass.matrix != 0), shape, member)
 
 
 @lru_cache(maxsize=32)

@@ -4,7 +4,7 @@ Either way a matrix A is *compressed*: its row c is A @ seeds[c], the sum of the
 colour, which is what one tangent yields. No row of A has two entries of one colour.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,20 +13,31 @@ import numpy as np
 from neuralode.autodiff.sparsity import colour_columns
 from neuralode.solvers import lapack
 from neuralode.solvers.banded import Band, BandFactors
-from neuralode.tracing import arrays, lu
+from neuralode.tracing import arrays, control, lu
 from neuralode.tracing.ir import Constant
 from neuralode.tracing.numpy_api.indexing import gather_rows
 from neuralode.tracing.tracer import Tracer, lift
 
 MAX_STORED = 2**26  # numbers in the factors of one matrix
+UNROLLED_COLOURS = 4  # beyond these, the tangents of a Jacobian are a loop
 
 
 class Structure:
     """Any matrix of `size` rows. Each column has its own colour, so A is stored transposed."""
 
+    eager = False  # whether only the `on_host` methods exist. They then take GPU arrays too
+
     def __init__(self, size: int) -> None:
         _require_room(size, size, "No narrow band was found in it")
         self.size, self.colours, self.count = size, np.arange(size), size
+
+    def assemble(self, push: Callable[[Any], Tracer], pull: Callable[[Any], Tracer]) -> Tracer:
+        """A compressed, from the products A x and Aᵀ x with vectors of booleans."""
+        colours = self.colours.astype(np.int32)
+        if self.count <= UNROLLED_COLOURS:
+            return lift(np.stack([push(colours == colour) for colour in range(self.count)]))
+        each = np.arange(self.count, dtype=np.int32)
+        return control.map_rows(lambda colour: (push(colours == colour), None), each)[0]
 
     def compress(self, matrix: Any) -> np.ndarray:
         """A SciPy sparse matrix that lies within the pattern."""
@@ -41,6 +52,14 @@ class Structure:
     def collect(self, entries: Tracer) -> Tracer:
         """The sum of each column of the matrix."""
         return entries.sum(axis=1)
+
+    def spread_along_rows(self, x: Tracer) -> Tracer:
+        """For each entry, the element of `x` at its row."""
+        return x
+
+    def collect_rows(self, entries: Tracer) -> Tracer:
+        """The sum of each row."""
+        return entries.sum(axis=0)
 
     def factor(self, entries: Tracer) -> Sequence[Any]:
         return lu.factor(entries.T)[:2]
@@ -73,7 +92,7 @@ class Banded(Structure):
 
     def __init__(self, pattern: Any, order: np.ndarray) -> None:
         self.pattern, self.order, self.rank = pattern, order, np.argsort(order)
-        self.size, self.band = len(order), _band(pattern, order)
+        self.size, self.band = len(order), band_of(pattern, order)
         below, width = self.band.below, self.band.width
         _require_room(self.size, width + below, f"Its narrowest band has {width:,} diagonals")
         self.colours = colour_columns(pattern, order)
@@ -126,23 +145,7 @@ def _require_room(size: int, width: int, finding: str) -> None:
         )
 
 
-def _band(pattern: Any, order: np.ndarray) -> Band:
+def band_of(pattern: Any, order: np.ndarray) -> Band:
     rank, (i, j) = np.argsort(order), pattern.nonzero()
     offsets = rank[j] - rank[i]
     return Band(len(order), max(1, -int(offsets.min())), max(1, int(offsets.max())))
-
-
-def best_structure(pattern: Any, shape: tuple[int, ...]) -> Structure:
-    """For a `pattern` that has its diagonal, and a state of this shape."""
-    from scipy.sparse.csgraph import reverse_cuthill_mckee
-
-    def cost(order: np.ndarray) -> int:
-        band = _band(pattern, order)
-        return band.width + band.below
-
-    size = pattern.shape[0]
-    natural = np.arange(size)
-    found = reverse_cuthill_mckee((pattern + pattern.T).tocsr(), symmetric_mode=True)
-    interleaved = natural.reshape(shape).T.ravel()
-    order = min(natural, interleaved, found.astype(int), found[::-1].astype(int), key=cost)
-    return Banded(pattern, order) if cost(order) < size else Structure(size)

@@ -50,6 +50,13 @@ def colour_columns(pattern: Dependence, order: np.ndarray) -> np.ndarray:
     return np.array(colours)
 
 
+def long_rows(pattern: Dependence) -> np.ndarray:
+    """The rows that cost less as a cotangent each than the colours that they would add."""
+    lengths = np.diff(pattern.indptr)
+    longest = np.argsort(-lengths, kind="stable")
+    return np.sort(longest[: np.argmin(np.arange(len(lengths)) + lengths[longest])])
+
+
 def _pairs(rows: Any, columns: Any, shape: tuple[int, int]) -> Dependence:
     from scipy.sparse import csr_array
 

@@ -1,10 +1,12 @@
 """One problem, made ready for the loop and solved."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuralode.errors import EagerRequested
 from neuralode.solvers import status
 from neuralode.solvers.base import Array
 from neuralode.solvers.loop import Log, Outcome
@@ -16,7 +18,7 @@ from neuralode.solving.problems import ODEProblem
 from neuralode.solving.running import Backend, over_rows
 from neuralode.solving.solution import Rows, Solution
 from neuralode.solving.times import Clock, Saves, stop_times, take
-from neuralode.solving.traced import Prepared, Role
+from neuralode.solving.traced import Prepared, Role, trace
 from neuralode.solving.values import (
     as_parameters,
     as_state,
@@ -35,6 +37,11 @@ from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import ROOT, current
 
 FIRST_CAPACITY = 16  # firings that there is room for when the user sets no limit; then more
+LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, for its sparsity
+
+
+class NeedsEagerSteps(EagerRequested):
+    """The user's functions can be traced, but the loop around them cannot be compiled."""
 
 
 class Mode(NamedTuple):
@@ -73,9 +80,10 @@ class Job:
         self.p = as_parameters(problem.p, self.u0.real_dtype)
         self.theta: list[Array] = []
         self.stops, self.timed = [stop_times(options.tstops)], {}  # type: ignore[var-annotated]
-        rhs = self._place(Role("f", problem.f, self.p, self.u0))
+        f = Role("f", problem.f, self.p, self.u0)
+        rhs = self._place(f)
         triggers = tuple(map(self._trigger, range(len(options.events)), options.events))
-        self.plan = Plan(self._solver(problem.mass_matrix, rhs), rhs, triggers, options.adaptive)
+        self.plan = Plan(self._solver(problem.mass_matrix, f, rhs), rhs, triggers, options.adaptive)
         mode.ready()
         self.on_gpu = _on_gpu((self.u0, self.theta))
         if not self.on_gpu and _on_gpu((self.p, self.clock.given, options.saveat, options.tstops)):
@@ -83,16 +91,28 @@ class Job:
             self.u0, self.on_gpu = self.u0 * lift(to_device(np.ones((), self.u0.real_dtype))), True
         self.inputs = self._inputs()
 
-    def _solver(self, mass_matrix: Any, rhs: Placed) -> Any:
+    def _solver(self, mass_matrix: Any, f: Role, rhs: Placed) -> Any:
         solver = self.options.solver
         if mass_matrix is not None:
             if self.u0.is_complex:
                 raise TypeError("A mass_matrix needs a real state. Split u0 into its two parts.")
             solver = solver.with_mass_matrix(mass_matrix, self.u0.size)
         self.options.sensealg.check(solver)
-        return solver.for_problem(rhs.function, self.theta[rhs.start : rhs.stop], to_real(self.u0))
+        function, theta = rhs.function, self.theta[rhs.start : rhs.stop]
+        if solver.implicit and self.u0.size > LARGEST_UNSEEN and not hasattr(function, "graph"):
+            with suppress(Exception):  # an f that cannot be traced has a dense Jacobian
+                function, theta, _ = trace(f)
+        solver = solver.for_problem(function, theta, to_real(self.u0), self.member)
+        if solver.eager and self.backend is not None:
+            raise NeedsEagerSteps(
+                f"The Jacobian of these {self.u0.size:,} unknowns is sparse but no narrow band. It "
+                "is factored by SuperLU, which compiled code cannot call.",
+                "Pass compile=False to accept this. docs/stiff.md says what hides a band.",
+            )
+        return solver
 
     def _place(self, role: Role) -> Placed:
+        role = role._replace(by_columns=not self.options.sensealg.reverses)
         function, theta, kinks = self._prepare(role, self.clock.given[0])
         start = len(self.theta)
         self.theta += theta

@@ -6,7 +6,7 @@ from typing import Any
 from neuralode.adjoints.base import FiniteDiffVJP, VectorizedVJP
 from neuralode.errors import EagerRequested, NeedsValues, TraceError, warn_eager
 from neuralode.solving import traced, untraced
-from neuralode.solving.job import Mode
+from neuralode.solving.job import Mode, NeedsEagerSteps
 from neuralode.solving.options import Options
 from neuralode.solving.running import Backend
 from neuralode.solving.solution import Solution
@@ -40,6 +40,11 @@ def solve_in_best_mode(attempt: Callable[[Mode], Solution], options: Options) ->
         return attempt(Mode(_trace, Backend(strict=compile is True) if compile else None))
     except _Untraceable as failure:
         error: Any = failure.__cause__
+    except NeedsEagerSteps as reason:
+        if compile is True or current().staging:
+            raise
+        warn_eager(f"This solve takes its steps eagerly. {reason}")
+        return attempt(Mode(_trace, None))
     if compile is True or vectorized:
         raise error
     if current().staging:

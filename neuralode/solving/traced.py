@@ -29,6 +29,7 @@ class Role(NamedTuple):
     u: Array  # a state
     scalar: bool = False  # whether it returns a real number rather than a state
     extra: tuple[Array, ...] = ()
+    by_columns: bool = False  # whether a gradient costs a solve for each element of theta
 
     def result(self, returned: Any) -> Array:
         """What the function returned, as a real array in the state's precision."""
@@ -113,7 +114,7 @@ def trace(role: Role) -> Prepared:
             return role.call(function, role.p, u, t, *extra)
 
     graph, captured, _ = trace_function(wrapped, layout, types, hoist=_numbers_may_change())
-    before, body = _split(graph, len(captured))
+    before, body = _split(graph, len(captured), role.by_columns)
     with np.errstate(all="ignore"):
         return Prepared(body, list(map(Tracer, interpret(before, captured))), kinks)
 
@@ -127,12 +128,12 @@ def _numbers_may_change() -> bool:
 
 
 @lru_cache(maxsize=256)
-def _split(graph: Graph, captured: int) -> tuple[Graph, GraphFunction]:
+def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphFunction]:
     """What depends on the `captured` inputs alone, and so runs once, and the rest."""
     fixed = set(graph.inputs[:captured])
     before, body = [], []
     for op in graph.ops:
-        if _can_run_once(op, fixed):
+        if _can_run_once(op, fixed) and not (by_columns and _outgrows_an_operand(op)):
             before.append(op)
             fixed.update(op.outs)
         else:
@@ -162,6 +163,10 @@ def _switches(theta: list[Var], ops: list[Op], outputs: list[Value]) -> tuple[in
         if not smoothly.isdisjoint(op.outs) and PARTIALS.get(name) != (None,):
             smoothly.update(x for x in operands if x.dtype.kind == "f")
     return tuple(k for k, x in enumerate(theta) if x in somehow and x not in smoothly)
+
+
+def _outgrows_an_operand(op: Op) -> bool:
+    return any(op.outs[0].type.size > x.type.size for x in op.args if type(x) is Var)
 
 
 def _can_run_once(op: Op, fixed: set[Var]) -> bool:

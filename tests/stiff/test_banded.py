@@ -5,8 +5,9 @@ import pytest
 from scipy.sparse import csr_array
 
 import neuralode as node
+from neuralode.solvers.choosing import best_structure
 from neuralode.solvers.linear import Factored
-from neuralode.solvers.structures import Banded, Structure, best_structure
+from neuralode.solvers.structures import Banded, Structure
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.packing import export
 from neuralode.tracing.tracer import lift
