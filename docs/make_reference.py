@@ -12,7 +12,7 @@ SECTIONS = {
     "Solving": ("solving",),
     "Solvers": ("solvers",),
     "Sensitivity algorithms": ("adjoints",),
-    "Differentiating and compiling": ("autodiff", "compiler"),
+    "Differentiating and compiling": ("autodiff", "compiler", "debugging"),
     "Networks": ("nn",),
     "Training": ("training",),
     "Inference": ("inference",),
