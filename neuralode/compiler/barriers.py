@@ -57,6 +57,14 @@ def _accesses(statement: Statement, team: Team) -> set[_Access]:
     if isinstance(statement, Solo):
         inside = (a for inner in statements(statement.body) for a in _accesses(inner, team))
         return {access._replace(owner=FIRST_THREAD) for access in inside}
+    if isinstance(statement, Map):
+        inside = (
+            a
+            for inner in statements([statement])
+            if inner is not statement
+            for a in _accesses(inner, statement.team)
+        )
+        return {a._replace(owner=None) for a in inside if not a.buffer.team.member}
     loads = [(x, False) for x in reads(statement)] + [(x, True) for x in statement.targets()]
     return {
         _Access(
@@ -80,20 +88,25 @@ def _race(pending: set[_Access], new: set[_Access], placed: bool = True) -> bool
 
 def _order(block: Block, team: Team) -> None:
     """Move each statement to the first phase, between two barriers, that it could run in."""
-    ranked: list[tuple[int, Statement]] = []
+    ranked: list[tuple[float, Statement]] = []
     run: list[tuple[int, Footprint, set[_Access]]] = []
     floor = 0
     for statement in block:
         for inner in statement.blocks():
             _order(inner, getattr(statement, "team", team))
-        if not isinstance(statement, (Loop, Assign)) or len(run) > MAX_REORDERED:
+        if not isinstance(statement, (Loop, Assign, Map)) or len(run) > MAX_REORDERED:
             floor, run = 2 + max([floor, *(phase for phase, _, _ in run)]), []
             ranked.append((floor - 1, statement))
             continue
         footprint, accesses = Footprint(statement), _accesses(statement, team)
-        earlier = (n + _race(a, accesses, False) for n, other, a in run if other.clashes(footprint))
+        earlier = (
+            n + (isinstance(other.statement, Map) or _race(a, accesses, False))
+            for n, other, a in run
+            if other.clashes(footprint)
+        )
         run.append((max(earlier, default=floor), footprint, accesses))
-        ranked.append((run[-1][0], statement))
+        # A barrier follows a map, so it goes last in its phase.
+        ranked.append((run[-1][0] + 0.5 * isinstance(statement, Map), statement))
     if team.cooperates:
         block[:] = [statement for _, statement in sorted(ranked, key=lambda pair: pair[0])]
 
@@ -115,8 +128,10 @@ def _place(block: Block, team: Team, pending: set[_Access], flush: bool = False)
     for statement in block:
         new = _accesses(statement, team)
         if isinstance(statement, (While, Map)):  # every turn starts with nothing pending
-            pending = wait() if pending else pending
-            _place(statement.body, getattr(statement, "team", team), set(), flush=True)
+            must_wait = _race(pending, new) if isinstance(statement, Map) else pending
+            pending = wait() if must_wait else pending
+            for inner in statement.blocks():
+                _place(inner, getattr(statement, "team", team), set(), flush=True)
             placed.append(statement)
             pending = wait() if isinstance(statement, Map) else pending
             continue

@@ -42,13 +42,15 @@ class Plan(NamedTuple):
     blocks: int  # the most GPU blocks that can be kept busy
 
 
-def generate(graph: Graph, register_bytes: int = 0, fast_bytes: int = 0) -> tuple[list[str], Plan]:
+def generate(
+    graph: Graph, register_bytes: int = 0, fast_bytes: int = 0, reported: int = 0
+) -> tuple[list[str], Plan]:
     """C for vectors of `register_bytes`, or without those, CUDA for `fast_bytes` of shared memory.
 
-    The graph comes from `passes.prepare`.
+    The graph comes from `passes.prepare`, and `reported` counts the values that its reports get.
     """
     team = cpu_team(graph, register_bytes) if register_bytes else gpu_team(graph)
-    program = lower(tile_rows(graph, team), team)
+    program = lower(tile_rows(graph, team), team, reported)
     fuse(program)
     if team.on_gpu:
         order_by_phase(program)

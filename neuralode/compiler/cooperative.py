@@ -1,14 +1,16 @@
 """Loops that the threads of a GPU block, or of the whole GPU, share out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from math import prod
+from math import gcd, prod
 
 from neuralode.compiler.expressions import Expressions, Point, Text, identity
 from neuralode.compiler.loops import REDUCED, Loop, Reduce, runs_along
 from neuralode.compiler.teams import GRID_THREADS, WARP, Team, round_up
 from neuralode.compiler.text import C_TYPES, Code
 from neuralode.tracing.ir import Shape
+
+POINTS_AT_ONCE = 16
 
 
 def thread_and_count(team: Team, skipped: int = 0) -> tuple[str, str]:
@@ -62,31 +64,36 @@ def _group_size(team: Team, points: int, reduction: Reduce) -> int:
     return size
 
 
-def _reduce(writer: Expressions, reduction: Reduce, point: Point, lane: str, size: int) -> Text:
-    """The reduction at `point`, with the same bits in each of the `size` threads of its group."""
+def _reduce(
+    writer: Expressions, reduction: Reduce, points: Sequence[Point], lane: str, size: int
+) -> None:
+    """Set `reduced` at each point, with the same bits in each of the `size` threads of a group."""
     code, dtype, terms = writer.code, reduction.dtype, prod(reduction.extents)
-    start = writer.value(identity(reduction), point).code
-    total, k = Text(code.variable(C_TYPES[dtype], start), dtype), code.name("k")
-    first = (
-        f"{writer.value(reduction.part, point).code} * {size} + {lane}" if reduction.part else lane
+    start = writer.value(identity(reduction), points[0]).code
+    totals = [Text(code.variable(C_TYPES[dtype], start), dtype) for _ in points]
+    part = reduction.part and writer.value(reduction.part, points[0]).code
+    first, step, k = (
+        f"{part} * {size} + {lane}" if part else lane,
+        size * reduction.parts,
+        code.name("k"),
     )
-    step = size * reduction.parts
     turns = -(-terms // step)
     code.line(f"#pragma unroll {turns if turns <= 32 else 16}")
     with code.block(f"for (i32 {k} = 0; {k} < {turns}; {k}++)"):
         term = code.temporary("i32", f"{k} * {step} + {first}")
         with code.block(f"if ({term} < {terms})" if terms % step else ""):
-            at = point.moved(unravel(code, term, reduction.extents, REDUCED))
-            code.line(
-                f"{total.code} = {writer.combined(reduction.kind, total, reduction.body, at).code};"
+            axes = unravel(code, term, reduction.extents, REDUCED)
+            for point, total in zip(points, totals):
+                new = writer.combined(reduction.kind, total, reduction.body, point.moved(axes))
+                code.line(f"{total.code} = {new.code};")
+    for point, total in zip(points, totals):
+        for bit in range(size.bit_length() - 1):
+            other = code.variable(
+                C_TYPES[dtype], f"__shfl_xor_sync({lanes_of(writer)}, {total.code}, {1 << bit})"
             )
-    for bit in range(size.bit_length() - 1):
-        other = code.variable(
-            C_TYPES[dtype], f"__shfl_xor_sync({lanes_of(writer)}, {total.code}, {1 << bit})"
-        )
-        both = writer.operation_text(reduction.kind, [total, Text(other, dtype)], dtype)
-        code.line(f"{total.code} = {both.code};")
-    return total
+            both = writer.operation_text(reduction.kind, [total, Text(other, dtype)], dtype)
+            code.line(f"{total.code} = {both.code};")
+        point.reduced = total
 
 
 def reduced_value(writer: Expressions, reduction: Reduce) -> Point:
@@ -95,18 +102,23 @@ def reduced_value(writer: Expressions, reduction: Reduce) -> Point:
     while size < min(WARP, writer.team.threads) and terms >= 8 * size:
         size *= 2
     point = Point()
-    point.reduced = _reduce(writer, reduction, point, f"(i32)(threadIdx.x % {size})", size)
+    _reduce(writer, reduction, [point], f"(i32)(threadIdx.x % {size})", size)
     return point
 
 
 def _run_length(team: Team, loop: Loop) -> int:
     """How many neighbouring points a thread takes at once, which lets it use wide loads.
 
-    It depends on the shape alone, since loops of one shape must give each thread the same points.
+    Without a reduction it depends on the shape alone, since such loops of one shape must give each
+    thread the same points.
     """
-    points = prod(loop.shape)
-    long = points >= (GRID_THREADS if team.kind == "grid" else 4 * team.threads)
-    return 4 if long and not loop.reduction and [n for n in loop.shape if n > 1][-1] % 4 == 0 else 1
+    points, last = prod(loop.shape), ([1] + [n for n in loop.shape if n > 1])[-1]
+    if loop.reduction and (team.kind == "grid" or loop.reduction.parts > 1):
+        return 1
+    if team.kind == "grid":
+        return 4 if points >= GRID_THREADS and last % 4 == 0 else 1
+    runs = (4, 2) if loop.reduction else (4,)
+    return next((n for n in runs if points >= n * team.threads and last % n == 0), 1)
 
 
 def write_loop(writer: Expressions, loop: Loop, busy: int) -> int:
@@ -117,39 +129,47 @@ def write_loop(writer: Expressions, loop: Loop, busy: int) -> int:
     last = max((axis for axis, n in enumerate(loop.shape) if n > 1), default=0)
     shape = tuple(n // run if axis == last else n for axis, n in enumerate(loop.shape))
     points = prod(shape)
-    size = _group_size(team, points, reduction) if reduction else 1
+    size = _group_size(team, points, reduction) if reduction and run == 1 else 1
     # Whole warps enter, since the threads of a group exchange their sums.
     limit = round_up(points * size, min(WARP, team.threads)) if size > 1 else points
     skipped = busy if reduction else 0
-    with _shared_out(writer, limit, skipped) as index:
+
+    def row(index: str) -> list[Point]:
         flat = index if size == 1 else code.temporary("i32", f"min({index} / {size}, {points - 1})")
         point = Point(unravel(code, flat, shape))
+        first = f"{run} * {point.axes.get(last, ('0', 0))[0]}"
+        return [point.moved({last: (first, k)}) for k in range(run)] if run > 1 else [point]
+
+    together = 1 if reduction else POINTS_AT_ONCE // run
+    with _shared_out(writer, limit, skipped, together) as indices:
+        own, index = [point for index in indices for point in row(index)], indices[0]
         if reduction:
-            lane = f"{index} % {size}" if size > 1 else "0"
-            point.reduced = _reduce(writer, reduction, point, lane, size)
+            _reduce(writer, reduction, own, f"{index} % {size}" if size > 1 else "0", size)
         with code.block(
             f"if ({index} % {size} == 0 && {index} < {points * size})" if size > 1 else ""
         ):
-            first = f"{run} * {point.axes.get(last, ('0', 0))[0]}"
-            row = [point.moved({last: (first, k)}) for k in range(run)] if run > 1 else [point]
-            writer.store_all(loop, row)
+            writer.store_all(loop, own)
     unit = team.threads if team.kind == "grid" else WARP
     return max(busy, skipped + round_up(min(limit, GRID_THREADS), unit))
 
 
 @contextmanager
-def _shared_out(writer: Expressions, limit: int, skipped: int) -> Iterator[str]:
-    """A loop in which this thread meets its share of the numbers below `limit`."""
+def _shared_out(writer: Expressions, limit: int, skipped: int, most: int) -> Iterator[list[str]]:
+    """A loop in which this thread meets its share of the numbers below `limit`, up to `most` in
+    a turn. Those of one turn have all their loads under way together."""
     code, team = writer.code, writer.team
     (thread, threads), n = thread_and_count(team, skipped), code.name("n")
     if limit <= team.threads:
         with code.block(f"if ({thread} < {limit})"):
-            yield thread
+            yield [thread]
     elif team.kind == "block" and limit % team.threads == 0:  # a known count, which can be unrolled
-        code.line(f"#pragma unroll {min(limit // team.threads, 8)}")
-        with code.block(f"for (i32 {n} = 0; {n} < {limit}; {n} += {threads})"):
-            yield code.temporary("i32", f"{n} + {thread}")
+        count = gcd(limit // team.threads, most)
+        step = count * team.threads
+        code.line(f"#pragma unroll {min(limit // step, max(8 // count, 1))}")
+        with code.block(f"for (i32 {n} = 0; {n} < {limit}; {n} += {step})"):
+            starts = range(0, step, team.threads)
+            yield [code.temporary("i32", f"{n} + {start} + {thread}") for start in starts]
     else:
         code.line("#pragma unroll 1")
         with code.block(f"for (i32 {n} = {thread}; {n} < {limit}; {n} += {threads})"):
-            yield n
+            yield [n]

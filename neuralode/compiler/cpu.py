@@ -44,13 +44,13 @@ def _thread_pool() -> tuple[ctypes.c_void_p, int]:
 
 class CpuExecutable(Executable):
     def __init__(self, graph: Graph, reports: list[tuple[Any, int]]) -> None:
-        tools = toolchain.find()
+        tools, reported = toolchain.find(), sum(count for _, count in reports)
 
         def make() -> tuple[bytes, building.Plan]:
-            sources, plan = building.generate(graph, tools.register_bytes)
+            sources, plan = building.generate(graph, tools.register_bytes, reported=reported)
             return toolchain.build(sources, tools), plan
 
-        key = toolchain.cache_key(tools, building.version(), graph.fingerprint)
+        key = toolchain.cache_key(tools, building.version(), graph.fingerprint, str(reported))
         binary, plan = building.cached(key, make)
         super().__init__(graph, reports, plan)
         self.function = toolchain.load(binary).run

@@ -49,14 +49,15 @@ class CudaExecutable(Executable):
     def __init__(self, graph: Graph, reports: list[tuple[Any, int]], device: int) -> None:
         self.cupy = cupy = devices.cupy()
         architecture, processors, fast_bytes = _device_facts(device)
+        reported = sum(count for _, count in reports)
 
         def make() -> tuple[bytes, building.Plan]:
-            (source,), plan = building.generate(graph, fast_bytes=fast_bytes)
+            (source,), plan = building.generate(graph, fast_bytes=fast_bytes, reported=reported)
             return _compile(source, architecture), plan
 
         target = f"{architecture} {fast_bytes} {cupy.cuda.nvrtc.getVersion()}"
         binary, plan = building.cached(
-            disk.key(target, building.version(), graph.fingerprint), make
+            disk.key(target, building.version(), graph.fingerprint, str(reported)), make
         )
         super().__init__(graph, reports, plan)
         with tempfile.TemporaryDirectory(prefix="neuralode-") as scratch:

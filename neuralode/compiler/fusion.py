@@ -10,6 +10,7 @@ from neuralode.compiler.loops import (
     Call,
     Load,
     Loop,
+    Map,
     Program,
     Scalar,
     Statement,
@@ -28,7 +29,9 @@ class Footprint:
 
     def __init__(self, statement: Statement) -> None:
         self.statement = statement
-        self.reads, self.writes = self._index(reads(statement)), self._index(statement.targets())
+        parts = list(statements([statement])) if isinstance(statement, Map) else [statement]
+        self.reads = self._index(x for part in parts for x in reads(part))
+        self.writes = self._index(x for part in parts for x in part.targets())
 
     @staticmethod
     def _index(nodes: Iterable[Load | Scalar]) -> dict[object, set[object]]:

@@ -37,7 +37,7 @@ class Buffer:
     varying: bool = False  # it has a copy for each SIMD lane
     offset: int = 0
     aligned: bool = True  # to 16 bytes; of a parameter, in every call
-    always_fast: bool = False  # a parameter that points to shared memory in every call
+    always_in: str = ""  # the space that a parameter points to in its calls, or "several"
 
     @property
     def nbytes(self) -> int:
@@ -330,7 +330,7 @@ class Map(Statement):
     """Teams of another kind run `body` for each `member`.
 
     Worker w takes members w, w + workers, ... in order, so that sums over a worker's members do
-    not depend on how many threads there are.
+    not depend on how many threads there are. A GPU block runs `prologue` once, before any member.
     """
 
     team: Team
@@ -338,10 +338,11 @@ class Map(Statement):
     workers: int
     member: Scalar
     worker: Scalar
+    prologue: Block
     body: Block
 
     def blocks(self) -> Sequence[Block]:
-        return (self.body,)
+        return self.prologue, self.body
 
 
 @dataclass(eq=False)
@@ -373,7 +374,8 @@ class Program:
             for statement in statements(function.body, into_maps=False):
                 yield function.team, statement
                 if isinstance(statement, Map):
-                    yield from ((statement.team, inner) for inner in statements(statement.body))
+                    inside = statements(statement.prologue + statement.body)
+                    yield from ((statement.team, inner) for inner in inside)
 
     @property
     def maps(self) -> list[Map]:

@@ -29,19 +29,25 @@ class _Shared:
     constants: dict[Constant, int] = field(default_factory=dict)
 
 
-def lower(graph: Graph, team: Team) -> loops.Program:
-    """The loop program of a graph that `passes.prepare` has made."""
+def lower(graph: Graph, team: Team, reported: int = 0) -> loops.Program:
+    """The loop program of a graph that `passes.prepare` has made.
+
+    The `reported` outputs after the first are written only if that is true.
+    """
     shared, main = _Shared(len(graph.inputs)), Function("main", team)
     builder = _Builder(team, main.body, shared)
     inputs = [builder.array(builder.io(k, t), t.shape) for k, t in enumerate(graph.input_types)]
     results = builder.run(graph, inputs)
-    first, stacks = len(inputs) + len(shared.constants), {}
+    first, stacks, rarely = len(inputs) + len(shared.constants), {}, builder.nested([])
     for position, (result, type) in enumerate(zip(results, graph.output_types)):
         if type.ref:
             assert isinstance(result.expr, Load)
             stacks[position] = result.expr
         else:
-            builder.store(builder.io(first + position, type), result)
+            owner = rarely if 0 < position <= reported else builder
+            owner.store(builder.io(first + position, type), result)
+    if reported:
+        main.body.append(loops.If(Apply("cast", [results[0].expr], BOOL), rarely.block, []))
     constants = [constant.array for constant in shared.constants]
     return loops.Program(main, list(shared.functions.values()), constants, stacks)
 
@@ -311,7 +317,7 @@ class _Builder(ArrayBuilder):
         ]
         adds = workers != members  # otherwise each worker's sum is its one member's result
         outputs += [self._partial_sums(t, workers, team, adds) for t in types[split:]]
-        inner = self.nested([], team)
+        once, inner = self.nested([], team), self.nested([], team)
         member, worker = (self.new_scalar(INT32, inner.diverges) for _ in range(2))
         mine = [
             inner.array(x.rows([member], len(t.shape) + 1) if x else _zero(t), t.shape)
@@ -319,14 +325,15 @@ class _Builder(ArrayBuilder):
         ]
         has_own_block = team.kind == "block" and not team.is_group
         common = [
-            inner.copied(x) if has_own_block and 1 < x.size <= SMALL_ARRAY else x
+            once.copied(x) if has_own_block and 1 < x.size <= SMALL_ARRAY else x
             for x in args[:shared]
         ]
         for k, (x, output) in enumerate(zip(inner.run(body, common + mine), outputs)):
             target = output.rows([member if k < split else worker], len(x.shape) + 1)
             inner.store(target, x, add=adds and k >= split, masked=True)
         if members:
-            self.block.append(loops.Map(team, members, workers, member, worker, inner.block))
+            blocks = once.block, inner.block
+            self.block.append(loops.Map(team, members, workers, member, worker, *blocks))
         return [
             self.array(x, (members, *t.shape))
             if k < split

@@ -123,7 +123,8 @@ def allocate(program: Program, fast_bytes: int = 0) -> dict[Team, Needs]:
     scopes: list[tuple[Function | None, _Scope]] = [
         (None, _Scope(program.main.team, program.main.body))
     ]
-    scopes += [(None, _Scope(m.team, m.body)) for m in program.maps]
+    # Members follow one another like the turns of a loop, which the prologue's copies outlast.
+    scopes += [(None, _Scope(m.team, [*m.prologue, While(m.member, m.body)])) for m in program.maps]
     scopes += [(f, _Scope(f.team, f.body)) for f in reversed(program.functions)]
     needs = {}
     for team in dict.fromkeys(scope.team for _, scope in scopes):
@@ -152,9 +153,10 @@ def _describe_parameters(program: Program) -> None:
         for arg, parameter in pairs:
             if isinstance(arg, Load) and isinstance(parameter, Buffer):
                 source = arg.buffer
-                fast = source.space == "fast" or source.always_fast
-                parameter.always_fast = fast and (parameter.always_fast or parameter not in seen)
+                space = source.always_in or source.space
+                same = parameter not in seen or parameter.always_in == space
+                parameter.always_in = space if same else "several"
                 steps = (n * source.dtype.itemsize for n in (arg.offset, *arg.scales))
-                placed = source.aligned and source.space not in ("io", "heap", "local")
+                placed = source.aligned and source.space not in ("io", "heap")
                 parameter.aligned &= placed and all(step % 16 == 0 for step in steps)
                 seen.add(parameter)

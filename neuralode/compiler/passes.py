@@ -15,6 +15,7 @@ from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import bind, has_effect, interpret, stage_closed
 
 INLINED_OPERATIONS = 40
+_VIEWS = ("broadcast", "constant", "reshape", "slice", "transpose")  # these cost nothing to repeat
 
 
 def _is_small(graph: Graph) -> bool:
@@ -46,10 +47,9 @@ def _rewrite_operation(op: Op, args: list[Value], serial: bool) -> list[Value]:
     if primitive.name == "stop_gradient":
         return args
     if primitive is control.MAP:
-        body, shared = simplify(params["body"], True), params["shared"]
-        if serial:
-            return _map_as_loop(body, args[:shared], args[shared:], params["summed"])
-        return control.bind_map(body, args[:shared], args[shared:], params["summed"])
+        body, shared = _hoisted(simplify(params["body"], True), args[: params["shared"]])
+        apply = _map_as_loop if serial else control.bind_map
+        return apply(body, shared, args[params["shared"] :], params["summed"])
     if primitive is control.CALL:
         callee = simplify(params["graph"], True)
         if _is_small(callee) or any(inner.primitive is control.REPORT for inner in callee.ops):
@@ -63,6 +63,29 @@ def _rewrite_operation(op: Op, args: list[Value], serial: bool) -> list[Value]:
             )
     result = bind(primitive, *args, **params)
     return result if primitive.multiple else [result]
+
+
+def _hoisted(body: Graph, shared: list[Value]) -> tuple[Graph, list[Value]]:
+    """A map's body and shared operands, once what all members would compute alike is done.
+
+    A GPU member would otherwise hold a copy of its own, in scarce shared memory.
+    """
+    known, computed, rest = dict(zip(body.inputs, shared)), [], []
+    for op in body.ops:
+        name, primitive = op.primitive.name, op.primitive
+        pure = not (primitive.structural or primitive.multiple or name == "checked")
+        if pure and all(x in known for x in op.args if type(x) is Var):
+            operands = [known[x] if type(x) is Var else x for x in op.args]
+            known[op.outs[0]] = bind(primitive, *operands, **op.params)
+            if name not in _VIEWS:
+                computed.append(op.outs[0])
+                continue
+        rest.append(op)
+    body = _without_dead_rows(Graph(body.inputs, rest, body.outputs))
+    used = {x for op in body.ops for x in op.args if type(x) is Var}
+    used.update(x for x in body.outputs if type(x) is Var)
+    passed = [x for x in computed if x in used]
+    return Graph(passed + body.inputs, body.ops, body.outputs), [known[x] for x in passed] + shared
 
 
 def _map_as_loop(body: Graph, shared: list[Value], mapped: list[Value], summed: int) -> list[Value]:

@@ -134,8 +134,9 @@ class _Writer(Expressions):
                 self.code.line(f"{x.name} = ({pointer})__builtin_assume_aligned({x.name}, 16);")
             if isinstance(x, Buffer) and self.team.kind == "grid":
                 self.code.line(f"__builtin_assume(__isGlobal({x.name}));")
-            if isinstance(x, Buffer) and x.always_fast:
-                self.code.line(f"__builtin_assume(__isShared({x.name}));")
+            if isinstance(x, Buffer) and x.always_in in ("fast", "local"):
+                kind = "Shared" if x.always_in == "fast" else "Local"
+                self.code.line(f"__builtin_assume(__is{kind}({x.name}));")
 
     def declare_locals(self, block: Block) -> None:
         if self.team.is_group:
@@ -144,7 +145,8 @@ class _Writer(Expressions):
         used = (buffer for s in statements(block) for buffer in loops.buffers_used(s))
         for buffer in dict.fromkeys(used):
             if buffer.space == "local":
-                self.code.line(f"{C_TYPES[buffer.dtype]} {buffer.name}[{max(buffer.size, 1)}];")
+                array = f"{C_TYPES[buffer.dtype]} {buffer.name}[{max(buffer.size, 1)}]"
+                self.code.line(f"{array} __attribute__((aligned(16)));")
 
     def block(self, block: Block) -> None:
         for statement in block:
@@ -259,12 +261,12 @@ class _Writer(Expressions):
     def _write_map(self, map: loops.Map) -> None:
         if not map.team.on_gpu:
             width = map.team.lanes if map.team.kind == "lanes" else 1
-            self._in_threads(
-                [map],
-                map.team,
-                map.workers // width,
-                lambda w: w._members(map, "thread", f"task * {width}"),
-            )
+
+            def write(writer: _Writer) -> None:
+                writer._claim_scratch("thread")
+                writer._members(map, f"task * {width}")
+
+            self._in_threads([map], map.team, map.workers // width, write)
             return
         slot, slots = "(i32)blockIdx.x", "(i32)gridDim.x"
         if map.team.per_block > 1:  # warps are dealt round the blocks, so that few fill the GPU
@@ -273,8 +275,12 @@ class _Writer(Expressions):
             slots += f" * {map.team.per_block}"
         first, writer = self.code.name("w"), _Writer(self.unit, map.team, self.code, True)
         writer.mask = Text("~0u", BOOL)
-        with writer._counting(first, slot, map.workers, slots):
-            writer._members(map, slot, first)
+        with self.code.block():
+            self.code.line("__syncthreads();")  # a product may still be using shared memory
+            writer._claim_scratch(slot)
+            writer.block(map.prologue)
+            with writer._counting(first, slot, map.workers, slots):
+                writer._members(map, first)
 
     def _counting(
         self, name: str, start: str, stop: int, step: object
@@ -282,14 +288,16 @@ class _Writer(Expressions):
         header = f"for (i32 {name} = {start};; {name} += {step})"
         return self._while(header, lambda: Text(f"({name} < {stop})", BOOL))
 
-    def _members(self, map: loops.Map, slot: str, first: str) -> None:
-        """The members of the worker `first` (and of those in the next lanes), in scratch `slot`."""
-        code, in_lanes = self.code, self.team.kind == "lanes"
+    def _claim_scratch(self, slot: str) -> None:
         main, own = in_total(self.unit.memory).main, self.unit.memory[self.team]
-        code.line(f"char *member_frame = frame + {main.frame} + (i64){slot} * {own.frame};")
-        code.line(
+        self.code.line(f"char *member_frame = frame + {main.frame} + (i64){slot} * {own.frame};")
+        self.code.line(
             f"char *member_heap = heap + ({main.heap} + (i64){slot} * {own.heap}) * capacity;"
         )
+
+    def _members(self, map: loops.Map, first: str) -> None:
+        """The members of the worker `first`, and of those in the next lanes."""
+        code, in_lanes = self.code, self.team.kind == "lanes"
         lane = f" + {self.vectors.lane_numbers()}" if in_lanes else ""
         code.line(f"{self.unit.declaration(map.worker)} = {first}{lane};")
         self.declare_locals(map.body)

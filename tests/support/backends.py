@@ -26,7 +26,8 @@ class Emulated(Executable):
 
     def __init__(self, graph, fast_bytes=FAST_BYTES):
         graph, reports = prepare(graph)
-        (source,), plan = building.generate(graph, fast_bytes=fast_bytes)
+        reported = sum(count for _, count in reports)
+        (source,), plan = building.generate(graph, fast_bytes=fast_bytes, reported=reported)
         super().__init__(graph, reports, plan)
         header = Path(__file__).with_name("cuda_on_cpu.h")
         with tempfile.TemporaryDirectory() as scratch:

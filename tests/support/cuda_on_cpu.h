@@ -14,6 +14,7 @@
 #define __builtin_assume(x) ((x) ? (void)0 : abort())
 #define __isShared(p) ((char *)(p) >= fast && (char *)(p) < fast + fast_size)
 #define __isGlobal(p) (!__isShared(p))
+#define __isLocal(p) (!__isShared(p))
 #define __ldg(p) (*(p))
 
 struct Index { unsigned x; };
