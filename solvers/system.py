@@ -27,6 +27,10 @@ class Function(Protocol):
     def switches(self) -> tuple[int, ...]:
         """The places in its theta of values known to do nothing but place a jump in the result."""
 
+    @property
+    def thresholds(self) -> tuple[int, ...]:
+        """The places among the operations of its graph, if any, at which the result may jump."""
+
     def __call__(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> Array: ...
 
     def __hash__(self) -> int: ...
@@ -123,13 +127,17 @@ class System:
 
     def field(self, stop: Array | None, **options: Any) -> Field:
         """The right-hand side on the stretch before the stop of this index."""
+        return self.field_between(*self.bounds(stop), **options)
+
+    def bounds(self, stop: Array | None) -> tuple[Array, Array]:
+        """The first and last times at which `f` is called on that stretch."""
         low, high, stops = self.inputs.t0, self.inputs.t1, self.inputs.stops
         if stops is not None and stop is not None and self.plan.rhs.function.timed:
             before, after = row(stops, stop - 1), row(stops, stop)
             length = np.minimum(after, high) - np.where(stop > 0, np.maximum(before, low), low)
             low = np.where((stop > 0) & (before >= low), before + self._inset(before, length), low)
             high = np.where(after <= high, after - self._inset(after, length), high)
-        return self.field_between(low, high, **options)
+        return low, high
 
     def field_between(self, low: Array, high: Array, **options: Any) -> Field:
         """The right-hand side, never called outside these times."""

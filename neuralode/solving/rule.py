@@ -13,13 +13,22 @@ from neuralode.solvers import status
 from neuralode.solvers.base import Array
 from neuralode.solvers.loop import Log, Loop, Outcome, Recorder
 from neuralode.solvers.probe import Probe
+from neuralode.solvers.sentry import Sentry, Watch
 from neuralode.solvers.system import Inputs, Plan, System
 from neuralode.solving.failures import GradientFailure
+from neuralode.solving.times import Complaint
 from neuralode.tracing import trees
 from neuralode.tracing.control import report
 from neuralode.tracing.custom import Rule, Runner
 from neuralode.tracing.tracer import lift
 from neuralode.tracing.traces import current
+
+_JUMPED = Complaint(
+    "f jumps at t = {:.6g}, where the state or a parameter crosses a threshold, and the "
+    "derivative would miss the shift of that time. Make the switch an Event or a TimedEvent that "
+    "changes a component of the state (docs/solving.md), smooth it with sigmoid, or wrap what is "
+    "compared in stop_gradient if the time does not depend on what is differentiated."
+)
 
 
 class Program(NamedTuple):
@@ -55,6 +64,12 @@ def _noted(outcome: Any) -> Any:
     return outcome
 
 
+def _refuse_jump(inputs: Inputs, watch: Watch | None) -> None:
+    if watch is not None:
+        time = watch.found if inputs.sign is None else inputs.sign * watch.found
+        report(time == time, _JUMPED, time)
+
+
 class Solve(Rule):
     """Compiled by `runner`, or without one run eagerly."""
 
@@ -71,7 +86,7 @@ class Solve(Rule):
 
     def _differentiated(
         self, system: System, active: Sequence[bool], recorder: Recorder | None
-    ) -> Outcome:
+    ) -> tuple[Outcome, Watch | None]:
         count = 1 + len(system.inputs.theta)
         if any(active[count:]):
             raise TraceError(
@@ -90,16 +105,18 @@ class Solve(Rule):
         probe = None
         if system.plan.adaptive:
             probe = Probe(system, active[:count], sleeps=recorder is not None)
-        return _noted(Loop(system, recorder, probe, moving=True).run())
+        loop = Loop(system, recorder, probe, True, Sentry.of(system, active[1:count]))
+        return _noted(loop.run()), loop.watch
 
     def forward(self, active: Sequence[bool], *args: Array) -> tuple[list[Array], Any]:
         system = self.program.system(args)
         sweep = self.program.sensealg.sweep(system, active[1 : 1 + len(system.inputs.theta)])
-        outcome = self._differentiated(system, active, sweep)
-        return trees.leaves(outcome), (sweep, outcome)
+        outcome, watch = self._differentiated(system, active, sweep)
+        return trees.leaves(outcome), (sweep, outcome, watch)
 
     def backward(self, active: Sequence[bool], residuals: Any, cotangents: Any) -> list[Any]:
-        sweep, outcome = residuals
+        sweep, outcome, watch = residuals
+        _refuse_jump(sweep.inputs, watch)
         gradient = _noted(sweep.run(outcome, self.program.outcome(cotangents), self.program.throw))
         handler = GradientFailure(repr(self.program.sensealg))
         time = gradient.t if sweep.inputs.sign is None else sweep.inputs.sign * gradient.t
@@ -112,7 +129,10 @@ class Solve(Rule):
         active = [t is not None for t in tangents]
 
         def run(*args: Array) -> list[Array]:
-            return trees.leaves(self._differentiated(self.program.system(args), active, None))
+            system = self.program.system(args)
+            outcome, watch = self._differentiated(system, active, None)
+            _refuse_jump(system.inputs, watch)
+            return trees.leaves(outcome)
 
         results, slopes = pushed(run, args, tangents)
         return [

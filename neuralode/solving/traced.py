@@ -9,6 +9,7 @@ import numpy as np
 from neuralode.autodiff.partials import PARTIALS
 from neuralode.errors import defined_at
 from neuralode.solvers.base import Array
+from neuralode.solvers.thresholds import find_thresholds
 from neuralode.solving.forcing import noting_kinks
 from neuralode.solving.values import from_real, in_precision, to_real
 from neuralode.tracing import arrays, control, trees
@@ -89,6 +90,7 @@ class GraphFunction(NamedTuple):
     graph: Graph
     timed: bool
     switches: tuple[int, ...]
+    thresholds: tuple[int, ...] = ()
 
     def __call__(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> Array:
         args = [*theta, u, t, *extra] if self.timed else [*theta, u, *extra]
@@ -116,7 +118,10 @@ def trace(role: Role) -> Prepared:
     graph, captured, _ = trace_function(wrapped, layout, types, hoist=_numbers_may_change())
     before, body = _split(graph, len(captured), role.by_columns)
     with np.errstate(all="ignore"):
-        return Prepared(body, list(map(Tracer, interpret(before, captured))), kinks)
+        theta = list(map(Tracer, interpret(before, captured)))
+    if role.name == "f":
+        body = body._replace(thresholds=find_thresholds(body.graph, theta, body.timed))
+    return Prepared(body, theta, kinks)
 
 
 def _numbers_may_change() -> bool:

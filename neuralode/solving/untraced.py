@@ -62,6 +62,7 @@ class PythonFunction:
 
     timed = True
     switches: tuple[int, ...] = ()
+    thresholds: tuple[int, ...] = ()
 
     def __init__(self, role: Role, captured: Sequence[Var], differences: bool) -> None:
         self.role, self.captured, self.differences = role, list(captured), differences

@@ -1,0 +1,138 @@
+"""A derivative across a jump in f raises, and one across a kink is right."""
+
+import numpy as np
+import pytest
+
+import neuralode as node
+from neuralode.solving.traced import Role, trace
+from neuralode.tracing.tracer import lift
+
+JUMPED = r"f jumps at t = 0\.4"
+
+
+def final(p, f, u0=0.0, tspan=(0, 1), **options):
+    return np.sum(node.solve(node.ODEProblem(f, u0, tspan, p), **options).u_final)
+
+
+def faster(u, p, t):
+    return np.where(u > 0.45, 3 * p, p)
+
+
+def branching(u, p, t):
+    if u > 0.45:
+        return 1.05 * p
+    return p
+
+
+@pytest.mark.parametrize(
+    ("f", "options"),
+    [
+        (faster, {}),
+        (faster, {"sensealg": "forward"}),
+        (faster, {"solver": node.Rodas5P(), "sensealg": "gauss"}),
+        (branching, {"solver": node.RK4(), "dt": 0.1, "adaptive": False}),
+    ],
+)
+def test_a_jump_at_a_threshold_of_the_state_raises(f, options, xp):
+    assert node.cpu(final(xp.asarray(1.0), f, **options)) > 1
+    with pytest.raises(ValueError, match=JUMPED):
+        node.grad(final)(xp.asarray(1.0), f, **options)
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Traced solves without the wait for a compiler."""
+    from neuralode.solving import modes
+
+    monkeypatch.setattr(modes, "Backend", lambda strict: None)
+
+
+@pytest.mark.parametrize(
+    ("f", "options"),
+    [
+        (lambda u, p, t: p * (2 + np.sign(u - 0.45)), {}),
+        (lambda u, p, t: p * (1 + np.floor(u / 0.45)), {}),
+        (lambda u, p, t: p + 0.01 * np.fmod(u, 0.45), {}),
+        (faster, {"u0": np.float32(0)}),
+        (faster, {"events": node.Event(lambda u, p, t: u - 0.45)}),
+        (lambda u, p, t: np.where(t < 0.45 * p, 0, p), {}),
+        (lambda u, p, t: np.where(t <= 0.45 * p, 0, p * u + p), {"tstops": [0.45]}),
+        (lambda u, p, t: -faster(u, p, t), {"tspan": (0.9, 0)}),
+    ],
+)
+def test_every_kind_of_jump_raises(f, options, interpreted):
+    with pytest.raises((ValueError, node.TraceError), match=JUMPED + "|where it switches"):
+        node.grad(final)(1.0, f, **options)
+
+
+def test_one_member_that_jumps_raises_under_jit(xp):
+    def total(p):
+        ensemble = node.EnsembleProblem(node.ODEProblem(faster, 0.0, (0, 1)), p=p)
+        return np.sum(node.solve(ensemble, throw=False).u_final)
+
+    slope = node.jit(node.grad(total))
+    np.testing.assert_allclose(node.cpu(slope(xp.asarray([0.1, 0.2, 0.3]))), 1.0)
+    with pytest.raises(ValueError, match=JUMPED):
+        slope(xp.asarray([0.1, 1.0, 0.3]))
+
+
+def kinked(u, p, t):
+    if u > 0.45:
+        return p * (u + 0.55)
+    return p
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (kinked, np.exp(0.55)),
+        # It moves at the speed p f(u), so the derivative at p = 1 is f at the end.
+        (lambda u, p, t: p * (1 + np.where(u > 0.45, abs(u - 0.45) ** 0.5, 0)), None),
+        (lambda u, p, t: p * (1 + np.interp(u, [0, 0.3, 0.6], [0, 1, 0.5])), 1.5),
+        (lambda u, p, t: np.where(u > 0, 2 * p, p), 2.0),  # it starts on the threshold
+        (lambda u, p, t: np.where(node.stop_gradient(u) > 0.45, 3.0, 1.0) + 0 * p, 0.0),
+    ],
+)
+def test_kinks_and_harmless_jumps_do_not(f, expected, dtype, interpreted):
+    value, slope = node.value_and_grad(final)(dtype(1), f, dtype(0))
+    assert slope == pytest.approx(f(value, 1, 1) if expected is None else expected, rel=2e-2)
+
+
+def test_a_switch_that_an_event_sets_has_its_derivative(interpreted):
+    switch = node.Event(lambda u, p, t: u[0] - 0.45, lambda u, p, t: [u[0], 1.0])
+
+    def f(u, p, t):
+        return [3 * p if u[1] > 0.5 else p, 0.0]
+
+    assert node.grad(final)(1.0, f, [0.0, 0.0], events=switch) == pytest.approx(3.0)
+
+
+def test_a_timed_event_gives_a_switch_in_time_its_derivative(interpreted):
+    def total(p):
+        mark = node.TimedEvent(p[None], lambda u, p, t: u)
+        return final(p, lambda u, p, t: np.where(t < p, 0, p), events=mark)
+
+    assert node.grad(total)(np.array(0.25)) == pytest.approx(1 - 2 * 0.25)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("f", "watched"),
+    [
+        *[(f, 0) for f in (node.relu, node.sigmoid, node.softplus, node.silu, np.abs)],
+        (lambda u: np.clip(u, 0, 1), 0),
+        (lambda u: np.where(u > 0, u, 0.01 * u), 0),
+        (lambda u: np.where(u > 0, u, np.expm1(u)), 0),
+        (lambda u: np.where(u < 1, u, np.sqrt(u)), 0),
+        (lambda u: np.where(u > u[::-1], u, u[::-1]), 0),
+        (lambda u: (u > 0) * u, 0),
+        (lambda u: np.where(u > 0, u, 0.01), 1),
+        (lambda u: np.where(u > 0, u[::-1], 0), 1),
+        (lambda u: (u > 0)[::-1] * u, 1),
+        (lambda u: node.relu(u) + (u > 1), 1),
+    ],
+)
+def test_plain_kinks_are_not_even_watched(f, watched, dtype):
+    role = Role("f", lambda u, p, t: f(u), None, lift(np.ones(3, dtype), weak=False))
+    assert len(trace(role).function.thresholds) == watched
