@@ -1,6 +1,7 @@
 """Install the wheel, and then the repository by its git URL, and use each from another folder."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -50,6 +51,7 @@ def check(requirement: str, scratch: Path) -> None:
 
 
 def main() -> None:
+    os.environ.pop("PYTHONPATH", None)  # it could stand in for the install
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder).resolve()
         build = [sys.executable, "-m", "build", "--outdir", scratch, ROOT]

@@ -95,7 +95,7 @@ def kinked(u, p, t):
     ],
 )
 def test_kinks_and_harmless_jumps_do_not(f, expected, dtype, interpreted):
-    value, slope = node.value_and_grad(final)(dtype(1), f, dtype(0))
+    value, slope = node.value_and_grad(final)(dtype(1), f, dtype(0), rtol=1e-6, atol=1e-7)
     assert slope == pytest.approx(f(value, 1, 1) if expected is None else expected, rel=2e-2)
 
 
