@@ -4,10 +4,7 @@ import errno
 import os
 import shutil
 import subprocess
-import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +15,7 @@ from neuralode.compiler.passes import prepare
 from neuralode.tracing.branching import trace_function
 from neuralode.tracing.ir import type_of
 from neuralode.tracing.packing import pack
-
-ROOT = Path(__file__).parents[2]
+from support.processes import ROOT, output_of, python
 
 
 @pytest.fixture
@@ -32,21 +28,6 @@ def afresh():
     """Compile and run as a new process would."""
     running.executable.cache_clear()
     assert node.jit(lambda x: x * x + 1)(3.0) == 10
-
-
-def python(code, **environment):
-    return subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(code)],
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-
-
-def output_of(process):
-    output, _ = process.communicate(timeout=120)
-    assert process.returncode == 0
-    return output.strip()
 
 
 def test_a_warm_cache_needs_no_compiling_and_is_private(folder, monkeypatch):
@@ -106,10 +87,25 @@ def test_another_processor_gets_another_entry(folder, monkeypatch):
 
 def test_without_a_compiler_jit_warns_once_and_runs_eagerly(monkeypatch):
     monkeypatch.setenv("NEURALODE_CC", "no-such-compiler")
-    f = node.jit(lambda x: np.cbrt(x) - 7)
+    f = node.jit(lambda x: np.ceil(x / 10) - 7)
     with pytest.warns(node.EagerWarning, match="`cc` extra") as caught:
-        assert [f(8.0), f(27.0), f(np.ones(1))] == [-5, -4, -6]
+        assert [f(8.0), f(27.0), f(np.ones(1))] == [-6, -4, -6]
     assert len(caught) == 1
+
+
+def test_the_cc_extra_stands_in_for_a_compiler(tmp_path):
+    pytest.importorskip("ziglang")
+    code = """
+        import numpy as np, neuralode as node
+        from neuralode.compiler import toolchain
+        def total(rate):
+            decay = node.ODEProblem(lambda u, p, t: -p * u, np.ones(20_000), (0, 1), rate)
+            return np.mean(node.solve(decay, saveat=[1.0], compile=True).u)
+        print(toolchain.find().command[2], node.grad(total)(0.5))
+    """
+    compiler, slope = output_of(python(code, PATH=str(tmp_path))).split()
+    assert compiler == "ziglang"
+    assert float(slope) == pytest.approx(-np.exp(-0.5), rel=1e-5)
 
 
 def test_a_failing_compiler_is_quoted():
@@ -124,7 +120,7 @@ def test_without_cupy_or_a_driver_the_error_says_which(tmp_path):
         try: neuralode.gpu(1.0)
         except (ImportError, RuntimeError) as error: print(error)
     """
-    path = os.pathsep.join([str(ROOT), str(tmp_path)])
+    path = os.pathsep.join([str(ROOT), str(tmp_path), os.environ.get("PYTHONPATH", "")])
     (tmp_path / "cupy.py").write_text("raise ImportError")
     assert "cuda12 or cuda13" in output_of(python(code, PYTHONPATH=path))
     (tmp_path / "cupy.py").write_text(
@@ -155,6 +151,64 @@ def test_processes_compile_at_once_and_fork_after_threads(folder):
         python(code, OMP_NUM_THREADS=str(n), PYTHONWARNINGS="ignore") for n in (1, 2, 2, 8)
     ]
     assert len({output_of(process) for process in processes}) == 1
+
+
+@pytest.mark.parametrize("during", ["running", "compiling"])
+def test_ctrl_c_raises_and_the_next_call_is_right(folder, during, xp):
+    code = f"""
+        import os, signal, threading, numpy as np, neuralode as node, {xp.__name__} as xp
+        from neuralode.compiler import building
+
+        @node.jit
+        def angle(speed):
+            spin = node.ODEProblem(lambda u, p, t: [-p * u[1], p * u[0]], [1.0, 0], (0, 1), speed)
+            return node.solve(spin, node.RK4(), dt=1e-5, adaptive=False).u_final[0]
+
+        def interrupt_soon():
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if {during == "running"}:
+            angle(xp.asarray(1.0))
+            interrupt_soon()
+        else:
+            generate = building.generate
+            def once(*args, **options):
+                building.generate, made = generate, generate(*args, **options)
+                interrupt_soon()
+                return made
+            building.generate = once
+        try:
+            while True:
+                angle(xp.asarray(2.0))
+        except KeyboardInterrupt:
+            print(angle(xp.asarray(3.0)))
+    """
+    assert float(output_of(python(code))) == pytest.approx(np.cos(3.0))
+
+
+@pytest.mark.gpu
+def test_short_of_device_memory_a_gradient_takes_fewer_members_at_a_time():
+    import cupy
+
+    start, steps = cupy.ones((4000, 40)), 500
+
+    def total(rate):
+        decay = node.ODEProblem(lambda u, p, t: -p * u * u, start[0], (0, 1), rate)
+        members = node.EnsembleProblem(decay, u0=start)
+        return np.mean(node.solve(members, node.RK4(), dt=1 / steps, adaptive=False).u_final)
+
+    def slope_within(limit):
+        running.executable.cache_clear()
+        pool = cupy.cuda.MemoryPool()
+        pool.set_limit(limit)
+        with cupy.cuda.using_allocator(pool.malloc):
+            return float(node.jit(node.grad(total))(cupy.asarray(1.0)))
+
+    assert slope_within(start.nbytes * steps // 10) == pytest.approx(-1 / 4)
+    with pytest.raises(MemoryError, match="checkpoints"):
+        slope_within(2**16)
+    assert slope_within(0) == pytest.approx(-1 / 4)  # no limit
 
 
 def source_of(function, argument, register_bytes):
