@@ -153,7 +153,10 @@ class Clock:
             raise ValueError(f"saveat as a spacing must be finite and not zero, but is {step}.")
         intervals = (self.t1 - self.t0) / abs(step)
         if intervals > MAX_SPACED_TIMES:
-            raise ValueError(f"saveat={step} asks for {intervals:.3g} rows. Use a wider spacing.")
+            raise ValueError(
+                f"saveat={step} asks for {intervals:.3g} rows, and the limit is "
+                f"{MAX_SPACED_TIMES:,}. Use a wider spacing."
+            )
         count = int(np.ceil(intervals * (1 - 4e-7 if self.single else 1 - 1e-9)))
         start, end = self.given
         inner = start + self.mirrored(abs(spacing)) * np.arange(float(count))
