@@ -103,16 +103,21 @@ class Probe:
         """The new reading, whether the step stands, and the next, given the state's `wish`."""
         reading, attempt = stop_gradient((reading, attempt))
         accepted, h = level <= 0, attempt.h.astype(wish.dtype)
+        silent = level < AT_REST
         if self.stability:
             f = self.system.field(attempt.stop)
             fastest = self.stability.update(
                 reading.fastest, f, attempt.u, attempt.t, attempt.turn, wish
             )
             longest = np.maximum(self.stability.longest_step(fastest), self._negligible(attempt))
+            if self.sleeps:  # a moving state's error is tiny too where stability cuts its steps
+                silent = cond(
+                    silent & (longest < wish), lambda: self._is_still(attempt), lambda: silent
+                )
             reading, wish = reading._replace(fastest=fastest), np.minimum(wish, longest)
         due: Any = accepted
         if self.sleeps:
-            resting = np.any((step.slope == 0) & (attempt.slope == 0)) | (level < AT_REST)
+            resting = np.any((step.slope == 0) & (attempt.slope == 0)) | silent
             due = accepted & ((h >= reading.wakes_at) | resting)
         return cond(
             due,
@@ -123,6 +128,11 @@ class Probe:
                 wish,
             ),
         )
+
+    def _is_still(self, attempt: Attempt) -> Array:
+        """Whether the step changes no component by more than its tolerance."""
+        allowed = self.system.inputs.tolerance.allowed(abs(attempt.u))
+        return np.all(abs(attempt.h * attempt.slope) <= allowed)
 
     def _negligible(self, attempt: Attempt) -> Array:
         elapsed = (attempt.t - self.system.inputs.t0).astype(attempt.u.dtype)
