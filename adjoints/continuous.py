@@ -1,7 +1,8 @@
 """What the continuous adjoints share: integrating λ' = -(∂f/∂u)ᵀ λ backward, adaptively.
 
-Backward steps never straddle a forward step or a save time. So the state along them is one
-polynomial, and whatever the forward steps resolved, the integral for the parameters resolves too.
+Backward steps end on each save time, and are never longer than the forward steps that they lie in.
+So whatever those resolved, the integral for the parameters resolves too. They end on each forward
+step's start as well, unless the solution is smooth there and a save time follows closely.
 The backward clock, `back`, is minus the time.
 """
 
@@ -20,7 +21,7 @@ from neuralode.solvers.dense import Piece
 from neuralode.solvers.loop import Entry, Outcome
 from neuralode.solvers.probe import LOOSENESS
 from neuralode.solvers.stepsize import Controller, Tolerance, aim
-from neuralode.solvers.storage import counter, row
+from neuralode.solvers.storage import Stack, counter, row
 from neuralode.solvers.system import System
 from neuralode.tracing.control import cond, while_loop
 from neuralode.tracing.tracer import lift
@@ -102,15 +103,26 @@ class Marching(Sweep):
         return march._replace(slope=np.zeros_like(self.start_of_step(Back(lam, counter(), march))))
 
     def reverse_step(self, number: Array, entry: Entry, back: Back) -> Back:
-        piece = self.recall(number)
+        piece, overlap = self.recall(number), self._longest_overlap(number, entry)
         back = while_loop(
             lambda back: (back.own.t > entry.t) & (back.own.status == status.SUCCESS),
-            lambda back: self._take_saves(self._attempt(entry, piece, back)),
+            lambda back: self._take_saves(self._attempt(entry, piece, overlap, back)),
             back,
         )
         if entry.fresh is None:
             return back
         return back._replace(own=back.own._replace(stale=back.own.stale | entry.fresh))
+
+    def _longest_overlap(self, number: Array, entry: Entry) -> Array | None:
+        """The longest step that may run on into the forward step before, to reach a save time."""
+        if not self.may_overlap():
+            return None
+        before = self.entries.read(np.maximum(number - 1, 0))
+        length = np.minimum(entry.t - before.t, entry.end - entry.t)
+        return length if entry.fresh is None else np.where(entry.fresh, 0.0, length)
+
+    def may_overlap(self) -> bool:
+        return self.seeds.rows is not None and self.system.rows > 1
 
     def _take_saves(self, back: Back) -> Back:
         if self.seeds.rows is None:
@@ -123,12 +135,13 @@ class Marching(Sweep):
 
         return while_loop(lambda back: self.has_save(back.save, back.own.t), take, back)
 
-    def _attempt(self, entry: Entry, piece: Any, back: Back) -> Back:
+    def _attempt(self, entry: Entry, piece: Any, overlap: Any, back: Back) -> Back:
         march: March = back.own
         target, clock = entry.t, -stop_gradient(march.t)
         if self.seeds.rows is not None:
             saved = row(self.inputs.saves, back.save - 1)
-            target = np.where(self.has_save(back.save, entry.t), saved, target)
+            reach = entry.t if overlap is None else np.minimum(entry.t, march.t - overlap)
+            target = np.where(self.has_save(back.save, reach), saved, target)
         end, h, arrives = aim(clock, stop_gradient(march.controller.dt), -target)
         f, y = self.field(entry, piece), self.start_of_step(back)
         slope = cond(march.stale, lambda: f(y, clock), lambda: march.slope)
@@ -212,6 +225,18 @@ class Marching(Sweep):
             start += x.size
 
 
+class _TwoPieces(NamedTuple):
+    """The interpolants of step `number`, which begins at `start`, and of the step before."""
+
+    pieces: Stack
+    number: Array
+    start: Array
+
+    def at(self, time: Array) -> Array:
+        earlier = (time < self.start) & (self.number > 0)
+        return self.pieces.read(self.number - counter(earlier)).at(time)
+
+
 class OverInterpolant(Marching):
     """Integrates λ alone, reading the state from the forward solve's interpolant."""
 
@@ -229,11 +254,13 @@ class OverInterpolant(Marching):
         super().jump(number, entry, u)
         self.pieces.write(Piece(entry.t, entry.t, u, [u] * self.solver.degree), number)
 
-    def recall(self, number: Array) -> Piece:
-        return self.pieces.read(number)
+    def recall(self, number: Array) -> Any:
+        piece = self.pieces.read(number)
+        return _TwoPieces(self.pieces, number, piece.t) if self.may_overlap() else piece
 
     def before_jump(self, number: Array, back: Back) -> tuple[Array, Back]:
-        return self.recall(number).u, back._replace(own=back.own._replace(stale=lift(True)))
+        own = back.own._replace(stale=lift(True))
+        return self.pieces.read(number).u, back._replace(own=own)
 
     def field(self, entry: Entry, piece: Piece) -> Field:
         def slope(lam: Array, back: Array) -> Array:

@@ -7,6 +7,7 @@ Only the history of the loss should grow, by a number an iteration.
 
 import gc
 import resource
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ def held(gpu):
         import cupy
 
         on_device = cupy.get_default_memory_pool().total_bytes()
-    return np.array([resident, len(gc.get_objects()), on_device])
+    return np.array([resident, sys.getallocatedblocks(), on_device])
 
 
 def growth(gpu, compile):

@@ -88,6 +88,22 @@ def test_the_discrete_adjoint_is_exact_for_its_steps(method):
     assert_allclose(node.grad(loss)(POINT), differences, atol=2e-8)
 
 
+@pytest.mark.parametrize("name", ["interpolating", "gauss", "quadrature", "backsolve"])
+def test_many_save_times_around_a_dose_and_a_switch(name):
+    times = np.linspace(0, 3, 41)
+    dose = node.TimedEvent([1.01], lambda u, p, t: u + 1)
+
+    def loss(k):
+        problem = node.ODEProblem(lambda u, p, t: -np.where(t < 2.02, p, 3 * p) * u, 1.0, (0, 3), k)
+        options = {"events": dose, "tstops": [2.02], "sensealg": name}
+        return np.sum(node.solve(problem, saveat=times, **options).u)
+
+    exposure = times + 2 * np.maximum(times - 2.02, 0)
+    since_dose = np.maximum(exposure - 1.01, 0)
+    expected = -np.sum(exposure * E ** (-0.7 * exposure) + since_dose * E ** (-0.7 * since_dose))
+    assert node.grad(loss)(0.7) == pytest.approx(expected, rel=1e-5)
+
+
 @everywhere("forward", "interpolating")
 def test_at_rest_throughout(how):
     def f(u, p, t):
