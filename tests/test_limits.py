@@ -48,6 +48,10 @@ except (node.TraceError, node.CompileError, ValueError, MemoryError) as error:
         ("solve(decay, np.ones(10**5), saveat=1e-5)", "2,147,483,647"),
         ("solve(decay, saveat=1e-12)", "100,000,000"),
         ("solve(lambda u, p, t: np.mean(u) - u, np.ones(10**5), node.Rodas5P())", "67,108,864"),
+        (
+            "node.grad(lambda u: solve(decay, u, dtmax=1e-4).u_final[0])(np.ones(10**4))",
+            "checkpoints",
+        ),
         ("node.read_table(huge('/table.csv'))", "268,435,456"),
         ("node.load(huge('/tree.npz'))", "max_bytes"),
     ],

@@ -111,13 +111,10 @@ class _Workspace:
                 self.frame = self.cupy.empty(main.frame + self.blocks * member.frame + 1, np.uint8)
                 self.heap = self.cupy.empty(rows * capacity + MARGIN, np.uint8)
                 return
-            except MemoryError as error:
+            except MemoryError:
                 self.frame = None
                 if self.blocks == 1 or not (member.heap or member.frame):
-                    raise MemoryError(
-                        f"The GPU has too little memory for this program ({error}). For a "
-                        "gradient, try DiscreteAdjoint(checkpoints=...), or save fewer times."
-                    ) from None
+                    raise
                 self.blocks //= 2
 
     def bind(self, values: Sequence[Value]) -> None:

@@ -64,7 +64,17 @@ class Executable:
         return round_up(min(512, max(1, FIRST_HEAP_BYTES // max(row_bytes, 1))), 8)
 
     def __call__(self, values: Sequence[Value]) -> list[Value]:
-        """The results, as new arrays. A stack that was too short is enlarged, and it runs again."""
+        """The results, as new arrays."""
+        try:
+            return self._run(values)
+        except MemoryError as error:
+            raise MemoryError(
+                f"There is too little memory for this program. {error}\n  Save fewer times, take "
+                "fewer members at once, or for a gradient try DiscreteAdjoint(checkpoints=...)."
+            ) from None
+
+    def _run(self, values: Sequence[Value]) -> list[Value]:
+        """A stack that was too short is enlarged, and it runs again."""
         workspace = self._local.__dict__.pop("workspace", None) or self.new_workspace()
         workspace.bind(values)
         while True:
@@ -72,9 +82,7 @@ class Executable:
             if not needed:
                 break
             if needed > MAX_ROWS:
-                raise MemoryError(
-                    f"A stack needs {needed:,} rows. Use checkpoints, or fewer steps."
-                )
+                raise MemoryError(f"It stores {needed:,} steps, and the limit is {MAX_ROWS:,}.")
             workspace.grow(round_up(needed + needed // 4, 8))
         results = workspace.results(0 if reported else self.reported)
         self._local.workspace = workspace  # only now: an interrupted one may be half changed

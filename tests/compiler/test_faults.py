@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import neuralode as node
-from neuralode.compiler import building, cache, running, toolchain
+from neuralode.compiler import building, cache, executable, running, toolchain
 from neuralode.compiler.passes import prepare
 from neuralode.tracing.branching import trace_function
 from neuralode.tracing.ir import type_of
@@ -185,6 +185,13 @@ def test_ctrl_c_raises_and_the_next_call_is_right(folder, during, xp):
             print(angle(xp.asarray(3.0)))
     """
     assert float(output_of(python(code))) == pytest.approx(np.cos(3.0))
+
+
+def test_more_steps_than_a_stack_may_hold(monkeypatch):
+    monkeypatch.setattr(executable, "MAX_ROWS", 1000)
+    decay = node.ODEProblem(lambda u, p, t: -np.cbrt(u), 9.0, (0, 1))
+    with pytest.raises(MemoryError, match="the limit is 1,000"):
+        node.solve(decay, dtmax=1e-4)
 
 
 @pytest.mark.gpu
