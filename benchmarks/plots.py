@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +23,12 @@ def precision(axes):
     for ax, make in zip(axes, (lotka, sorption, robertson)):
         w = make(False)
         cases = [
-            replace(w, rtol=rtol, atol=rtol * w.atol / w.rtol) for rtol in 10.0 ** -np.r_[3:10]
+            replace(w, rtol=rtol, atol=rtol * w.atol / w.rtol) for rtol in 10.0 ** -np.r_[3:9]
         ]
-        truth = reference(cases[-1], False)
-        for label, jobs in (("neuralode", neuralode_jobs), ("diffrax", diffrax_jobs)):
-            runs = [min(measure(c, *job, 0.2) for job in jobs(c, False)) for c in cases]
+        truth = reference(cases[-1], False, max_steps=10**5)
+        peer = partial(diffrax_jobs, max_steps=8192, settings=("all",))
+        for label, jobs in (("neuralode", neuralode_jobs), ("diffrax", peer)):
+            runs = [measure(c, *next(jobs(c, False)), 0.2) for c in cases]
             errors = [np.linalg.norm(run[2] - truth) / np.linalg.norm(truth) for run in runs]
             ax.loglog(errors, [1e3 * run[0] for run in runs], "o-", label=label)
         ax.set(title=make.__name__, xlabel="relative error of the gradient")
