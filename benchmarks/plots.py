@@ -22,9 +22,7 @@ def precision(axes):
     os.environ["JAX_PLATFORMS"] = "cpu"
     for ax, make in zip(axes, (lotka, sorption, robertson)):
         w = make(False)
-        cases = [
-            replace(w, rtol=rtol, atol=rtol * w.atol / w.rtol) for rtol in 10.0 ** -np.r_[3:9]
-        ]
+        cases = [replace(w, rtol=rtol, atol=rtol * w.atol / w.rtol) for rtol in 10.0 ** -np.r_[3:9]]
         truth = reference(cases[-1], False, max_steps=10**5)
         peer = partial(diffrax_jobs, max_steps=8192, settings=("all",))
         for label, jobs in (("neuralode", neuralode_jobs), ("diffrax", peer)):

@@ -178,7 +178,7 @@ class Loop:
             lift(True) if restarts else None,
             counter() if restarts or self.solver.dense_evaluations else None,
             self.events.start(u, t, dt) if self.events else None,
-            self.probe.start(u, controller.dt) if self.probe else None,
+            self.probe.start(u, t, controller.dt) if self.probe else None,
             self.sentry.start() if self.sentry else None,
         )
 

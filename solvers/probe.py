@@ -6,8 +6,9 @@ bound. So a solve that is being differentiated pushes one tangent, in a fixed ps
 direction, through its steps, and holds that tangent's error to a looser tolerance.
 
 The probe sleeps while the state asks for shorter steps than it does. It wakes when they outgrow
-what it has vouched for, when the state or a component of it is at rest, and at each restart.
-Asleep or awake, it keeps the steps stable for every mode.
+what it has vouched for, when the state or a component of it is at rest, at each restart, and at a
+kink in `f`, where a derivative needs far shorter steps than the state does. Asleep or awake, it
+keeps the steps stable for every mode.
 """
 
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ LOOSENESS = 10.0
 OUTGROWN = 2.0  # a sleeping probe wakes at this multiple of the step that it last proposed
 AS_STRICT = 1.25  # it sleeps unless the state asks for more than this multiple of its proposal
 AT_REST = log(1e-7)  # the level at which the state's estimate says nothing
+KINK = log(30.0)  # a rise in roughness, from one step to the next, that betrays a kink
 RELENTING = 0.7
 NEGLIGIBLE = 1e-7  # of the time elapsed: the probe never asks for less, even at a singularity
 
@@ -40,6 +42,8 @@ class Reading(NamedTuple):
     # Steps up to this pass anyway. A tangent that has slept is out of date, which excites fast
     # modes that the true one lacks; they die out while this shrinks from the state's own step.
     excused: Array
+    roughness: Array  # the level of the last step, had it been of unit length
+    kink_before: Array  # the end of the last attempt that met a kink
     fastest: Any  # None for a method that is stable at any step
 
 
@@ -83,10 +87,11 @@ class Probe:
             for k, (x, moves) in enumerate(zip(self.system.inputs.theta, active[1:]))
         ]
 
-    def start(self, u: Array, dt: Array) -> Reading:
+    def start(self, u: Array, t: Array, dt: Array) -> Reading:
         self.first_step = dt
         fastest = self.stability.start() if self.stability else None
-        idle = Reading(np.zeros_like(u), np.zeros_like(dt), np.zeros_like(dt), fastest)
+        zero = np.zeros_like(dt)
+        idle = Reading(np.zeros_like(u), zero, zero, zero + np.inf, stop_gradient(t), fastest)
         return self.disturbed(idle, u) if self.seeds_state else idle
 
     def disturbed(self, reading: Reading, u: Array) -> Reading:
@@ -115,10 +120,28 @@ class Probe:
                     silent & (longest < wish), lambda: self._is_still(attempt), lambda: silent
                 )
             reading, wish = reading._replace(fastest=fastest), np.minimum(wish, longest)
-        due: Any = accepted
-        if self.sleeps:
-            resting = np.any((step.slope == 0) & (attempt.slope == 0)) | silent
-            due = accepted & ((h >= reading.wakes_at) | resting)
+        if not self.sleeps:
+            return self._look_if(accepted, reading, attempt, accepted, wish)
+        roughness = level - ((self.system.solver.error_order or 0) + 1) * np.log(h)
+        meets_kink = roughness > reading.roughness + KINK
+        kink_before = np.where(meets_kink, attempt.t + attempt.h, reading.kink_before)
+        kinked = accepted & (attempt.t < kink_before)
+        resting = np.any((step.slope == 0) & (attempt.slope == 0)) | silent
+        due = kinked | (accepted & ((h >= reading.wakes_at) | resting))
+        reading = cond(kinked, lambda: self._facing_kink(reading, attempt), lambda: reading)
+        reading, stands, wish = self._look_if(due, reading, attempt, accepted, wish)
+        roughness = np.where(stands, roughness, reading.roughness)
+        return reading._replace(roughness=roughness, kink_before=kink_before), stands, wish
+
+    def _facing_kink(self, reading: Reading, attempt: Attempt) -> Reading:
+        """The slope is a tangent that is up to date, and sure to cross the kink."""
+        tangent = attempt.slope * (_size(rms(attempt.u)) / _size(rms(attempt.slope)))
+        return reading._replace(tangent=tangent, excused=np.zeros_like(reading.excused))
+
+    def _look_if(
+        self, due: Array, reading: Reading, attempt: Attempt, accepted: Array, wish: Array
+    ) -> tuple[Reading, Array, Array]:
+        h = attempt.h.astype(wish.dtype)
         return cond(
             due,
             lambda: self._look(reading, attempt, h, wish),
@@ -151,11 +174,10 @@ class Probe:
         order = self.system.solver.error_order or 0
         proposal = np.maximum(h * growth(level * (-1 / (order + 1))), least)
         asleep = (level <= 0) & (wish < AS_STRICT * proposal)
-        reading = Reading(
-            np.where(stands & usable, tangent, reading.tangent),
-            np.where(asleep, OUTGROWN * proposal, 0.0),
-            np.where(stands, RELENTING * reading.excused, reading.excused),
-            reading.fastest,
+        reading = reading._replace(
+            tangent=np.where(stands & usable, tangent, reading.tangent),
+            wakes_at=np.where(asleep, OUTGROWN * proposal, 0.0),
+            excused=np.where(stands, RELENTING * reading.excused, reading.excused),
         )
         # A step that passed with room to spare, such as one cut short by a stop, limits nothing.
         return reading, stands, np.where(level < AT_REST, wish, np.minimum(wish, proposal))

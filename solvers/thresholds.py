@@ -18,13 +18,26 @@ _STEPS = (*_COMPARISONS, "sign", "floor", "ceil", "rint", "trunc")
 # Operations that are smooth between their jumps, and which piece a result lies on.
 _PIECES = {
     "fmod": lambda out, x, y: np.rint((x - out) / y),
+    "arctan2": lambda out, y, x: np.copysign(1.0, y),
     "copysign": lambda out, x, y: np.copysign(1.0, y),
 }
 
 
 def _is_step(op: Op) -> bool:
     truncates = op.primitive.name == "cast" and op.outs[0].dtype.kind == "i"
-    return truncates or op.primitive.name in _STEPS
+    return truncates or op.primitive.name in _STEPS or _finds_extreme(op)
+
+
+def _finds_extreme(op: Op) -> bool:
+    """Whether this is `x == np.max(x)`, as in `argmax`. Other equalities hold for an instant."""
+    return op.primitive.name == "equal" and any(map(_is_reduced, op.args))
+
+
+def _is_reduced(x: Value) -> bool:
+    if type(x) is not Var or x.op is None:
+        return False
+    repeats = x.op.primitive in (arrays.BROADCAST, arrays.RESHAPE)
+    return _is_reduced(x.op.args[0]) if repeats else x.op.primitive is arrays.REDUCE
 
 
 @lru_cache(maxsize=256)

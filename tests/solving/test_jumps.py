@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.integrate import solve_ivp
 
 import neuralode as node
 from neuralode.solving.traced import Role, trace
@@ -53,6 +54,8 @@ def interpreted(monkeypatch):
         (lambda u, p, t: p * (2 + np.sign(u - 0.45)), {}),
         (lambda u, p, t: p * (1 + np.floor(u / 0.45)), {}),
         (lambda u, p, t: p + 0.01 * np.fmod(u, 0.45), {}),
+        (lambda u, p, t: p + 0.01 * np.arctan2(u - 0.45, -1.0) ** 3 / 31, {}),
+        (lambda u, p, t: p * (1 + np.argmax(np.stack([0.9 - u, u]))), {}),
         (faster, {"u0": np.float32(0)}),
         (faster, {"events": node.Event(lambda u, p, t: u - 0.45)}),
         (lambda u, p, t: np.where(t < 0.45 * p, 0, p), {}),
@@ -97,6 +100,20 @@ def kinked(u, p, t):
 def test_kinks_and_harmless_jumps_do_not(f, expected, dtype, interpreted):
     value, slope = node.value_and_grad(final)(dtype(1), f, dtype(0), rtol=1e-6, atol=1e-7)
     assert slope == pytest.approx(f(value, 1, 1) if expected is None else expected, rel=2e-2)
+
+
+def test_an_adjoint_takes_short_steps_at_a_kink(xp):
+    def bouncing(u, k, t):
+        return [u[1], -(8 * k if u[0] < 0 else 2 * k) * u[0]]
+
+    def height(k):
+        options = {"rtol": 1e-12, "atol": 1e-13, "max_step": 0.02}
+        return solve_ivp(lambda t, u: bouncing(u, k, t), (0, 5), [1, 0.1], **options).y[:, -1].sum()
+
+    slope = node.jit(node.grad(lambda k: final(k, bouncing, [1, 0.1], (0, 5), rtol=1e-9, atol=0)))
+    for k in np.linspace(1, 1.3, 6):
+        expected = (height(k + 1e-4) - height(k - 1e-4)) / 2e-4
+        assert float(slope(xp.asarray(k))) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_switch_that_an_event_sets_has_its_derivative(interpreted):
