@@ -9,8 +9,12 @@ import re
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from neuralode.adjoints.base import Sensealg
+from neuralode.tracing.tracer import HANDLERS
 
 ROOT = Path(__file__).resolve().parents[1]
 FENCE = re.compile(
@@ -51,7 +55,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setitem(sys.modules, module.__name__, module)  # dataclasses look for their module
     monkeypatch.setitem(linecache.cache, str(page), (0, None, lines, str(page)))
-    exec(compile("".join(lines), str(page), "exec"), vars(module))
+    with mock.patch.dict(HANDLERS), mock.patch.dict(Sensealg.by_name):  # a page may add to these
+        exec(compile("".join(lines), str(page), "exec"), vars(module))
 
 
 @each_page

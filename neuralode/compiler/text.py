@@ -59,6 +59,10 @@ def literal(value: np.generic) -> str:
 
 def scalar_operation(name: str, args: Sequence[str], source: np.dtype, result: np.dtype) -> str:
     """An elementwise primitive on scalars, whose last operand has the dtype `source`."""
+    if name == "cast" and source.kind == "f" and result.kind == "i":
+        # Out of range, C leaves the result undefined. This is what NumPy gives on x86.
+        x, least = args[0], literal(source.type(np.iinfo(result).min))
+        return f"({C_TYPES[result]})(({x} > {least}) & ({x} < -{least}) ? {x} : {least})"
     if name == "cast":
         return f"{args[0]} != 0" if result == BOOL else f"({C_TYPES[result]}){args[0]}"
     if name in OPERATORS:

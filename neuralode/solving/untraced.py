@@ -126,9 +126,9 @@ class PythonFunction:
                 # What it captures may be traced or on the GPU, and then it needs tracers.
                 if not (self.may_capture or "cupy" in sys.modules):
                     raise
-                result = self.role.call(self.adapted, p, *rest)
-                self.takes_numpy = False
-                return result
+            result = self.role.call(self.adapted, p, *rest)
+            self.takes_numpy = False
+            return result
         return self.role.call(self.adapted, p, *rest)
 
     def _on_numpy(self, p: trees.Tree, u: Array, t: Array, *extra: Array) -> Array:

@@ -205,17 +205,16 @@ def test_short_of_device_memory_a_gradient_takes_fewer_members_at_a_time():
         members = node.EnsembleProblem(decay, u0=start)
         return np.mean(node.solve(members, node.RK4(), dt=1 / steps, adaptive=False).u_final)
 
-    def slope_within(limit):
-        running.executable.cache_clear()
+    def within(limit, function, argument):
         pool = cupy.cuda.MemoryPool()
         pool.set_limit(limit)
         with cupy.cuda.using_allocator(pool.malloc):
-            return float(node.jit(node.grad(total))(cupy.asarray(1.0)))
+            return node.jit(function)(argument)
 
-    assert slope_within(start.nbytes * steps // 10) == pytest.approx(-1 / 4)
-    with pytest.raises(MemoryError, match="checkpoints"):
-        slope_within(2**16)
-    assert slope_within(0) == pytest.approx(-1 / 4)  # no limit
+    tenth = start.nbytes * steps // 10  # of the states at every step
+    with pytest.raises(MemoryError, match="fewer members"):
+        within(tenth, lambda x: np.multiply.outer(x, x), cupy.ones(8000))
+    assert float(within(tenth, node.grad(total), cupy.asarray(1.0))) == pytest.approx(-1 / 4)
 
 
 def source_of(function, argument, register_bytes):

@@ -27,6 +27,11 @@ def test_random_programs_agree(backend, batch):
     assert fuzz(backend, range(first, first + 10)) == []
 
 
+@each_backend()
+def test_infinity_becomes_the_same_integer_everywhere(backend):
+    assert fuzz(backend, [201376, 202088, 202098, 202896]) == []
+
+
 def test_the_programs_reach_every_primitive():
     def names(graph):
         inner = (names(subgraph) for op in graph.ops for subgraph in op.subgraphs())
