@@ -271,6 +271,9 @@ def fuzz(backend, seeds):
         accuracy = np.float32 if single else dtype
         nudge = dtype.type(1 + 4 * np.finfo(dtype).eps)
         eager, nearby = (export(everything(*a)) for a in (args, [x * nudge for x in args]))
+        if dtype == np.float32 and mismatch(got, eager, nearby, accuracy):
+            # A nudge can leave the eager run's own rounding as it was. Double precision shows it.
+            nearby = export(everything(*[x.astype(np.float64) for x in args]))
         if problem := mismatch(got, eager, nearby, accuracy):
             problems.append(f"seed {seed}: {backend} gives {problem}")
         if plain and (problem := mismatch(eager[0], function(*args), nearby[0], accuracy)):
