@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.arguments import refusing_unknown
 from neuralode.autodiff.jacobians import jacobian
 from neuralode.errors import user_stacklevel
 from neuralode.inference.residuals import Residuals, as_vector
 from neuralode.inference.trust_region import BLOCKED, Iterate, Search
 from neuralode.inference.uncertainty import IdentifiabilityWarning, Linearised
-from neuralode.solving.keywords import refusing_unknown
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_device, to_host

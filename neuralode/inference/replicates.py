@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuralode.arguments import refusing_unknown
 from neuralode.errors import user_stacklevel
 from neuralode.inference.least_squares import (
     LeastSquaresResult,
@@ -18,7 +19,6 @@ from neuralode.inference.least_squares import (
 from neuralode.inference.trust_region import Search
 from neuralode.nn.layers import checked_size
 from neuralode.solving.failures import SolverError
-from neuralode.solving.keywords import refusing_unknown
 from neuralode.solving.shipping import map_on
 from neuralode.tracing import trees
 from neuralode.tracing.devices import any_on_device, to_device, to_host

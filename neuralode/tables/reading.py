@@ -7,7 +7,7 @@ from numbers import Integral
 
 import numpy as np
 
-from neuralode.solving.keywords import refusing_unknown
+from neuralode.arguments import refusing_unknown
 from neuralode.tables import text_files
 from neuralode.tables.cells import MISSING, Cell, Row, TableError, readings
 from neuralode.tables.layout import Layout, find_layout

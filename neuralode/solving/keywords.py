@@ -1,5 +1,0 @@
-"""`refusing_unknown`, for the layers above."""
-
-from neuralode.arguments import refusing_unknown
-
-__all__ = ["refusing_unknown"]
