@@ -17,8 +17,8 @@ from overheads import median_time
 from workloads import WORKLOADS
 
 import neuralode as node
-from neuralode.compiler.loops import COSTLY
 from neuralode.tracing.branching import trace_function
+from neuralode.tracing.elementwise import COSTLY
 from neuralode.tracing.ir import type_of
 from neuralode.tracing.packing import pack
 

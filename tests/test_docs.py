@@ -4,6 +4,7 @@ A page's `python` blocks run in order, in one namespace and in an empty folder. 
 is fenced as `text`, or follows the line `<!-- not run -->`.
 """
 
+import contextlib
 import linecache
 import re
 import sys
@@ -14,6 +15,7 @@ from unittest import mock
 import pytest
 
 from neuralode.adjoints.base import Sensealg
+from neuralode.tracing.ir import Primitive
 from neuralode.tracing.tracer import HANDLERS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -55,7 +57,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setitem(sys.modules, module.__name__, module)  # dataclasses look for their module
     monkeypatch.setitem(linecache.cache, str(page), (0, None, lines, str(page)))
-    with mock.patch.dict(HANDLERS), mock.patch.dict(Sensealg.by_name):  # a page may add to these
+    with contextlib.ExitStack() as stack:
+        for table in (HANDLERS, Primitive.registry, Sensealg.by_name):  # a page may add to these
+            stack.enter_context(mock.patch.dict(table))
         exec(compile("".join(lines), str(page), "exec"), vars(module))
 
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuralode.autodiff.partials import PARTIALS
 from neuralode.tracing import arrays
-from neuralode.tracing.elementwise import SCALE, SELECT
+from neuralode.tracing.elementwise import PARTIALS, SCALE, SELECT
 from neuralode.tracing.ir import Primitive, Value
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind

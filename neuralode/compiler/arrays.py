@@ -10,7 +10,6 @@ import numpy as np
 
 from neuralode.compiler import loops, products
 from neuralode.compiler.loops import (
-    COSTLY,
     REDUCED,
     Apply,
     Assign,
@@ -29,6 +28,7 @@ from neuralode.compiler.loops import (
 from neuralode.compiler.teams import GRID_THREADS, WARP, Team
 from neuralode.errors import CompileError
 from neuralode.tracing.arrays import Window
+from neuralode.tracing.elementwise import COSTLY
 from neuralode.tracing.ir import BOOL, INT32, Shape, Type
 
 MAX_WEIGHT = 96  # nodes in one expression

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.compiler.teams import Team
+from neuralode.tracing.elementwise import COSTLY
 from neuralode.tracing.ir import INT32, Shape
 
 REDUCED = 100
@@ -252,7 +253,7 @@ class Loop(Statement):
         reduction = self.reduction
         terms = prod(reduction.extents) // reduction.parts if reduction else 0
         costs = (
-            COSTLY.get(node.name, 1)
+            24 if node.name in COSTLY else 1
             for store in self.stores
             for node in store.value.walk()
             if isinstance(node, Apply)
@@ -264,13 +265,6 @@ class Loop(Statement):
 
     def targets(self) -> Sequence[Load | Scalar]:
         return [store.target for store in self.stores]
-
-
-COSTLY = dict.fromkeys(
-    "power cbrt exp expm1 log log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh "
-    "arcsinh arccosh arctanh hypot erf erfc fmod".split(),
-    24,
-)
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ import numpy as np
 
 from neuralode.compiler import vector_maths
 from neuralode.compiler.text import C_TYPES, OPERATORS, literal, scalar_operation
+from neuralode.tracing.elementwise import COSTLY
 from neuralode.tracing.ir import BOOL, INT32, INT64
 
 _BODIES = {
@@ -27,7 +28,7 @@ _MASKED_FMA = (
     'unsigned short k; __asm__("vcmpp{p} $4, %2, %1, %0" : "=Yk"(k) : "v"(b), "v"((T){{0}})); '
     '__asm__("vfmadd231p{p} %2, %1, %0%{{%3%}}" : "+v"(a) : "v"(b), "vm"(c), "Yk"(k)); return a;'
 )
-_BULKY = ("gather", "scatter", "power", "arc", "sin", "cos", "erf", "hypot", "cbrt", "fmod")
+_SHORT_ENOUGH = ("exp", "expm1", "log", "log1p", "tanh")  # the other costly functions are called
 _INFIX = ("add", "subtract", "multiply", "divide", "logical_and", "logical_or")
 NATIVE = {*OPERATORS, *_BODIES, *vector_maths.NAMES, "cast", "absolute", "sqrt", "copysign"}
 NATIVE |= {"floor", "ceil", "rint", "trunc"}
@@ -87,7 +88,9 @@ class Vectors:
             if "ANY" in body:
                 words["ANY"] = self.bits(integer)
             body = re.sub(r"\b[A-Z_]+\b", lambda match: words.get(match[0], match[0]), body)
-        kind = "OUTLINE" if name.startswith(_BULKY) else "INLINE"
+        what = name.partition("_")[0]
+        is_bulky = what in ("gather", "scatter") or (what in COSTLY and what not in _SHORT_ENOUGH)
+        kind = "OUTLINE" if is_bulky else "INLINE"
         listed = ", ".join(f"{type} {letter}" for type, letter in zip(parameters, "abcd"))
         self.definitions.setdefault(name, f"{kind} {result} {name}({listed}) {{ {body} }}")
         return name

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from neuralode.autodiff.partials import PARTIALS
 from neuralode.errors import defined_at
 from neuralode.solvers.base import Array
 from neuralode.solvers.thresholds import find_thresholds
@@ -15,6 +14,7 @@ from neuralode.solving.values import from_real, in_precision, to_real
 from neuralode.tracing import arrays, control, trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.branching import trace_function
+from neuralode.tracing.elementwise import PARTIALS
 from neuralode.tracing.ir import FLOAT64, Graph, Op, Type, Value, Var
 from neuralode.tracing.packing import Layout, Slot
 from neuralode.tracing.tracer import Tracer, lift

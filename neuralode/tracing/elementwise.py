@@ -1,6 +1,8 @@
-"""Elementwise primitives. Operands share a dtype, and broadcast as in NumPy."""
+"""Elementwise primitives. Operands share a dtype, and broadcast as in NumPy.
 
-import importlib
+Here are `define` and the arithmetic. The maths library is in `numpy_api/elementary.py`.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +10,12 @@ import numpy as np
 
 from neuralode.tracing.devices import any_on_device, on_one_device
 from neuralode.tracing.ir import BOOL, Primitive, Shape, Type, Value
+
+# A derivative in one operand: a function of (result, *operands), a constant 1 or -1, or `None`
+# where it is zero. Both modes multiply by these.
+Partial = Callable[..., Any] | int | None
+PARTIALS: dict[str, tuple[Partial, ...]] = {}
+COSTLY: set[str] = set()  # those that take tens of instructions
 
 
 def _common_shape(types: tuple[Type, ...]) -> Shape:
@@ -21,9 +29,18 @@ def _common_shape(types: tuple[Type, ...]) -> Shape:
         raise ValueError(f"Arrays of shapes {listed} cannot be broadcast together.") from None
 
 
-def _define(
-    name: str, kinds: str, host: Callable[..., Any], device: Any = None, result: Any = None
+def define(
+    name: str,
+    *partials: Partial,
+    kinds: str = "f",
+    host: Callable[..., Any] | None = None,
+    device: Any = None,
+    result: Any = None,
+    costly: bool = False,
 ) -> Primitive:
+    """A primitive on these `kinds` of dtype. By default NumPy and CuPy evaluate it by `name`."""
+    on_host = host or getattr(np, name)
+
     def infer(*types: Type) -> Type:
         dtype = types[0].dtype
         if dtype.kind not in kinds or any(t.dtype != dtype for t in types):
@@ -32,21 +49,20 @@ def _define(
 
     def evaluate(*args: Value) -> Value:
         if not any_on_device(args):
-            return host(*args)
+            return on_host(*args)
         xp, _ = on_one_device(tuple(x for x in args if not isinstance(x, np.generic)))
         args = tuple(x if isinstance(x, np.generic) else xp.asarray(x) for x in args)
         return device(xp, *args) if device else getattr(xp, name)(*args)
 
+    PARTIALS[name] = partials
+    if costly:
+        COSTLY.add(name)
     return Primitive(name, infer, evaluate, elementwise=True)
 
 
-def _special(name: str) -> Primitive:
-    return _define(
-        name,
-        "f",
-        lambda x: getattr(importlib.import_module("scipy.special"), name)(x),
-        lambda xp, x: getattr(importlib.import_module("cupyx.scipy.special"), name)(x),
-    )
+def _share(wins: Any, ties: Any, like: Any) -> Any:
+    """1 for the operand that wins and a half at a tie, as a central difference would find."""
+    return np.where(wins, 1.0, np.where(ties, 0.5, 0.0)).astype(like.dtype)
 
 
 def _scale(xp: Any, factor: Value, x: Value) -> Value:
@@ -80,26 +96,47 @@ def _checked(value: Value, ok: Value) -> Value:
 
 OUT_OF_RANGE = "A traced index is out of range. Bound it with np.clip before indexing."
 
-# Named after their NumPy ufuncs, by the kinds of dtype that they take.
-_UFUNCS = {
-    "fi": "add subtract multiply negative absolute sign maximum minimum fmod",
-    "f": "divide power sqrt cbrt exp expm1 log log1p sin cos tan arcsin arccos arctan arctan2 "
-    "sinh cosh tanh arcsinh arccosh arctanh hypot floor ceil rint trunc copysign nextafter",
-    "i": "floor_divide",
-    "b": "logical_and logical_or logical_not",
-}
-for _kinds, _names in _UFUNCS.items():
-    for _name in _names.split():
-        _define(_name, _kinds, getattr(np, _name))
+define("add", 1, 1, kinds="fi")
+define("subtract", 1, -1, kinds="fi")
+define("negative", -1, kinds="fi")
+define("multiply", lambda out, x, y: y, lambda out, x, y: x, kinds="fi")
+define("divide", lambda out, x, y: 1 / y, lambda out, x, y: -out / y)
+define("floor_divide", kinds="i")
+define("fmod", 1, lambda out, x, y: -np.rint((x - out) / y), kinds="fi", costly=True)
+define("absolute", lambda out, x: np.sign(x), kinds="fi")
+define(
+    "power",
+    lambda out, x, n: n * x ** np.where(n == 0, 1.0, n - 1),
+    lambda out, x, n: out * np.log(np.where(x == 0, 1.0, x)),
+    costly=True,
+)
+define(
+    "maximum",
+    lambda out, x, y: _share(x > y, x == y, out),
+    lambda out, x, y: _share(y > x, x == y, out),
+    kinds="fi",
+)
+define(
+    "minimum",
+    lambda out, x, y: _share(x < y, x == y, out),
+    lambda out, x, y: _share(y < x, x == y, out),
+    kinds="fi",
+)
+for _name in ("logical_and", "logical_or", "logical_not"):
+    define(_name, kinds="b")
 for _name in ("less", "less_equal", "equal", "not_equal"):
-    _define(_name, "fib" if "less" not in _name else "fi", getattr(np, _name), result=BOOL)
-_special("erf")
-_special("erfc")
+    define(_name, kinds="fi" if "less" in _name else "fib", result=BOOL)
 
 # factor * x, but exactly zero where the factor is: derivatives are multiplied with this, so that
 # a zero tangent or cotangent contributes nothing even against NaN.
-SCALE = _define("scale", "f", lambda factor, x: _scale(np, factor, x), _scale)
-STOP_GRADIENT = _define("stop_gradient", "f", lambda x: x, lambda xp, x: x)
+SCALE = define(
+    "scale",
+    lambda out, factor, x: x,
+    lambda out, factor, x: factor,
+    host=lambda factor, x: _scale(np, factor, x),
+    device=_scale,
+)
+STOP_GRADIENT = define("stop_gradient", None, host=lambda x: x, device=lambda xp, x: x)
 SELECT = Primitive("select", _select_type, _select, elementwise=True)
 CAST = Primitive(
     "cast", lambda x, dtype: Type(x.shape, dtype), lambda x, dtype: x.astype(dtype),

@@ -1,3 +1,10 @@
 """NumPy's functions for tracers, each lowered to a few primitives. Importing registers them."""
 
-from neuralode.tracing.numpy_api import calculus, fourier, linalg, products, ufuncs  # noqa: F401
+from neuralode.tracing.numpy_api import (  # noqa: F401
+    calculus,
+    elementary,
+    fourier,
+    linalg,
+    products,
+    ufuncs,
+)

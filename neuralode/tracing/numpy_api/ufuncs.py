@@ -1,4 +1,4 @@
-"""Elementary and special functions, real and complex, and the calling conventions of ufuncs."""
+"""Ufuncs that are formulas in the elementary ones, and the calling conventions of all."""
 
 import math
 from collections.abc import Callable
@@ -8,95 +8,10 @@ import numpy as np
 
 from neuralode.tracing.numpy_api.arithmetic import apply, astype, inexact, make_complex, where
 from neuralode.tracing.numpy_api.foreign import on_constants, store_result
-from neuralode.tracing.tracer import HANDLERS, Tracer, dispatch, implements, lift, promote
+from neuralode.tracing.tracer import HANDLERS, dispatch, implements, lift, promote
 
 # Below, `np` is applied to tracers, which its annotations do not foresee.
 Array = Any
-
-
-def _complex_sqrt(z: Array) -> Array:
-    large = np.sqrt((abs(z) + abs(z.real)) / 2)
-    small = z.imag / (2 * where(large == 0, 1, large))
-    right = z.real >= 0
-    side = np.copysign(1.0, z.imag)
-    # |Re z| has no derivative on the imaginary axis, where the root itself is smooth.
-    large = where(z.real == 0, np.sqrt((abs(z) + z.real) / 2), large)
-    small = where(z.real == 0, z.imag / (2 * where(large == 0, 1, large)), small)
-    return make_complex(where(right, large, side * small), where(right, small, side * large))
-
-
-def _complex_expm1(z: Array) -> Array:
-    real = np.expm1(z.real) * np.cos(z.imag) - 2 * np.sin(z.imag / 2) ** 2
-    return make_complex(real, np.exp(z.real) * np.sin(z.imag))
-
-
-def _complex_tanh(z: Array) -> Array:
-    real, imaginary = np.tanh(z.real), np.tan(z.imag)
-    return make_complex(real, imaginary) / make_complex(1.0, real * imaginary)
-
-
-def _complex_arcsinh(z: Array) -> Array:
-    side = np.copysign(1.0, z.real)  # by symmetry, so that the sum does not cancel
-    return side * np.log(side * z + np.sqrt(z * z + 1))
-
-
-def _turn(z: Array) -> Array:
-    return make_complex(-z.imag, z.real)
-
-
-def _turn_back(z: Array) -> Array:
-    return make_complex(z.imag, -z.real)
-
-
-def _polar(size: Array, angle: Array) -> Array:
-    return make_complex(size * np.cos(angle), size * np.sin(angle))
-
-
-_ON_COMPLEX: dict[str, Callable[[Array], Array]] = {
-    "sqrt": _complex_sqrt,
-    "exp": lambda z: _polar(np.exp(z.real), z.imag),
-    "expm1": _complex_expm1,
-    "log": lambda z: make_complex(np.log(abs(z)), np.arctan2(z.imag, z.real)),
-    "log1p": lambda z: np.log(1 + z),
-    "sin": lambda z: _turn_back(np.sinh(_turn(z))),
-    "cos": lambda z: np.cosh(_turn(z)),
-    "tan": lambda z: _turn_back(np.tanh(_turn(z))),
-    "sinh": lambda z: make_complex(
-        np.sinh(z.real) * np.cos(z.imag), np.cosh(z.real) * np.sin(z.imag)
-    ),
-    "cosh": lambda z: make_complex(
-        np.cosh(z.real) * np.cos(z.imag), np.sinh(z.real) * np.sin(z.imag)
-    ),
-    "tanh": _complex_tanh,
-    "arcsin": lambda z: _turn_back(np.arcsinh(_turn(z))),
-    "arccos": lambda z: math.pi / 2 - np.arcsin(z),
-    "arctan": lambda z: _turn_back(np.arctanh(_turn(z))),
-    "arcsinh": _complex_arcsinh,
-    "arccosh": lambda z: np.log(z + np.sqrt(z + 1) * np.sqrt(z - 1)),
-    "arctanh": lambda z: (np.log(1 + z) - np.log(-z + 1)) / 2,
-    "rint": lambda z: make_complex(np.rint(z.real), np.rint(z.imag)),
-    "sign": lambda z: z / where(z == 0, 1, abs(z)),
-}
-
-
-def _unary(name: str, keeps_integers: bool = False) -> Callable[[Any], Tracer]:
-    def handler(x: Any) -> Tracer:
-        x = lift(x)
-        if x.is_complex and name in _ON_COMPLEX:
-            return _ON_COMPLEX[name](x)
-        return apply(name, x, inexact=not keeps_integers)
-
-    return handler
-
-
-def _real_binary(name: str) -> Callable[[Any, Any], Tracer]:
-    return lambda x, y: apply(name, x, y, inexact=True)
-
-
-for _name in (*_ON_COMPLEX, "cbrt", "floor", "ceil", "trunc"):
-    HANDLERS[getattr(np, _name)] = _unary(_name, keeps_integers=_name == "sign")
-for _name in ("arctan2", "hypot", "copysign", "nextafter"):
-    HANDLERS[getattr(np, _name)] = _real_binary(_name)
 
 
 def _logaddexp(x: Array, y: Array) -> Array:
@@ -153,8 +68,6 @@ _FORMULAS: dict[Any, Callable[..., Array]] = {
     **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
     # SciPy's ufuncs go by name, so that SciPy need not be imported.
-    "scipy.special.erf": _unary("erf"),
-    "scipy.special.erfc": _unary("erfc"),
     "scipy.special.ndtr": lambda x: apply("erfc", x * -math.sqrt(0.5)) / 2,
     "scipy.special.expit": _expit,
     "scipy.special.log_expit": lambda x: -_logaddexp(-x, lift(0.0)),
