@@ -88,6 +88,10 @@ class Inputs(NamedTuple):
     dtmax: Array | None
     maxiters: Array
 
+    def users_time(self, t: Array) -> Array:
+        """The solver's clock always runs forward, so for a backward span it is mirrored."""
+        return t if self.sign is None else self.sign * t
+
 
 def nudge(t: Any) -> Any:
     """How far from a jump in `f` its value on either side is taken."""
@@ -117,8 +121,8 @@ class System:
         return System(self.plan, self.inputs._replace(theta=list(theta)))
 
     def call(self, placed: Placed, u: Array, t: Array, *extra: Array) -> Array:
-        sign, theta = self.inputs.sign, self.inputs.theta[placed.start : placed.stop]
-        return placed.function(theta, u, t if sign is None else sign * t, *extra)
+        theta = self.inputs.theta[placed.start : placed.stop]
+        return placed.function(theta, u, self.inputs.users_time(t), *extra)
 
     def target(self, stop: Array | None) -> Array:
         """The end of the stretch before the stop of this index."""

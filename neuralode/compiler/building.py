@@ -17,11 +17,11 @@ from neuralode.compiler.barriers import order_by_phase, place_barriers
 from neuralode.compiler.fusion import fuse
 from neuralode.compiler.lowering import lower
 from neuralode.compiler.memory import Memory, Needs, allocate, in_total
+from neuralode.compiler.passes import Lowerable
 from neuralode.compiler.render import is_threaded, render
 from neuralode.compiler.solo import isolate_scalar_loops
 from neuralode.compiler.teams import WARP, Team, cpu_team, gpu_team
 from neuralode.compiler.tiling import tile_rows
-from neuralode.tracing.ir import Graph
 
 
 class Stack(NamedTuple):
@@ -43,14 +43,12 @@ class Plan(NamedTuple):
 
 
 def generate(
-    graph: Graph, register_bytes: int = 0, fast_bytes: int = 0, reported: int = 0
+    prepared: Lowerable, register_bytes: int = 0, fast_bytes: int = 0
 ) -> tuple[list[str], Plan]:
-    """C for vectors of `register_bytes`, or without those, CUDA for `fast_bytes` of shared memory.
-
-    The graph comes from `passes.prepare`, and `reported` counts the values that its reports get.
-    """
+    """C for vectors of `register_bytes`, or else CUDA for `fast_bytes` of shared memory."""
+    graph = prepared.graph
     team = cpu_team(graph, register_bytes) if register_bytes else gpu_team(graph)
-    program = lower(tile_rows(graph, team), team, reported)
+    program = lower(tile_rows(graph, team), team, prepared.reported)
     fuse(program)
     if team.on_gpu:
         order_by_phase(program)
@@ -89,10 +87,15 @@ def _useful_blocks(program: loops.Program, team: Team) -> int:
 
 
 @cache
-def version() -> str:
+def _version() -> str:
     """A digest of the compiler's own source, so that no upgrade meets an older one's binaries."""
     files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def identity(prepared: Lowerable) -> tuple[str, ...]:
+    """All that fixes the source of a program, beside its target."""
+    return _version(), prepared.graph.fingerprint, str(prepared.reported)
 
 
 def cached(key: str, make: Callable[[], tuple[bytes, Plan]]) -> tuple[bytes, Plan]:

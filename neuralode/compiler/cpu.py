@@ -12,7 +12,8 @@ from neuralode.compiler import building, toolchain
 from neuralode.compiler import cache as disk
 from neuralode.compiler.executable import STATUS_WORDS, Arena, Executable, aligned_bytes
 from neuralode.compiler.memory import MARGIN
-from neuralode.tracing.ir import Graph, Value
+from neuralode.compiler.passes import Lowerable
+from neuralode.tracing.ir import Value
 
 _pool: list[tuple[ctypes.c_void_p, int]] = []
 
@@ -43,16 +44,16 @@ def _thread_pool() -> tuple[ctypes.c_void_p, int]:
 
 
 class CpuExecutable(Executable):
-    def __init__(self, graph: Graph, reports: list[tuple[Any, int]]) -> None:
-        tools, reported = toolchain.find(), sum(count for _, count in reports)
+    def __init__(self, prepared: Lowerable) -> None:
+        tools = toolchain.find()
 
         def make() -> tuple[bytes, building.Plan]:
-            sources, plan = building.generate(graph, tools.register_bytes, reported=reported)
+            sources, plan = building.generate(prepared, tools.register_bytes)
             return toolchain.build(sources, tools), plan
 
-        key = toolchain.cache_key(tools, building.version(), graph.fingerprint, str(reported))
+        key = toolchain.cache_key(tools, *building.identity(prepared))
         binary, plan = building.cached(key, make)
-        super().__init__(graph, reports, plan)
+        super().__init__(prepared, plan)
         self.function = toolchain.load(binary).run
         self.function.restype = None
         self.pool, self.threads = _thread_pool() if plan.threads else (ctypes.c_void_p(), 1)

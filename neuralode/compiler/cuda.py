@@ -12,10 +12,11 @@ from neuralode.compiler import building
 from neuralode.compiler import cache as disk
 from neuralode.compiler.executable import STATUS_WORDS, Arena, Executable
 from neuralode.compiler.memory import ALIGNMENT, MARGIN
+from neuralode.compiler.passes import Lowerable
 from neuralode.compiler.teams import round_up
 from neuralode.errors import CompileError
 from neuralode.tracing import devices
-from neuralode.tracing.ir import Graph, Value
+from neuralode.tracing.ir import Value
 
 OPTIONS = ["--std=c++17", "--disable-warnings"]
 MAX_FAST_BYTES = 160 * 1024  # the rest of the on-chip memory stays a cache
@@ -46,20 +47,17 @@ def _compile(source: str, architecture: str) -> bytes:
 
 
 class CudaExecutable(Executable):
-    def __init__(self, graph: Graph, reports: list[tuple[Any, int]], device: int) -> None:
+    def __init__(self, prepared: Lowerable, device: int) -> None:
         self.cupy = cupy = devices.cupy()
         architecture, processors, fast_bytes = _device_facts(device)
-        reported = sum(count for _, count in reports)
 
         def make() -> tuple[bytes, building.Plan]:
-            (source,), plan = building.generate(graph, fast_bytes=fast_bytes, reported=reported)
+            (source,), plan = building.generate(prepared, fast_bytes=fast_bytes)
             return _compile(source, architecture), plan
 
         target = f"{architecture} {fast_bytes} {cupy.cuda.nvrtc.getVersion()}"
-        binary, plan = building.cached(
-            disk.key(target, building.version(), graph.fingerprint, str(reported)), make
-        )
-        super().__init__(graph, reports, plan)
+        binary, plan = building.cached(disk.key(target, *building.identity(prepared)), make)
+        super().__init__(prepared, plan)
         with tempfile.TemporaryDirectory(prefix="neuralode-") as scratch:
             path = Path(scratch, "program.cubin")
             path.write_bytes(binary + b"\0")  # CuPy drops a cubin's last byte, taking it for text

@@ -8,10 +8,11 @@ import numpy as np
 
 from neuralode.compiler.building import Plan
 from neuralode.compiler.memory import ALIGNMENT
+from neuralode.compiler.passes import Lowerable
 from neuralode.compiler.teams import round_up
 from neuralode.tracing import control
 from neuralode.tracing.elementwise import OUT_OF_RANGE
-from neuralode.tracing.ir import Graph, Type, Value
+from neuralode.tracing.ir import Type, Value
 
 STATUS_WORDS = 4  # named in prelude.h
 STAGED_BYTES = 2**14  # smaller arrays are copied, which is quicker than finding their address
@@ -48,10 +49,10 @@ class Arena:
 class Executable:
     """A loaded program. Each calling thread has a workspace of its own, which it keeps."""
 
-    def __init__(self, graph: Graph, reports: list[tuple[Any, int]], plan: Plan) -> None:
-        self.plan, self.reports = plan, reports
+    def __init__(self, prepared: Lowerable, plan: Plan) -> None:
+        self.plan, (graph, self.reports) = plan, prepared
         self.input_types, self.output_types = graph.input_types, graph.output_types
-        self.reported = 1 + sum(count for _, count in reports)  # outputs before the caller's own
+        self.reported = 1 + prepared.reported  # outputs before the caller's own
         self.types = [*self.input_types, *(Type(c.shape, c.dtype) for c in plan.constants)]
         self.first_output = len(self.types)
         self.types += self.output_types

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -130,11 +130,18 @@ def _without_dead_rows(graph: Graph) -> Graph:
     return Graph(graph.inputs, ops[::-1], graph.outputs)
 
 
-def prepare(graph: Graph) -> tuple[Graph, list[tuple[Any, int]]]:
-    """The graph to lower, and its reports' handlers and value counts.
+class Lowerable(NamedTuple):
+    """A graph that gives whether any report fired, what each was given, then its own results."""
 
-    It returns whether any report fired, then what each report was given, then its own results.
-    """
+    graph: Graph
+    reports: list[tuple[Any, int]]  # each one's handler, and how many values it is given
+
+    @property
+    def reported(self) -> int:
+        return sum(count for _, count in self.reports)
+
+
+def prepare(graph: Graph) -> Lowerable:
     body, reports = control.without_reports(simplify(graph))
 
     def flagged(*args: Value) -> list[Value]:
@@ -143,4 +150,4 @@ def prepare(graph: Graph) -> tuple[Graph, list[tuple[Any, int]]]:
             failed, position = failed | Tracer(results[position]).any(), position + count
         return [failed.astype(np.int32).value, *results]
 
-    return stage_closed(flagged, body.input_types), reports
+    return Lowerable(stage_closed(flagged, body.input_types), reports)

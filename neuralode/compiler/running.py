@@ -30,10 +30,8 @@ def device_of(values: Sequence[Value]) -> int:
 @lru_cache(maxsize=64)
 def executable(graph: Graph, device: int) -> Executable:
     """The compiled form of `graph`."""
-    prepared, reports = prepare(graph)
-    if device == CPU:
-        return CpuExecutable(prepared, reports)
-    return CudaExecutable(prepared, reports, device)
+    prepared = prepare(graph)
+    return CpuExecutable(prepared) if device == CPU else CudaExecutable(prepared, device)
 
 
 def run(graph: Graph, values: Sequence[Value]) -> list[Value]:

@@ -57,12 +57,20 @@ def literal(value: np.generic) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
+def truncation_guard(x: str, source: np.dtype, result: np.dtype) -> tuple[str, str]:
+    """The test that the float `x` fits an integer, and the float to convert if it does not.
+
+    Out of range, C leaves the result undefined. This is what NumPy gives on x86.
+    """
+    least = literal(source.type(np.iinfo(result).min))
+    return f"({x} > {least}) & ({x} < -{least})", least
+
+
 def scalar_operation(name: str, args: Sequence[str], source: np.dtype, result: np.dtype) -> str:
     """An elementwise primitive on scalars, whose last operand has the dtype `source`."""
     if name == "cast" and source.kind == "f" and result.kind == "i":
-        # Out of range, C leaves the result undefined. This is what NumPy gives on x86.
-        x, least = args[0], literal(source.type(np.iinfo(result).min))
-        return f"({C_TYPES[result]})(({x} > {least}) & ({x} < -{least}) ? {x} : {least})"
+        fits, otherwise = truncation_guard(args[0], source, result)
+        return f"({C_TYPES[result]})({fits} ? {args[0]} : {otherwise})"
     if name == "cast":
         return f"{args[0]} != 0" if result == BOOL else f"({C_TYPES[result]}){args[0]}"
     if name in OPERATORS:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from neuralode.compiler import vector_maths
-from neuralode.compiler.text import C_TYPES, OPERATORS, literal, scalar_operation
+from neuralode.compiler.text import C_TYPES, OPERATORS, scalar_operation, truncation_guard
 from neuralode.tracing.elementwise import COSTLY
 from neuralode.tracing.ir import BOOL, INT32, INT64
 
@@ -139,9 +139,9 @@ class Vectors:
         source, out = args[-1], self.type(result)
         if name == "cast" and source != result:
             operand = "a != 0" if result == BOOL else "-a" if source == BOOL else "a"
-            if source.kind == "f" and result.kind == "i":  # as in `scalar_operation`
-                least = literal(source.type(np.iinfo(result).min))
-                operand = f"PICK((a > {least}) & (a < -{least}), a, {least} - (T){{0}})"
+            if source.kind == "f" and result.kind == "i":
+                fits, otherwise = truncation_guard("a", source, result)
+                operand = f"PICK({fits}, a, {otherwise} - (T){{0}})"
             return f"return __builtin_convertvector({operand}, {out});"
         if name in OPERATORS:
             return f"return __builtin_convertvector(a {OPERATORS[name]} b, {out});"

@@ -66,7 +66,7 @@ def _noted(outcome: Any) -> Any:
 
 def _refuse_jump(inputs: Inputs, watch: Watch | None) -> None:
     if watch is not None:
-        time = watch.found if inputs.sign is None else inputs.sign * watch.found
+        time = inputs.users_time(watch.found)
         report(time == time, _JUMPED, time)
 
 
@@ -119,7 +119,7 @@ class Solve(Rule):
         _refuse_jump(sweep.inputs, watch)
         gradient = _noted(sweep.run(outcome, self.program.outcome(cotangents), self.program.throw))
         handler = GradientFailure(repr(self.program.sensealg))
-        time = gradient.t if sweep.inputs.sign is None else sweep.inputs.sign * gradient.t
+        time = sweep.inputs.users_time(gradient.t)
         if self.program.throw or sweep.can_fail:
             report(status.failed(gradient.status), handler, gradient.status, time)
         found = [gradient.u0, *gradient.theta]

@@ -220,7 +220,7 @@ def test_short_of_device_memory_a_gradient_takes_fewer_members_at_a_time():
 def source_of(function, argument, register_bytes):
     values, layout = pack((argument,))
     graph = trace_function(function, layout, list(map(type_of, values))).graph
-    return building.generate(prepare(graph)[0], register_bytes)[0][0]
+    return building.generate(prepare(graph), register_bytes)[0][0]
 
 
 def test_the_users_names_never_reach_the_source():

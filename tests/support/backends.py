@@ -25,10 +25,9 @@ class Emulated(Executable):
     """The generated CUDA itself, built as C++ against cuda_on_cpu.h and run on three blocks."""
 
     def __init__(self, graph, fast_bytes=FAST_BYTES):
-        graph, reports = prepare(graph)
-        reported = sum(count for _, count in reports)
-        (source,), plan = building.generate(graph, fast_bytes=fast_bytes, reported=reported)
-        super().__init__(graph, reports, plan)
+        prepared = prepare(graph)
+        (source,), plan = building.generate(prepared, fast_bytes=fast_bytes)
+        super().__init__(prepared, plan)
         header = Path(__file__).with_name("cuda_on_cpu.h")
         with tempfile.TemporaryDirectory() as scratch:
             code, library = Path(scratch, "kernel.cpp"), Path(scratch, "kernel.so")
@@ -53,7 +52,7 @@ def with_compiler(command):
             pytest.skip("needs an x86 processor")
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("NEURALODE_CC", command)
-            return cpu.CpuExecutable(*prepare(graph))(values)
+            return cpu.CpuExecutable(prepare(graph))(values)
 
     return run
 
@@ -65,12 +64,12 @@ def on_emulator(graph, values):
 
 
 def on_gpu(graph, values):
-    program = cuda.CudaExecutable(*prepare(graph), device=0)
+    program = cuda.CudaExecutable(prepare(graph), device=0)
     return [x.get() for x in program([devices.cupy().asarray(x) for x in values])]
 
 
 BACKENDS = {
-    "native": lambda graph, values: cpu.CpuExecutable(*prepare(graph))(values),
+    "native": lambda graph, values: cpu.CpuExecutable(prepare(graph))(values),
     "avx2": with_compiler("gcc -march=haswell"),
     "sse2": with_compiler("gcc -march=x86-64"),
     "clang": with_compiler("clang"),
@@ -112,4 +111,4 @@ def compile_with_nvrtc(source, *options):
 
 
 def cuda_source(graph):
-    return building.generate(prepare(graph)[0], fast_bytes=FAST_BYTES)[0][0]
+    return building.generate(prepare(graph), fast_bytes=FAST_BYTES)[0][0]
