@@ -41,6 +41,7 @@ class _Specialised:
         graph, self.captured, self.result = trace_function(f, layout, list(map(type_of, values)))
         device = device_of(self.captured) if device == CPU else device
         if device != CPU:
+            self.allocator = devices.allocator()
             self.captured = [
                 devices.to_device(np.asarray(x) if np.isscalar(x) else x) for x in self.captured
             ]

@@ -39,6 +39,12 @@ def cupy() -> Any:
     return module
 
 
+def allocator() -> Any:
+    """What must be kept with device arrays that are cached: before CuPy 14, a memory pool that the
+    user drops frees even the arrays that are in use."""
+    return cupy().cuda.get_allocator()
+
+
 def to_host(x: Any) -> Any:
     """`x` as a NumPy array if it is on the GPU, else unchanged."""
     return x.get() if is_device_array(x) else x

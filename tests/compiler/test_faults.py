@@ -1,6 +1,7 @@
 """A damaged cache, a missing compiler or GPU, threads and forks: right results or clear errors."""
 
 import errno
+import gc
 import os
 import shutil
 import subprocess
@@ -215,6 +216,21 @@ def test_short_of_device_memory_a_gradient_takes_fewer_members_at_a_time():
     with pytest.raises(MemoryError, match="fewer members"):
         within(tenth, lambda x: np.multiply.outer(x, x), cupy.ones(8000))
     assert float(within(tenth, node.grad(total), cupy.asarray(1.0))) == pytest.approx(-1 / 4)
+
+
+@pytest.mark.gpu
+def test_a_compiled_function_outlives_the_memory_pool_of_its_first_call():
+    import cupy
+
+    weights = np.linspace(0, 1, 300_000)
+    total = node.jit(lambda x: np.sum(np.sin(weights * x)))
+    x = cupy.asarray(2.0)
+    with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
+        total(x)
+    gc.collect()
+    others = [cupy.full(size, 7.0) for size in (1, 100, weights.size) * 4]
+    assert float(total(x)) == pytest.approx(np.sin(2 * weights).sum())
+    assert all((other == 7).all() for other in others)
 
 
 def source_of(function, argument, register_bytes):
