@@ -1,0 +1,20 @@
+"""Seeded random solves against SciPy, and proof that a missing derivative would be seen."""
+
+import pytest
+
+import neuralode as node
+from support.fuzzing_solves import Model, mismatch
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", range(8))
+def test_the_value_and_a_derivative_are_scipys(seed, device):
+    assert mismatch(seed, device) is None
+
+
+def test_a_missing_derivative_is_caught(monkeypatch):
+    dose = Model.dose
+    monkeypatch.setattr(
+        Model, "dose", lambda self, u, p, t, amount: dose(self, u, p, node.stop_gradient(t), amount)
+    )
+    assert mismatch(2, "cpu") is not None
