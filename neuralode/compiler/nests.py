@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import combinations, product
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from neuralode.compiler.expressions import Expressions, Point, Text, identity
@@ -13,6 +13,7 @@ from neuralode.tracing.ir import BOOL, INT32
 
 UNROLLED_WORK = 4096  # a GPU thread keeps an array in registers only if its loops are unrolled
 RUN_LENGTH = 256  # longer sums are added in runs, which keeps rounding errors small
+Share = tuple[str, int]  # C for the number of a task, and how many tasks there are
 
 
 class _Stretch(NamedTuple):
@@ -163,9 +164,7 @@ class Nest:
         return [stretch for stretch in found if stretch.turns]
 
     @contextmanager
-    def _turns(
-        self, stretch: _Stretch, share: tuple[str, int] | None = None
-    ) -> Iterator[tuple[str, int]]:
+    def _turns(self, stretch: _Stretch, share: Share | None = None) -> Iterator[tuple[str, int]]:
         """The loop over a stretch; with a `share` (task, tasks), over that task's turns."""
         start, turns, step = stretch.start, stretch.turns, stretch.points * stretch.width
         if turns == 1:
@@ -184,7 +183,7 @@ class Nest:
         with self.code.block(f"for (INDEX {i} = {first}; {i} < {last}; {i} += {step})"):
             yield i, 0
 
-    def write(self, share: tuple[str, int] | None = None) -> None:
+    def write(self, share: Share | None = None) -> None:
         with self.code.block():
             self._write(self.order, [Point()], share)
         self.code.forget()
@@ -194,9 +193,7 @@ class Nest:
         with self.code.block():
             self._write(self.order, [Point({0: (row, 0)})], None)
 
-    def _write(
-        self, axes: Sequence[int], points: list[Point], share: tuple[str, int] | None
-    ) -> None:
+    def _write(self, axes: Sequence[int], points: list[Point], share: Share | None) -> None:
         if not axes:
             if self.reduction:
                 self.reduce(points)
@@ -204,7 +201,9 @@ class Nest:
             for group in [points] if self.writer.team.on_gpu else [[point] for point in points]:
                 self.writer.store_all(self.loop, group)
             return
-        axis = axes[0]
+        axis, inner_share = axes[0], None
+        if share and len(axes) > 1:
+            share, inner_share = _divided(share, max(x.turns for x in self.stretches(axis)))
         for stretch in self.stretches(axis):
             with self._turns(stretch, share) as (variable, start):
                 inner = [
@@ -214,7 +213,7 @@ class Nest:
                 ]
                 for point in inner if axis == self.vector_axis else ():
                     point.vector_axis, point.count = axis, stretch.width
-                self._write(axes[1:], inner, None)
+                self._write(axes[1:], inner, inner_share)
 
     def reduce(self, points: list[Point]) -> None:
         """Set `reduced` at each point."""
@@ -314,6 +313,16 @@ class Nest:
             inside = writer.operation("less", [lanes, Text(str(count), INT32)], BOOL)
             new = writer.combined(reduction.kind, total, reduction.body, point, inside, neutral)
         self.code.line(f"{total.code} = {new.code};")
+
+
+def _divided(share: Share, turns: int) -> tuple[Share, Share | None]:
+    """The shares of an axis and of those inside it, if its own turns would leave threads idle."""
+    task, tasks = share
+    if 2 * turns > tasks:
+        return share, None
+    outer = gcd(turns, tasks)
+    inner = tasks // outer
+    return (f"({task} / {inner})", outer), (f"({task} % {inner})", inner)
 
 
 def _without(expr: Expr, reduction: Reduce | None) -> Expr:
