@@ -10,7 +10,6 @@ import numpy as np
 
 from neuralode.compiler import building
 from neuralode.compiler import cache as disk
-from neuralode.compiler.cpu import thread_count
 from neuralode.compiler.executable import STATUS_WORDS, Arena, Executable
 from neuralode.compiler.memory import ALIGNMENT, MARGIN
 from neuralode.compiler.passes import Lowerable
@@ -19,6 +18,7 @@ from neuralode.errors import CompileError
 from neuralode.tracing import devices
 from neuralode.tracing.ir import Value
 
+OPTIONS = ["--std=c++17", "--disable-warnings"]
 MAX_FAST_BYTES = 160 * 1024  # the rest of the on-chip memory stays a cache
 
 
@@ -30,17 +30,11 @@ def _device_facts(device: int) -> tuple[str, int, int]:
     return f"sm_{gpu.compute_capability}", gpu.attributes["MultiProcessorCount"], fast
 
 
-def options(nvrtc_version: tuple[int, ...], architecture: str) -> list[str]:
-    """Assembling is most of the time, and from 12.8 threads can share it, for the same code."""
-    shared = [f"-Xptxas=--split-compile={min(thread_count(), 8)}"] * (nvrtc_version >= (12, 8))
-    return ["--std=c++17", "--disable-warnings", f"--gpu-architecture={architecture}", *shared]
-
-
 def _compile(source: str, architecture: str) -> bytes:
     nvrtc = devices.cupy().cuda.nvrtc
     program = nvrtc.createProgram(source, "program.cu", [], [])
     try:
-        nvrtc.compileProgram(program, options(nvrtc.getVersion(), architecture))
+        nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture={architecture}"])
         return bytes(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)

@@ -101,10 +101,7 @@ def compile_with_nvrtc(source, *options):
     """Whether NVRTC builds `source` for an H100, and its log. No GPU is needed."""
     nvrtc, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"program.cu", 0, None, None)
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    usual = cuda.options((major.value, minor.value), "sm_90")
-    flags = [flag.encode() for flag in (*usual, *options)]
+    flags = [flag.encode() for flag in (*cuda.OPTIONS, "--gpu-architecture=sm_90", *options)]
     status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)
