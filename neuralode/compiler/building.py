@@ -88,8 +88,9 @@ def _useful_blocks(program: loops.Program, team: Team) -> int:
 
 @cache
 def _version() -> str:
-    """A digest of the compiler's own source, so that no upgrade meets an older one's binaries."""
-    files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
+    """A digest of the compiler and the primitives, so that no upgrade meets older binaries."""
+    here = Path(__file__).parent
+    files = sorted([*filter(Path.is_file, here.iterdir()), *here.parent.glob("tracing/**/*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
