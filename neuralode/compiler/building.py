@@ -88,9 +88,14 @@ def _useful_blocks(program: loops.Program, team: Team) -> int:
 
 @cache
 def _version() -> str:
-    """A digest of the compiler and the primitives, so that no upgrade meets older binaries."""
-    here = Path(__file__).parent
-    files = sorted([*filter(Path.is_file, here.iterdir()), *here.parent.glob("tracing/**/*.py")])
+    """A digest of the compiler and the layers below, so that no upgrade meets older binaries."""
+    package = Path(__file__).parents[1]
+    files = sorted(
+        path
+        for layer in ("compiler", "autodiff", "tracing")
+        for path in (package / layer).rglob("*")
+        if path.suffix in (".py", ".h", ".c")
+    )
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 

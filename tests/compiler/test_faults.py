@@ -86,6 +86,27 @@ def test_another_processor_gets_another_entry(folder, monkeypatch):
     assert len(list(folder.iterdir())) == 2
 
 
+def test_an_upgrade_of_the_compiler_or_a_layer_below_gets_another_entry(folder, tmp_path):
+    package = shutil.copytree(ROOT / "neuralode", tmp_path / "neuralode")
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import neuralode as node
+        print(node.jit(lambda x: x * x + 1)(3.0))
+    """
+
+    def entries_after_a_run():
+        assert float(output_of(python(code))) == 10
+        return len(list(folder.iterdir()))
+
+    assert [entries_after_a_run(), entries_after_a_run()] == [1, 1]
+    upgraded = ["compiler/prelude.h", "tracing/numpy_api/elementary.py", "autodiff/rules.py"]
+    for count, name in enumerate(upgraded, start=2):
+        with (package / name).open("a") as file:
+            file.write("\n")
+        assert entries_after_a_run() == count, name
+
+
 def test_without_a_compiler_jit_warns_once_and_runs_eagerly(monkeypatch):
     monkeypatch.setenv("NEURALODE_CC", "no-such-compiler")
     f = node.jit(lambda x: np.ceil(x / 10) - 7)
