@@ -4,6 +4,7 @@ Whatever a problem does not use (stops, events, the probe) is `None` in the stat
 to the program.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from neuralode.solvers.events import (
     switch,
 )
 from neuralode.solvers.probe import Attempt, Probe, Reading
-from neuralode.solvers.sentry import Sentry
+from neuralode.solvers.sentry import Sentry, Watch
 from neuralode.solvers.stepsize import Controller, aim, all_finite, first_step
 from neuralode.solvers.storage import Stack, counter, row
 from neuralode.solvers.system import System
@@ -91,7 +92,7 @@ class State(NamedTuple):
     more_evaluations: Any  # those of restarts and of interpolants
     agenda: Any
     reading: Any
-    watch: Any
+    watches: list[Watch]
 
 
 class _Arrival(NamedTuple):
@@ -126,10 +127,10 @@ class Loop:
         recorder: Recorder | None = None,
         probe: Probe | None = None,
         moving: bool = False,
-        sentry: Sentry | None = None,
+        sentries: Sequence[Sentry] = (),
     ) -> None:
         self.system, self.solver, self.inputs = system, system.solver, system.inputs
-        self.recorder, self.probe, self.sentry = recorder or Recorder(), probe, sentry
+        self.recorder, self.probe, self.sentries = recorder or Recorder(), probe, sentries
         self.events = Events(system) if system.plan.triggers else None
         self.jump = moving_jump if moving else jump
         u0, t0 = self.inputs.u0, self.inputs.t0
@@ -138,7 +139,7 @@ class Loop:
 
     def run(self) -> Outcome:
         state = while_loop(self._is_running, self._turn, self._start())
-        self.watch = state.watch
+        self.watches = state.watches
         unfinished = self._has_more(state)
         code = status.unless_ended(state.status, unfinished, status.MAX_ITERS)
         t = stop_gradient(state.t)
@@ -179,7 +180,7 @@ class Loop:
             counter() if restarts or self.solver.dense_evaluations else None,
             self.events.start(u, t, dt) if self.events else None,
             self.probe.start(u, t, controller.dt) if self.probe else None,
-            self.sentry.start() if self.sentry else None,
+            [sentry.start() for sentry in self.sentries],
         )
 
     def _constrained(self, code: Array, f: Field, u: Array, t: Array) -> Array:
@@ -232,9 +233,10 @@ class Loop:
         attempt = Attempt(state.turns, state.stop, state.t, h, state.u, state.slope, kept)
         new, accepted = self._judge(state, attempt, step, end, arrives)
         new, t, u = self._interpolate(new, f, step, h, end, accepted)
-        if self.sentry:
-            watch = self.sentry.review(new.watch, state.stop, (state.u, state.t), (u, t), accepted)
-            new = new._replace(watch=watch)
+        watches = [
+            sentry.review(watch, state.stop, (state.u, state.t), (u, t), accepted)
+            for sentry, watch in zip(self.sentries, state.watches)
+        ]
         entry = blank_entry(self.system)._replace(
             t=state.t, end=end, cut=t if self.system.has_roots else None
         )
@@ -246,6 +248,7 @@ class Loop:
             slope=np.where(accepted, step.slope, state.slope),
             naccept=state.naccept + counter(accepted),
             fresh=None if state.fresh is None else state.fresh & ~accepted,
+            watches=watches,
         )
         return new if state.stop is None else self._pass_stops(new)
 

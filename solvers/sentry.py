@@ -4,7 +4,8 @@ If the time of the crossing depends on what is differentiated, the derivative ha
 step sees. A step that crosses a threshold is bisected down to it, to tell a jump from a kink.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from math import sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,12 @@ import numpy as np
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers.base import Array, Field
 from neuralode.solvers.dense import weak
-from neuralode.solvers.storage import counter
+from neuralode.solvers.gauges import Gauge, gauge_of
+from neuralode.solvers.storage import counter, row
 from neuralode.solvers.system import System
-from neuralode.solvers.thresholds import moved_by, sides_graph
+from neuralode.solvers.thresholds import Reading
 from neuralode.tracing import control
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import lift
 
 LOOKS = 8  # crossings of one threshold, after which it counts as a kink
 BISECTIONS = 30
@@ -30,6 +32,9 @@ class Watch(NamedTuple):
 
     looks: Array  # for each threshold
     found: Array  # the time of the first jump, or NaN
+
+    def wanted(self) -> Array:
+        return (self.looks < LOOKS) & (self.found != self.found)
 
 
 class _Chord(NamedTuple):
@@ -49,95 +54,153 @@ class _Chord(NamedTuple):
         return u + side * 16 * float(np.finfo(u.dtype).eps) * abs(u) * np.sign(self.du), t
 
 
+class _Search(NamedTuple):
+    """The part of a step that has yet to be looked at."""
+
+    watch: Watch
+    start: tuple[Array, Array]
+    wanted: Array  # the thresholds that are still of interest
+    whole: Array  # whether it is all of the step
+
+
+class _Views(NamedTuple):
+    """Functions of a state and a time in a search."""
+
+    f: Field
+    read: Callable[[Array, Array], Any]
+    crossed: Callable[[Array, Array], Array]  # the wanted thresholds that lie behind that point
+
+
+def sentries(system: System, active: Sequence[bool]) -> list["Sentry"]:
+    """Those that a solve needs when it is differentiated in the `active` elements of theta."""
+    rhs, schedule = system.plan.rhs, system.inputs.schedule
+    own = active[rhs.start : rhs.stop]
+    # A stop gives no derivative to a switch that a parameter places, so that is looked for across
+    # stops, unless the stop is that of a timed event whose time has a derivative.
+    apart = system.inputs.stops is not None
+    gauge = gauge_of(rhs.function, own, [True] if apart else [True, False])
+    found = [Sentry(system, gauge)] if gauge else []
+    if apart and (gauge := gauge_of(rhs.function, own, [False])):
+        moving = [x.times is not None and active[x.times] for x in system.plan.triggers]
+        barriers: Array = lift(np.array([np.nan]))
+        if schedule is not None and any(moving):
+            barriers = np.where(lift(np.array(moving))[schedule.events], schedule.times, np.nan)
+        found.append(Sentry(system, gauge, stop_gradient(barriers)))
+    return found
+
+
 class Sentry:
-    """Watches the thresholds at these `places` among the operations of `f`."""
+    """Watches the thresholds of a gauge, and looks across the stops that are not `barriers`."""
 
-    def __init__(self, system: System, places: tuple[int, ...], on_state: bool) -> None:
-        self.system, self.count = System(system.plan, stop_gradient(system.inputs)), len(places)
-        rhs: Any = system.plan.rhs
-        graph = sides_graph(rhs.function.graph, places)
-
-        def sides(theta: Sequence[Array], u: Array, t: Array) -> list[Array]:
-            args = [*theta, u, t] if rhs.function.timed else [*theta, u]
-            return list(map(Tracer, control.call(graph, *[x.value for x in args])))
-
-        self.sides = rhs._replace(function=sides)
-        # A stop gives a moving switch no derivative, so that is looked for across stops too. A
-        # timed event does give it one.
-        self.across_stops = not on_state and system.inputs.schedule is None
-
-    @staticmethod
-    def of(system: System, active: Sequence[bool]) -> "Sentry | None":
-        """That of a solve differentiated in the `active` elements of theta, if it needs one."""
-        rhs: Any = system.plan.rhs
-        if not rhs.function.thresholds:
-            return None
-        graph, state = rhs.function.graph, rhs.stop - rhs.start
-        parameters = [k for k in range(state) if active[rhs.start + k]]
-        moved = set(moved_by(graph, (*parameters, state))).intersection(rhs.function.thresholds)
-        on_state = not moved.isdisjoint(moved_by(graph, (state,)))
-        return Sentry(system, tuple(sorted(moved)), on_state) if moved else None
+    def __init__(self, system: System, gauge: Gauge, barriers: Array | None = None) -> None:
+        self.system = System(system.plan, stop_gradient(system.inputs))
+        self.gauge, self.barriers = gauge, barriers
+        self.placed = system.plan.rhs._replace(function=gauge)  # type: ignore[arg-type]
 
     def start(self) -> Watch:
-        return Watch(counter(np.zeros(self.count)), lift(np.nan).astype(np.float64))
+        return Watch(counter(np.zeros(self.gauge.count)), lift(np.nan).astype(np.float64))
 
     def review(self, watch: Watch, stop: Any, start: Any, end: Any, accepted: Array) -> Watch:
         """After an attempt from `start` to `end`, each a state and a time."""
         watch, start, end = stop_gradient((watch, start, end))
-        low, high = self.system.bounds(None if self.across_stops else stop)
-        wanted = (watch.looks < LOOKS) & (watch.found != watch.found)
+        low, high = self._bounds(stop)
 
-        def sides(u: Array, t: Array) -> Any:
-            return self.system.call(self.sides, u, np.minimum(np.maximum(t, low), high))
+        def read(u: Array, t: Array) -> Any:
+            return self.system.call(self.placed, u, np.minimum(np.maximum(t, low), high))
 
-        def compare() -> Watch:
-            first = sides(*start)
+        def search(rest: _Search) -> _Search:
+            first = read(*rest.start)
 
             def crossed(u: Array, t: Array) -> Array:
-                return wanted & np.stack([np.any(a != b) for a, b in zip(first, sides(u, t))])
+                return rest.wanted & self.gauge.flags(_differ, first, read(u, t))
 
-            f = self.system.field_between(low, high)
+            ahead, f = crossed(*end), self.system.field_between(low, high)
             return control.cond(
-                np.any(crossed(*end)),
-                lambda: self._look(watch, f, crossed, start, end),
-                lambda: watch,
+                np.any(ahead),
+                lambda: self._look(rest, end, ahead, _Views(f, read, crossed)),
+                lambda: rest._replace(wanted=ahead),
             )
 
-        return control.cond(accepted & np.any(wanted), compare, lambda: watch)
+        whole = _Search(watch, start, accepted & watch.wanted(), lift(True))
+        return control.while_loop(lambda rest: np.any(rest.wanted), search, whole).watch
 
-    def _look(self, watch: Watch, f: Field, crossed: Any, start: Any, end: Any) -> Watch:
-        chord = _Chord(start[0], start[1], end[0] - start[0], end[1] - start[1])
+    def _bounds(self, stop: Any) -> tuple[Array, Array]:
+        """The first and last times at which to look on the stretch before this stop."""
+        inputs, (low, high) = self.system.inputs, self.system.bounds(stop)
+        if self.barriers is None:
+            return low, high
+        before, after = (np.any(self.barriers == row(inputs.stops, k)) for k in (stop - 1, stop))
+        return np.where(before, low, inputs.t0), np.where(after, high, inputs.t1)
 
-        def halve(_: Array, bracket: Any) -> Any:
-            low, high, which = bracket
-            middle = 0.5 * (low + high)
-            now = crossed(*chord.at(middle))
-            past = np.any(now)
-            return (
-                np.where(past, low, middle),
-                np.where(past, middle, high),
-                np.where(past, now, which),
-            )
-
-        zero = lift(0.0).astype(np.float64)
-        low, high, which = control.for_loop(0, BISECTIONS, halve, (zero, zero + 1, crossed(*end)))
+    def _look(self, rest: _Search, end: Any, ahead: Array, views: _Views) -> _Search:
+        """Judge the first crossing of the thresholds `ahead`, and go on from just past it."""
+        (u, t), (f, read, crossed) = rest.start, views
+        chord = _Chord(u, t, end[0] - u, end[1] - t)
+        low, high, which = _bisect(lambda s: crossed(*chord.at(s)), ahead)
+        before = chord.at(low)
         # Rounding may leave the chord's own end short of the threshold.
         past = tuple(np.where(high == 1, x, y) for x, y in zip(end, chord.at(high)))
-        jumps = self._jumps(f, chord.beside(low, -1), chord.at(low), past, chord.beside(high, 1))
+        jumps = self._jumps(f, chord.beside(low, -1), before, past, chord.beside(high, 1))
+        if self.system.plan.rhs.function.timed:
+            jumps = control.cond(
+                jumps,
+                lambda: np.any(which & ~self._thrown(read, before, past, chord.dt)),
+                lambda: False,
+            )
         # A state that has stood exactly on a threshold leaves it at a time that something else
         # decides. Only an event or a fixed step is likely to end on one in passing.
         plain = self.system.plan.adaptive and not self.system.has_roots
-        leaves = (low == 0) & (plain | (chord.t == self.system.inputs.t0))
-        leaves = leaves & ~np.any(crossed(chord.u, past[1]))
-        found = np.where(jumps & ~leaves, past[1], watch.found)
-        return Watch(watch.looks + counter(which & ~leaves), found)
+        leaves = rest.whole & (low == 0) & (plain | (t == self.system.inputs.t0))
+        leaves = leaves & ~np.any(crossed(u, past[1]))
+        found = np.where(jumps & ~leaves, past[1], rest.watch.found)
+        watch = Watch(rest.watch.looks + counter(which & ~leaves), found)
+        return _Search(watch, past, rest.wanted & watch.wanted() & ~(which & leaves), lift(False))
+
+    def _thrown(self, read: Any, before: Any, past: Any, dt: Array) -> Array:
+        """The thresholds that are crossed only because a step in time throws their operands over.
+
+        No small change moves the time of such a crossing.
+        """
+        (u, early), late = before, past[1]
+        # Wide enough that the rounding of a smooth operand does not pass for a step.
+        flank = FLANK * dt + sqrt(np.finfo(u.dtype).eps) * abs(late)
+        times = (early - flank, early, late, late + flank)
+
+        def thrown(beyond: Reading, *passing: Reading) -> Any:
+            steps = _excess(*[x.level for x in passing]) > 0
+            return np.all(steps | (passing[1].side == beyond.side))
+
+        return self.gauge.flags(thrown, read(*past), *[read(u, t) for t in times])
 
     def _jumps(self, f: Field, *points: Any) -> Array:
         """Whether `f` jumps between the middle two of four points."""
         earlier, before, after, later = (f(*point) for point in points)
         inputs, jump = self.system.inputs, abs(after - before)
         harmless = np.maximum(HARMLESS * inputs.tolerance.rtol, 1e3 * np.finfo(jump.dtype).eps)
-        smooth = STEEPER * (abs(before - earlier) + abs(later - after))
-        stands_out = jump > smooth + np.minimum(harmless, 0.01) * (abs(before) + abs(after))
+        least = np.minimum(harmless, 0.01) * (abs(before) + abs(after))
+        stands_out = _excess(earlier, before, after, later) > least
         shows = jump * weak(inputs.t1 - inputs.t0) > inputs.tolerance.allowed(abs(points[1][0]))
         return np.any(stands_out & shows)
+
+
+def _differ(a: Reading, b: Reading) -> Any:
+    return np.any(a.side != b.side)
+
+
+def _excess(earlier: Any, before: Any, after: Any, later: Any) -> Any:
+    """By how much the change between the middle two of four values is more than a smooth one."""
+    return abs(after - before) - STEEPER * (abs(before - earlier) + abs(later - after))
+
+
+def _bisect(crossed: Callable[[Array], Array], at_end: Array) -> tuple[Array, Array, Array]:
+    """A narrow bracket in [0, 1] around a first crossing, and the thresholds crossed in it."""
+
+    def halve(_: Array, bracket: Any) -> Any:
+        low, high, which = bracket
+        middle = 0.5 * (low + high)
+        now = crossed(middle)
+        past = np.any(now)
+        return np.where(past, low, middle), np.where(past, middle, high), np.where(past, now, which)
+
+    zero = lift(0.0).astype(np.float64)
+    return control.for_loop(0, BISECTIONS, halve, (zero, zero + 1, at_end))

@@ -28,8 +28,8 @@ class Function(Protocol):
         """The places in its theta of values known to do nothing but place a jump in the result."""
 
     @property
-    def thresholds(self) -> tuple[int, ...]:
-        """The places among the operations of its graph, if any, at which the result may jump."""
+    def thresholds(self) -> tuple[int, ...] | None:
+        """The places in its graph at which the result may jump; `None` if only a tape can tell."""
 
     def __call__(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> Array: ...
 

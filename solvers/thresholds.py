@@ -1,26 +1,45 @@
-"""Finding the operations in the graph of `f` at which its value may jump."""
+"""Finding the operations of `f` at which its value may jump."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 from math import isclose
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from neuralode.solvers.base import Array
 from neuralode.tracing import arrays
 from neuralode.tracing.ir import Graph, Op, Value, Var
-from neuralode.tracing.tracer import Tracer
-from neuralode.tracing.traces import interpret, stage_closed
 
 _COMPARISONS = ("less", "less_equal")
+_EQUALITIES = ("equal", "not_equal")
 _STEPS = (*_COMPARISONS, "sign", "floor", "ceil", "rint", "trunc")
-# Operations that are smooth between their jumps, and which piece a result lies on.
+
+
+class Reading(NamedTuple):
+    """Where the operands of a threshold stand."""
+
+    side: Any  # changes where it is crossed
+    level: Any  # what the side is judged from
+
+
+# Operations that are smooth between their jumps. The side is the piece that a result lies on.
 _PIECES = {
-    "fmod": lambda out, x, y: np.rint((x - out) / y),
-    "arctan2": lambda out, y, x: np.copysign(1.0, y),
-    "copysign": lambda out, x, y: np.copysign(1.0, y),
+    "fmod": lambda out, x, y: Reading(np.rint((x - out) / y), x / y),
+    "arctan2": lambda out, y, x: Reading(np.copysign(1.0, y), y),
+    "copysign": lambda out, x, y: Reading(np.copysign(1.0, y), y),
 }
+
+
+def is_threshold(op: Op) -> bool:
+    return _is_step(op) or op.primitive.name in _PIECES
+
+
+def reading(op: Op, out: Any, *args: Any) -> Reading:
+    """That of a threshold, from its result and operands."""
+    if op.primitive.name in _PIECES:
+        return _PIECES[op.primitive.name](out, *args)
+    return Reading(out, args[0] - args[1] if len(args) == 2 else args[0])
 
 
 def _is_step(op: Op) -> bool:
@@ -29,15 +48,20 @@ def _is_step(op: Op) -> bool:
 
 
 def _finds_extreme(op: Op) -> bool:
-    """Whether this is `x == np.max(x)`, as in `argmax`. Other equalities hold for an instant."""
-    return op.primitive.name == "equal" and any(map(_is_reduced, op.args))
+    """Whether this is `x == np.max(x)`, as in `argmax`, or asks whether a value was clipped.
+
+    Other equalities hold for an instant, and `x != x` only asks for NaN.
+    """
+    compares = op.primitive.name in _EQUALITIES and op.args[0] is not op.args[1]
+    return compares and any(map(_is_extreme, op.args))
 
 
-def _is_reduced(x: Value) -> bool:
+def _is_extreme(x: Value) -> bool:
     if type(x) is not Var or x.op is None:
         return False
-    repeats = x.op.primitive in (arrays.BROADCAST, arrays.RESHAPE)
-    return _is_reduced(x.op.args[0]) if repeats else x.op.primitive is arrays.REDUCE
+    if x.op.primitive in (arrays.BROADCAST, arrays.RESHAPE):
+        return _is_extreme(x.op.args[0])
+    return x.op.primitive is arrays.REDUCE or x.op.primitive.name in ("maximum", "minimum")
 
 
 @lru_cache(maxsize=256)
@@ -48,7 +72,7 @@ def moved_by(graph: Graph, inputs: tuple[int, ...]) -> tuple[int, ...]:
         if op.primitive.name == "stop_gradient":
             continue
         if any(type(x) is Var and x in moving for x in op.args):
-            if _is_step(op) or op.primitive.name in _PIECES:
+            if is_threshold(op):
                 found.append(place)
             if not _is_step(op):
                 moving.update(x for x in op.outs if x.dtype.kind == "f")
@@ -134,19 +158,3 @@ def _is_kink(graph: Graph, comparison: Op, numbers: dict[Var, Any]) -> bool:
                 worlds[0][op.outs[0]], worlds[1][op.outs[0]] = found
                 touched.add(op.outs[0])
     return agree(graph.outputs)
-
-
-@lru_cache(maxsize=64)
-def sides_graph(graph: Graph, places: tuple[int, ...]) -> Graph:
-    """From the graph's inputs to an array for each threshold, which changes where it is crossed."""
-    ops = [graph.ops[k] for k in places]
-    exposed = Graph(graph.inputs, graph.ops, [x for op in ops for x in (*op.outs, *op.args)])
-
-    def sides(*inputs: Value) -> list[Value]:
-        supply, found = map(Tracer, interpret(exposed, inputs)), []
-        for op in ops:
-            out, *args = (next(supply) for _ in range(1 + len(op.args)))
-            found.append(out if _is_step(op) else _PIECES[op.primitive.name](out, *args))
-        return [x.value for x in found]
-
-    return stage_closed(sides, graph.input_types)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.autodiff.transforms import stop_gradient
 from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.numpy_api.arithmetic import apply
 from neuralode.tracing.packing import export
@@ -26,16 +27,21 @@ def _for_any_array(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return activation
 
 
+def _is_negative(x: Any) -> Any:
+    """For choosing between two forms of one smooth function: no solve need watch it for a jump."""
+    return stop_gradient(x) < 0
+
+
 def _decay(x: Any) -> Any:
     """exp(-|x|), with the right-hand derivatives at 0, where those of `abs` would vanish."""
-    return np.exp(np.where(x < 0, x, -x))
+    return np.exp(np.where(_is_negative(x), x, -x))
 
 
 @_for_any_array
 def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x)), to full relative accuracy in both tails."""
     decay = _decay(x)
-    return np.where(x < 0, decay, 1) / (1 + decay)
+    return np.where(_is_negative(x), decay, 1) / (1 + decay)
 
 
 @_for_any_array
@@ -47,7 +53,7 @@ def relu(x: Any) -> Any:
 @_for_any_array
 def softplus(x: Any) -> Any:
     """log(1 + exp(x))."""
-    return np.where(x < 0, 0, x) + np.log1p(_decay(x))
+    return np.where(_is_negative(x), 0, x) + np.log1p(_decay(x))
 
 
 @_for_any_array

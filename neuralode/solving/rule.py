@@ -13,7 +13,7 @@ from neuralode.solvers import status
 from neuralode.solvers.base import Array
 from neuralode.solvers.loop import Log, Loop, Outcome, Recorder
 from neuralode.solvers.probe import Probe
-from neuralode.solvers.sentry import Sentry, Watch
+from neuralode.solvers.sentry import Watch, sentries
 from neuralode.solvers.system import Inputs, Plan, System
 from neuralode.solving.failures import GradientFailure
 from neuralode.solving.times import Complaint
@@ -64,8 +64,8 @@ def _noted(outcome: Any) -> Any:
     return outcome
 
 
-def _refuse_jump(inputs: Inputs, watch: Watch | None) -> None:
-    if watch is not None:
+def _refuse_jump(inputs: Inputs, watches: Sequence[Watch]) -> None:
+    for watch in watches:
         time = inputs.users_time(watch.found)
         report(time == time, _JUMPED, time)
 
@@ -86,7 +86,7 @@ class Solve(Rule):
 
     def _differentiated(
         self, system: System, active: Sequence[bool], recorder: Recorder | None
-    ) -> tuple[Outcome, Watch | None]:
+    ) -> tuple[Outcome, list[Watch]]:
         count = 1 + len(system.inputs.theta)
         if any(active[count:]):
             raise TraceError(
@@ -105,18 +105,18 @@ class Solve(Rule):
         probe = None
         if system.plan.adaptive:
             probe = Probe(system, active[:count], sleeps=recorder is not None)
-        loop = Loop(system, recorder, probe, True, Sentry.of(system, active[1:count]))
-        return _noted(loop.run()), loop.watch
+        loop = Loop(system, recorder, probe, True, sentries(system, active[1:count]))
+        return _noted(loop.run()), loop.watches
 
     def forward(self, active: Sequence[bool], *args: Array) -> tuple[list[Array], Any]:
         system = self.program.system(args)
         sweep = self.program.sensealg.sweep(system, active[1 : 1 + len(system.inputs.theta)])
-        outcome, watch = self._differentiated(system, active, sweep)
-        return trees.leaves(outcome), (sweep, outcome, watch)
+        outcome, watches = self._differentiated(system, active, sweep)
+        return trees.leaves(outcome), (sweep, outcome, watches)
 
     def backward(self, active: Sequence[bool], residuals: Any, cotangents: Any) -> list[Any]:
-        sweep, outcome, watch = residuals
-        _refuse_jump(sweep.inputs, watch)
+        sweep, outcome, watches = residuals
+        _refuse_jump(sweep.inputs, watches)
         gradient = _noted(sweep.run(outcome, self.program.outcome(cotangents), self.program.throw))
         handler = GradientFailure(repr(self.program.sensealg))
         time = sweep.inputs.users_time(gradient.t)
@@ -130,8 +130,8 @@ class Solve(Rule):
 
         def run(*args: Array) -> list[Array]:
             system = self.program.system(args)
-            outcome, watch = self._differentiated(system, active, None)
-            _refuse_jump(system.inputs, watch)
+            outcome, watches = self._differentiated(system, active, None)
+            _refuse_jump(system.inputs, watches)
             return trees.leaves(outcome)
 
         results, slopes = pushed(run, args, tangents)

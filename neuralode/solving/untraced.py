@@ -62,7 +62,6 @@ class PythonFunction:
 
     timed = True
     switches: tuple[int, ...] = ()
-    thresholds: tuple[int, ...] = ()
 
     def __init__(self, role: Role, captured: Sequence[Var], differences: bool) -> None:
         self.role, self.captured, self.differences = role, list(captured), differences
@@ -76,6 +75,8 @@ class PythonFunction:
         self.provenance = current().provenance
         if self.provenance is not None and not differences:
             self.takes_numpy = False  # operations on plain arrays would go unseen
+        # Differences never hand f a tracer, and a search for NaNs must see only the solve's calls.
+        self.thresholds: tuple[()] | None = () if differences or self.provenance else None
 
     @cached_property
     def adapted(self) -> Any:

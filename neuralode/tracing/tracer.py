@@ -212,6 +212,13 @@ class Tracer:
             return None
         return join_parts(parts)
 
+    def stepped(self, outcome: Any) -> Any:
+        """`outcome`, integers worked out from the `known` contents, once the trace has heard."""
+        for part in self.parts:
+            if type(part) is Var:
+                part.trace.notice(part, outcome)
+        return outcome
+
     @property
     def is_constant(self) -> bool:
         """Whether no trace follows this array, so that its contents may be used freely."""
@@ -247,7 +254,7 @@ class Tracer:
         return complex(self._number(True))
 
     def __int__(self) -> int:
-        return int(self._number(False))
+        return self.stepped(int(self._number(False)))
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return HANDLERS[np.rint](self).astype(int) if ndigits is None else self.round(ndigits)

@@ -35,6 +35,9 @@ class Trace:
         """The truth of a scalar boolean of this trace."""
         raise escaped()
 
+    def notice(self, operand: Var, outcome: Any) -> None:
+        """Hear that integers were worked out from a variable's contents, by no primitive."""
+
     def __enter__(self) -> Self:
         self.parent, self.active = current(), True
         self.staging = type(self).staging or self.parent.staging

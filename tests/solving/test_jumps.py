@@ -1,14 +1,18 @@
 """A derivative across a jump in f raises, and one across a kink is right."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 
 import neuralode as node
+from neuralode.solving import modes
 from neuralode.solving.traced import Role, trace
 from neuralode.tracing.tracer import lift
 
 JUMPED = r"f jumps at t = 0\.4"
+FIXED = {"solver": node.RK4(), "dt": 0.1, "adaptive": False}
 
 
 def final(p, f, u0=0.0, tspan=(0, 1), **options):
@@ -25,27 +29,39 @@ def branching(u, p, t):
     return p
 
 
+def kink_then_jump(u, p, t):
+    return faster(u, p, t) + np.where(u * u > 0.42**2, 0.01 * (u - 0.42), 0)
+
+
+def switch_and_threshold(u, p, t):
+    return np.where(t / p <= 0.45, p, 3 * p) + np.where(u > 9, 1, 0)
+
+
 @pytest.mark.parametrize(
     ("f", "options"),
     [
         (faster, {}),
         (faster, {"sensealg": "forward"}),
         (faster, {"solver": node.Rodas5P(), "sensealg": "gauss"}),
-        (branching, {"solver": node.RK4(), "dt": 0.1, "adaptive": False}),
+        (branching, FIXED),
+        (kink_then_jump, FIXED),
+        (switch_and_threshold, {"tstops": [0.45]}),
+        (faster, {"compile": False}),
+        (branching, {"sensealg": node.ForwardSensitivity(autojacvec="tape")}),
     ],
 )
-def test_a_jump_at_a_threshold_of_the_state_raises(f, options, xp):
+def test_a_jump_at_a_threshold_raises(f, options, xp):
     assert node.cpu(final(xp.asarray(1.0), f, **options)) > 1
     with pytest.raises(ValueError, match=JUMPED):
         node.grad(final)(xp.asarray(1.0), f, **options)
 
 
-@pytest.fixture
-def interpreted(monkeypatch):
-    """Traced solves without the wait for a compiler."""
-    from neuralode.solving import modes
-
+@pytest.fixture(params=["traced", "eager"])
+def interpreted(request, monkeypatch):
+    """Solves of a traced f, without the wait for a compiler, and of an eager one."""
     monkeypatch.setattr(modes, "Backend", lambda strict: None)
+    if request.param == "eager":
+        monkeypatch.setattr(node, "solve", partial(node.solve, compile=False))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +72,18 @@ def interpreted(monkeypatch):
         (lambda u, p, t: p + 0.01 * np.fmod(u, 0.45), {}),
         (lambda u, p, t: p + 0.01 * np.arctan2(u - 0.45, -1.0) ** 3 / 31, {}),
         (lambda u, p, t: p * (1 + np.argmax(np.stack([0.9 - u, u]))), {}),
+        (lambda u, p, t: p * (1 + np.argsort(np.stack([u, 0.9 - u]))[0]), {}),
+        (lambda u, p, t: p * (1 + (np.clip(u, 0, 0.45) == 0.45)), {}),
+        (lambda u, p, t: p * (1 + (np.maximum(u - 0.45, 0) != 0)), {}),
         (faster, {"u0": np.float32(0)}),
+        (lambda u, p, t: np.where(t + 300 + u - 300.9 > 0, 3 * p, p), {"u0": np.float32(0)}),
+        (kink_then_jump, FIXED),
+        (
+            lambda u, p, t: p * np.where(u > np.array([0.42, 0.45]), [u - 0.42, 2], 0).sum() + p,
+            FIXED,
+        ),
+        (switch_and_threshold, {"tstops": [0.45]}),
+        (switch_and_threshold, {"events": node.TimedEvent([0.45], lambda u, p, t: u)}),
         (faster, {"events": node.Event(lambda u, p, t: u - 0.45)}),
         (lambda u, p, t: np.where(t < 0.45 * p, 0, p), {}),
         (lambda u, p, t: np.where(t <= 0.45 * p, 0, p * u + p), {"tstops": [0.45]}),
@@ -66,6 +93,33 @@ def interpreted(monkeypatch):
 def test_every_kind_of_jump_raises(f, options, interpreted):
     with pytest.raises((ValueError, node.TraceError), match=JUMPED + "|where it switches"):
         node.grad(final)(1.0, f, **options)
+
+
+def counting(u, p, t):
+    level = 0
+    while u > 0.45 * (level + 1):
+        level += 1
+    return p * (1 + level)
+
+
+def masked(u, p, t):
+    du = p * np.ones_like(u)
+    du[u > 0.45] += np.where(u[u > 0.45] > 9, 0, 1)
+    return du
+
+
+@pytest.mark.filterwarnings("ignore::neuralode.EagerWarning")
+@pytest.mark.parametrize(
+    ("f", "u0"),
+    [
+        (counting, 0.0),
+        (masked, [0.0, -0.2]),
+        (lambda u, p, t: p * {0: 1}.get(int(u / 0.45), 3), 0.0),
+    ],
+)
+def test_a_jump_in_an_f_that_cannot_be_compiled_raises(f, u0, xp):
+    with pytest.raises(ValueError, match=JUMPED):
+        node.grad(final)(xp.asarray(1.0), f, u0)
 
 
 def test_one_member_that_jumps_raises_under_jit(xp):
@@ -100,6 +154,29 @@ def kinked(u, p, t):
 def test_kinks_and_harmless_jumps_do_not(f, expected, dtype, interpreted):
     value, slope = node.value_and_grad(final)(dtype(1), f, dtype(0), rtol=1e-6, atol=1e-7)
     assert slope == pytest.approx(f(value, 1, 1) if expected is None else expected, rel=2e-2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("tstops", [[], [0.45]])
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda u, p, t: np.where(p * (t > 0.45) > 0.5, 3 * p, p), 0.45 + 3 * 0.55),
+        (lambda u, p, t: p * node.relu(np.where(t > 0.45, 1, -1) + 0 * u), 0.55),
+        (lambda u, p, t: p * np.median(np.stack([u - 9, 0 * u + 1, 2 * (t > 0.45)])), 0.55),
+    ],
+)
+def test_a_step_in_time_may_throw_a_threshold(f, expected, tstops, dtype, interpreted):
+    slope = node.grad(final)(dtype(1), f, dtype(0), tstops=tstops, rtol=1e-6, atol=1e-7)
+    assert slope == pytest.approx(expected, rel=1e-3)
+
+
+def test_an_opaque_f_may_run_under_a_tape_that_never_follows_it():
+    def scaled(p):
+        decayed = final(p, lambda u, p, t: -float(u), 1.0, compile=False, **FIXED)
+        return p * node.stop_gradient(decayed)
+
+    assert node.grad(scaled)(1.0) == pytest.approx(np.exp(-1), rel=1e-5)
 
 
 def test_an_adjoint_takes_short_steps_at_a_kink(xp):
@@ -146,6 +223,7 @@ def test_a_timed_event_gives_a_switch_in_time_its_derivative(interpreted):
         (lambda u: np.where(u < 1, u, np.sqrt(u)), 0),
         (lambda u: np.where(u > u[::-1], u, u[::-1]), 0),
         (lambda u: (u > 0) * u, 0),
+        (lambda u: np.nan_to_num(np.maximum(u, 0), posinf=np.inf, neginf=-np.inf), 0),
         (lambda u: np.where(u > 0, u, 0.01), 1),
         (lambda u: np.where(u > 0, u[::-1], 0), 1),
         (lambda u: (u > 0)[::-1] * u, 1),

@@ -26,7 +26,7 @@ def _precedes(x: Tracer, y: Tracer) -> Tracer:
 def _argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tracer:
     x, k = on_axis(a, axis)
     if (contents := x.known()) is not None:
-        return lift(np.argsort(contents, k, kind="stable"))
+        return lift(x.stepped(np.argsort(contents, k, kind="stable")))
     if x.shape[k] > MAX_SORTED:
         raise NeedsValues(
             f"Sorting more than {MAX_SORTED} elements cannot be compiled.",
