@@ -7,13 +7,9 @@ import numpy as np
 
 from neuralode.solvers.base import Array
 from neuralode.tracing.custom import Rule
-from neuralode.tracing.devices import to_host
+from neuralode.tracing.traces import on_host
 
 RESOLVED = 1e3  # roundings of the result by which a difference must stand out
-
-
-def _contents(x: Array) -> np.ndarray:
-    return np.asarray(to_host(x.known()))
 
 
 class Differenced(Rule):
@@ -37,7 +33,7 @@ class Differenced(Rule):
         while True:
             step = size * self._relative_step
             above, below = (self._at(args, k, sign * step * direction) for sign in (1, -1))
-            high, low = _contents(above), _contents(below)
+            high, low = on_host(above.value), on_host(below.value)
             noise = RESOLVED * np.finfo(high.dtype).eps * abs(high)
             # An element that is tiny by chance needs a step larger than its own size suggests.
             if size >= 1 or not (abs(high - low) <= noise).all():
@@ -53,11 +49,11 @@ class Differenced(Rule):
         for k, direction in enumerate(tangents):
             if direction is None:
                 continue
-            length = abs(_contents(direction))
+            length = abs(on_host(direction.value))
             moving = length > 0
             if not moving.any():
                 continue
-            sizes = abs(_contents(args[k]))[moving]
+            sizes = abs(on_host(args[k].value))[moving]
             sizes = np.where(sizes > 0, np.maximum(sizes, 1e-3 * sizes.max()), 1)
             longest = float(length.max())
             size = float((sizes * longest / length[moving]).min())
@@ -73,7 +69,8 @@ class Differenced(Rule):
         def element(k: int, index: Any) -> Array:
             direction = np.zeros(args[k].shape, args[k].dtype)
             direction[index] = 1
-            column = self._along(args, k, direction, float(abs(_contents(args[k])[index])) or 1.0)
+            size = float(abs(on_host(args[k].value)[index])) or 1.0
+            column = self._along(args, k, direction, size)
             return np.sum(seed * np.where((seed == 0) & ~np.isfinite(column), 0.0, column))
 
         return [

@@ -14,10 +14,9 @@ from neuralode.solvers.base import Array
 from neuralode.solvers.system import Function
 from neuralode.solvers.thresholds import Reading, is_threshold, moved_by, reading
 from neuralode.tracing import control
-from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Graph, Op, Primitive, Value, Var
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import concrete, interpret, stage_closed
+from neuralode.tracing.traces import interpret, on_host, stage_closed
 
 PLACES = 1024  # for the thresholds of an eager f, beyond which they share
 
@@ -109,10 +108,6 @@ class _TapeGauge:
         return lift(found)
 
 
-def _contents(value: Value) -> np.ndarray:
-    return np.asarray(to_host(concrete(value)))
-
-
 class _Witness(Tape):
     """A tape that reads each threshold which it meets."""
 
@@ -133,12 +128,12 @@ class _Witness(Tape):
                 if on_state:
                     self.from_state.add(out)
             if on_state in self.on_state and is_threshold(op):
-                self._keep(reading(op, *map(_contents, (result, *args))))
+                self._keep(reading(op, *map(on_host, (result, *args))))
         return result
 
     def notice(self, operand: Var, outcome: Any) -> None:
         if (operand in self.from_state) in self.on_state:
-            self._keep(Reading(_contents(outcome), _contents(operand).sum()))
+            self._keep(Reading(on_host(outcome), on_host(operand).sum()))
 
     def _keep(self, found: Reading) -> None:
         line = user_line()

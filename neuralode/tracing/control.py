@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from neuralode.tracing import arrays, trees
-from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import BOOL, Graph, Primitive, Type, Value, type_of
 from neuralode.tracing.packing import Layout, Slot, pack, unpack
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import bind, concrete, current, interpret, stage
+from neuralode.tracing.traces import bind, concrete, current, interpret, on_host, stage
 
 Tree = trees.Tree
 
@@ -70,7 +69,7 @@ def _combine(results: list[list[Value]], summed: int) -> list[Value]:
 
 
 def _report(failed: Value, *values: Value, handler: Callable[..., None]) -> list[Value]:
-    flags = np.asarray(to_host(concrete(failed)))
+    flags = on_host(failed)
     if flags.any():
         first = np.unravel_index(flags.argmax(), flags.shape)  # () unless it came out of a map
         handler(*[concrete(value)[first] if first else concrete(value) for value in values])

@@ -13,7 +13,7 @@ import numpy as np
 from neuralode.errors import user_line
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Primitive, Value
-from neuralode.tracing.traces import Trace, bind_in, concrete
+from neuralode.tracing.traces import Trace, bind_in, concrete, on_host
 
 _MOVES = ("broadcast", "reshape", "transpose", "slice", "place", "gather")
 _KNOWN_AS = {"contract": "a matrix product", "scale": "multiply", "cast": "astype"}
@@ -33,7 +33,7 @@ class Site(NamedTuple):
 
     def call(self, where: np.ndarray) -> str:
         """The operation, with its operands at the first element that `where` marks."""
-        operands = [np.asarray(to_host(concrete(x))) for x in self.operands]
+        operands = [on_host(x) for x in self.operands]
         if not operands or np.broadcast_shapes(*[x.shape for x in operands]) != where.shape:
             return self.name
         numbers = [f"{np.broadcast_to(x, where.shape)[where][0]:.6g}" for x in operands]

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from neuralode.errors import NeedsValues, TraceError, user_line
+from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Constant, Graph, Op, Primitive, Type, Value, Var, type_of
 
 MAX_OPERATIONS = 200_000
@@ -104,6 +105,11 @@ def concrete(value: Value) -> Value:
     while type(value) is Var:
         value = value.value
     return value
+
+
+def on_host(value: Value) -> np.ndarray:
+    """The array behind a `value` that is not being staged, as NumPy's."""
+    return np.asarray(to_host(concrete(value)))
 
 
 def is_uniform(value: Value) -> bool:
