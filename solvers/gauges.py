@@ -89,8 +89,16 @@ class _TapeGauge:
     ) -> None:
         self.function, self.active, self.on_state = function, active, on_state
         self.places: dict[Name, int] = {}
+        self._latest: tuple[Any, dict[Name, Reading]] = None, {}
 
     def __call__(self, theta: Sequence[Array], u: Array, t: Array) -> dict[Name, Reading]:
+        # A step starts where the last one ended, and theta is the same throughout a solve.
+        point = [on_host(x.value).tobytes() for x in (u, t)]
+        if point != self._latest[0]:
+            self._latest = point, self._run(theta, u, t)
+        return self._latest[1]
+
+    def _run(self, theta: Sequence[Array], u: Array, t: Array) -> dict[Name, Reading]:
         # If no tape can follow f, whoever asks for its derivative is told so.
         with _Witness(self.on_state) as witness, suppress(TraceError):
             u = witness.watch(u)
