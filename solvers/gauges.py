@@ -13,7 +13,6 @@ from neuralode.errors import TraceError, user_line
 from neuralode.solvers.base import Array
 from neuralode.solvers.system import Function
 from neuralode.solvers.thresholds import Reading, is_threshold, moved_by, reading
-from neuralode.tracing import control
 from neuralode.tracing.ir import Graph, Op, Primitive, Value, Var
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import interpret, on_host, stage_closed
@@ -53,12 +52,11 @@ def gauge_of(function: Any, active: Sequence[bool], on_state: Collection[bool]) 
 
 class _GraphGauge:
     def __init__(self, function: Any, places: tuple[int, ...]) -> None:
-        self.graph, self.timed = _readings_graph(function.graph, places), function.timed
+        self.reader = function._replace(graph=_readings_graph(function.graph, places))
         self.count = len(places)
 
     def __call__(self, theta: Sequence[Array], u: Array, t: Array) -> list[Reading]:
-        args = [*theta, u, t] if self.timed else [*theta, u]
-        found = list(map(Tracer, control.call(self.graph, *[x.value for x in args])))
+        found = self.reader.outputs(theta, u, t)
         return list(map(Reading, found[::2], found[1::2]))
 
     def flags(self, test: Callable[..., Any], *points: list[Reading]) -> Array:

@@ -93,8 +93,11 @@ class GraphFunction(NamedTuple):
     thresholds: tuple[int, ...] = ()
 
     def __call__(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> Array:
+        return self.outputs(theta, u, t, *extra)[0]
+
+    def outputs(self, theta: Sequence[Array], u: Array, t: Array, *extra: Array) -> list[Array]:
         args = [*theta, u, t, *extra] if self.timed else [*theta, u, *extra]
-        return Tracer(control.call(self.graph, *[x.value for x in args])[0])
+        return list(map(Tracer, control.call(self.graph, *[x.value for x in args])))
 
 
 class Prepared(NamedTuple):
