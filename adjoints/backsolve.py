@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuralode.adjoints.continuous import ContinuousAdjoint, Marching, Stretch
+from neuralode.adjoints.continuous import BackwardStep, ContinuousAdjoint, Marching
 from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
-from neuralode.solvers.base import Array, Field, Solver
-from neuralode.solvers.events import replayed
-from neuralode.solvers.loop import Entry, Outcome
-from neuralode.solvers.stepsize import Tolerance
-from neuralode.solvers.storage import Stack, counter, row
-from neuralode.solvers.system import System
-from neuralode.tracing.refs import Ref
-from neuralode.tracing.tracer import lift
+from neuralode.solvers.integrate.events import replayed
+from neuralode.solvers.integrate.loop import Entry, Outcome
+from neuralode.solvers.integrate.step_control import Tolerance
+from neuralode.solvers.integrate.system import System
+from neuralode.solvers.interface import Solver, VectorField
+from neuralode.tracing.primitives.refs import Ref
+from neuralode.tracing.primitives.stacks import Stack, counter, row
+from neuralode.tracing.tracer import Tracer, lift
 
 DRIFT_IN_TOLERANCES = 1000.0
 DRIFT_OF_STATE = 0.01  # no more than this is allowed, however loose the tolerances
@@ -42,9 +42,9 @@ class BacksolveAdjoint(ContinuousAdjoint, name="backsolve"):
 
 
 class _Rebuilt(NamedTuple):
-    u: Array
-    size: Array  # of the state where it was last reset
-    firings: Array  # that are still to be reversed
+    u: Tracer
+    size: Tracer  # of the state where it was last reset
+    firings: Tracer  # that are still to be reversed
 
 
 class _Backsolve(Marching):
@@ -55,12 +55,12 @@ class _Backsolve(Marching):
         if system.plan.triggers:
             self.firings, self.before = Ref.new((), np.int32), Stack(self.inputs.u0)
 
-    def jump(self, number: Array, entry: Entry, u: Array) -> None:
+    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
         super().jump(number, entry, u)
         self.before.write(u, self.firings.read())
         self.firings.write(self.firings.read() + 1)
 
-    def is_whole(self, count: Array) -> Array:
+    def is_whole(self, count: Tracer) -> Tracer:
         whole = super().is_whole(count)
         return whole & self.before.holds(self.firings.read()) if self.outcome.logs else whole
 
@@ -75,35 +75,35 @@ class _Backsolve(Marching):
             u = np.where(outcome.status == status.TERMINATED, np.nan, u)
         return _Rebuilt(u, _size(u), sum([log.fired for log in outcome.logs], counter()))
 
-    def _part(self, y: Array, k: int) -> Array:
+    def _part(self, y: Tracer, k: int) -> Tracer:
         u0 = self.inputs.u0
         return y[k * u0.size : (k + 1) * u0.size].reshape(u0.shape)
 
-    def start_of_step(self, back: Back) -> Array:
+    def start_of_step(self, back: Back) -> Tracer:
         return self.joined([back.own.extra.u, back.lam, *self.parameter_zeros()])
 
-    def end_of_step(self, back: Back, y: Array) -> Back:
+    def end_of_step(self, back: Back, y: Tracer) -> Back:
         extra = back.own.extra._replace(u=self._part(y, 0))
         return Back(self._part(y, 1), back.save, back.own._replace(extra=extra))
 
-    def field(self, entry: Entry, piece: None) -> Field:
-        def slope(y: Array, back: Array) -> Array:
+    def field(self, entry: Entry, piece: None) -> VectorField:
+        def slope(y: Tracer, back: Tracer) -> Tracer:
             du, *pulled = self.products(entry, self._part(y, 0), -back, self._part(y, 1))
             return self.joined([-du, *pulled])
 
-        return Field(slope)
+        return VectorField(slope)
 
-    def level(self, tolerance: Tolerance, y: Array, step: Any) -> Array:
+    def level(self, tolerance: Tolerance, y: Tracer, step: Any) -> Tracer:
         state, lam = (
             within.level(*[self._part(x, k) for x in (step.error, y, step.u)])
             for k, within in enumerate((self.inputs.tolerance, tolerance))
         )
         return np.maximum(state, lam)
 
-    def commit(self, entry: Entry, piece: None, stretch: Stretch) -> None:
+    def commit(self, entry: Entry, piece: None, stretch: BackwardStep) -> None:
         self.add_to_sinks(stretch.step.u[2 * self.inputs.u0.size :])
 
-    def _reset(self, back: Back, expected: Array, u: Array) -> Back:
+    def _reset(self, back: Back, expected: Tracer, u: Tracer) -> Back:
         """Go on from `u`, having compared the rebuilt state with the `expected` one."""
         march, (rtol, atol) = back.own, self.inputs.tolerance
         size = np.maximum(march.extra.size, _size(expected))
@@ -121,18 +121,18 @@ class _Backsolve(Marching):
         saved = row(self.outcome.rows, back.save)
         return self._reset(back, saved, saved)
 
-    def before_jump(self, number: Array, back: Back) -> tuple[Array, Back]:
+    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
         entry, extra = self.entries.read(number), back.own.extra
         u = self.before.read(extra.firings - 1)
         back = back._replace(own=back.own._replace(extra=extra._replace(firings=extra.firings - 1)))
         return u, self._reset(back, replayed(self.system, entry.firing, u, entry.t), u)
 
-    def finish(self, back: Back) -> tuple[Array, Any, Any]:
+    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
         u0, stalled = self.inputs.u0, back.own.status != status.SUCCESS
         lam, code, t = super().finish(self._reset(back, u0, u0))
         drifted = stalled & (code != status.MAX_ITERS)  # it blew up on the way
         return lam, np.where(drifted, status.DRIFTED, code), t
 
 
-def _size(u: Array) -> Array:
+def _size(u: Tracer) -> Tracer:
     return np.max(abs(stop_gradient(u)))

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from neuralode.solvers.base import Solver
-from neuralode.solvers.system import System
+from neuralode.solvers.integrate.system import System
+from neuralode.solvers.interface import Solver
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.solvers.base import Array
-from neuralode.solvers.dense import Piece, weak
-from neuralode.solvers.events import NO_EVENT, replayed
-from neuralode.solvers.loop import Entry
-from neuralode.solvers.storage import Stack, counter
-from neuralode.solvers.system import System
-from neuralode.tracing.control import cond, for_loop, while_loop
-from neuralode.tracing.tracer import lift
+from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.events import NO_EVENT, replayed
+from neuralode.solvers.integrate.loop import Entry
+from neuralode.solvers.integrate.system import System
+from neuralode.tracing.primitives.control import cond, for_loop, while_loop
+from neuralode.tracing.primitives.stacks import Stack, counter
+from neuralode.tracing.tracer import Tracer, lift
 
 
-def stride(states: Array, slots: Array) -> Array:
+def stride(states: Tracer, slots: Tracer) -> Tracer:
     """How far to go before storing, to recall `states` states with `slots`, counting the first."""
     length, s = states.astype(np.float64), slots.astype(np.float64)
 
-    def reach(r: Array, fewer: Array) -> Array:
+    def reach(r: Tracer, fewer: Tracer) -> Tracer:
         return np.rint(fewer * (s + r) / r)
 
     # `fewer` is C(s + r - 1, s): the most that one repetition fewer could reverse.
@@ -39,12 +38,12 @@ class Checkpoints:
         self.system, self.entries, self.count = system, entries, count
         self.slots = Stack((counter(), system.inputs.u0), count)
 
-    def start(self) -> tuple[Array, Array]:
+    def start(self) -> tuple[Tracer, Tracer]:
         u0 = self.system.inputs.u0
         self.slots.write((counter(), u0), counter())
         return counter(), u0
 
-    def recall(self, wanted: Array, top: Array) -> tuple[Array, Array]:
+    def recall(self, wanted: Tracer, top: Tracer) -> tuple[Tracer, Tracer]:
         """The new top of the stack, and the state before the entry `wanted`."""
         top = np.where(self.slots.refs[0].read(top) > wanted, top - 1, top)
 
@@ -59,7 +58,7 @@ class Checkpoints:
         top, _, u = while_loop(lambda s: s[1] < wanted, advance, (top, *self.slots.read(top)))
         return top, u
 
-    def _replay(self, number: Array, u: Array) -> Array:
+    def _replay(self, number: Tracer, u: Tracer) -> Tracer:
         entry: Entry = self.entries.read(number)
         firing = entry.firing
         if firing is None:
@@ -70,7 +69,7 @@ class Checkpoints:
             lambda: replayed(self.system, firing, u, entry.t),
         )
 
-    def _step(self, entry: Entry, u: Array) -> Array:
+    def _step(self, entry: Entry, u: Tracer) -> Tracer:
         solver, t, h = self.system.solver, entry.t, weak(entry.end - entry.t)
         f = self.system.field(entry.stop)
         step = solver.step(f, u, f(u, t), t, h)
@@ -78,6 +77,6 @@ class Checkpoints:
             return step.u
         return cond(
             entry.cut < entry.end,
-            lambda: Piece(t, h, u, solver.dense(f, u, step, t, h)).at(entry.cut),
+            lambda: DenseOutput(t, h, u, solver.dense(f, u, step, t, h)).at(entry.cut),
             lambda: step.u,
         )

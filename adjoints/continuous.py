@@ -16,15 +16,15 @@ from neuralode.adjoints.base import Sensealg
 from neuralode.adjoints.sweep import Back, Sweep
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
-from neuralode.solvers.base import Array, Field, Solver, Step
-from neuralode.solvers.dense import Piece
-from neuralode.solvers.loop import Entry, Outcome
-from neuralode.solvers.probe import LOOSENESS
-from neuralode.solvers.stepsize import Controller, Tolerance, aim
-from neuralode.solvers.storage import Stack, counter, row
-from neuralode.solvers.system import System
-from neuralode.tracing.control import cond, while_loop
-from neuralode.tracing.tracer import lift
+from neuralode.solvers.integrate.dense_output import DenseOutput
+from neuralode.solvers.integrate.loop import Entry, Outcome
+from neuralode.solvers.integrate.step_control import Controller, Tolerance, aim
+from neuralode.solvers.integrate.system import System
+from neuralode.solvers.interface import Solver, Step, VectorField
+from neuralode.solvers.sensitivity.tangent_control import LOOSENESS
+from neuralode.tracing.primitives.control import cond, while_loop
+from neuralode.tracing.primitives.stacks import Stack, counter, row
+from neuralode.tracing.tracer import Tracer, lift
 
 
 @dataclass(frozen=True)
@@ -41,24 +41,24 @@ class ContinuousAdjoint(Sensealg):
 class March(NamedTuple):
     """The state of the backward integration, beside λ."""
 
-    t: Array
-    slope: Array
-    stale: Array  # whether the slope must be evaluated again
+    t: Tracer
+    slope: Tracer
+    stale: Tracer  # whether the slope must be evaluated again
     controller: Controller
-    largest: Array  # cotangent so far
-    turns: Array
-    status: Array
+    largest: Tracer  # cotangent so far
+    turns: Tracer
+    status: Tracer
     extra: Any = None  # a subclass's
 
 
-class Stretch(NamedTuple):
+class BackwardStep(NamedTuple):
     """An accepted backward step."""
 
-    f: Field
-    y: Array
+    f: VectorField
+    y: Tracer
     step: Step
-    back: Array
-    h: Array
+    back: Tracer
+    h: Tracer
 
 
 class Marching(Sweep):
@@ -66,26 +66,26 @@ class Marching(Sweep):
 
     can_fail = True
 
-    def start_of_step(self, back: Back) -> Array:
+    def start_of_step(self, back: Back) -> Tracer:
         """`y` from the state of the reverse loop."""
         return back.lam
 
-    def end_of_step(self, back: Back, y: Array) -> Back:
+    def end_of_step(self, back: Back, y: Tracer) -> Back:
         """The inverse of `start_of_step`."""
         return back._replace(lam=y)
 
-    def field(self, entry: Entry, piece: Any) -> Field:
+    def field(self, entry: Entry, piece: Any) -> VectorField:
         """dy/d(back) within a forward step."""
         raise NotImplementedError
 
-    def commit(self, entry: Entry, piece: Any, stretch: Stretch) -> None:
+    def commit(self, entry: Entry, piece: Any, stretch: BackwardStep) -> None:
         """Add an accepted step's part of the parameters' gradient to the sinks."""
         raise NotImplementedError
 
-    def level(self, tolerance: Tolerance, y: Array, step: Any) -> Array:
+    def level(self, tolerance: Tolerance, y: Tracer, step: Any) -> Tracer:
         return tolerance.level(step.error, y, step.u)
 
-    def recall(self, number: Array) -> Any:
+    def recall(self, number: Tracer) -> Any:
         """What was recorded of a step."""
 
     def arrive_at_save(self, back: Back) -> Back:
@@ -94,7 +94,7 @@ class Marching(Sweep):
     def start_extra(self, outcome: Outcome) -> Any:
         return None
 
-    def begin(self, outcome: Outcome, lam: Array) -> Any:
+    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
         zero = np.zeros_like(np.sum(lam))
         march = March(
             *(stop_gradient(outcome.t), lam, lift(True), Controller.starting(zero + np.inf)),
@@ -102,7 +102,7 @@ class Marching(Sweep):
         )
         return march._replace(slope=np.zeros_like(self.start_of_step(Back(lam, counter(), march))))
 
-    def reverse_step(self, number: Array, entry: Entry, back: Back) -> Back:
+    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
         piece, overlap = self.recall(number), self._longest_overlap(number, entry)
         back = while_loop(
             lambda back: (back.own.t > entry.t) & (back.own.status == status.SUCCESS),
@@ -113,7 +113,7 @@ class Marching(Sweep):
             return back
         return back._replace(own=back.own._replace(stale=back.own.stale | entry.fresh))
 
-    def _longest_overlap(self, number: Array, entry: Entry) -> Array | None:
+    def _longest_overlap(self, number: Tracer, entry: Entry) -> Tracer | None:
         """The longest step that may run on into the forward step before, to reach a save time."""
         if not self.may_overlap():
             return None
@@ -150,7 +150,7 @@ class Marching(Sweep):
         march, accepted = self._judge(march._replace(largest=largest), y, step, h, arrives)
         idle = self.is_idle(march)
         moves = accepted & ~idle
-        stretch = Stretch(f, y, step, clock, h)
+        stretch = BackwardStep(f, y, step, clock, h)
         cond(moves, lambda: self.commit(entry, piece, stretch), lambda: None)
         code = status.unless_ended(
             march.status, march.turns >= self.inputs.maxiters, status.MAX_ITERS
@@ -165,13 +165,13 @@ class Marching(Sweep):
         )
         return self.end_of_step(back._replace(own=march), np.where(moves, step.u, y))
 
-    def is_idle(self, march: March) -> Array:
+    def is_idle(self, march: March) -> Tracer:
         """Between a failure and the last row that counts there is nothing to integrate."""
         return status.failed(self.outcome.status) & (march.largest == 0)
 
     def _judge(
-        self, march: March, y: Array, step: Step, h: Array, arrives: Array
-    ) -> tuple[March, Array]:
+        self, march: March, y: Tracer, step: Step, h: Tracer, arrives: Tracer
+    ) -> tuple[March, Tracer]:
         if not self.system.plan.adaptive:
             return march, lift(True)
         # A cotangent that is not finite passes through, as it does in any other operation.
@@ -186,7 +186,7 @@ class Marching(Sweep):
         code = np.where(accepted, march.status, controller.check(march.status, march.t, level))
         return march._replace(controller=controller, status=code), accepted
 
-    def finish(self, back: Back) -> tuple[Array, Any, Any]:
+    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
         return back.lam, back.own.status, back.own.t
 
     def moving_parameters(self) -> list[int]:
@@ -194,11 +194,11 @@ class Marching(Sweep):
         rhs = self.system.plan.rhs
         return [k for k in range(rhs.start, rhs.stop) if self.active[k]]
 
-    def products(self, entry: Entry, u: Array, t: Array, lam: Array) -> list[Array]:
+    def products(self, entry: Entry, u: Tracer, t: Tracer, lam: Tracer) -> list[Tracer]:
         """f, λᵀ ∂f/∂u, and λᵀ ∂f/∂θ for each moving parameter."""
         places, found = self.moving_parameters(), []
 
-        def slope(tape: Any, system: System, primals: Any) -> Array:
+        def slope(tape: Any, system: System, primals: Any) -> Tracer:
             theta = list(system.inputs.theta)
             for k, x in zip(places, primals[1:]):
                 theta[k] = x
@@ -210,13 +210,13 @@ class Marching(Sweep):
         pulled = self.pull(slope, primals, lam, into_theta=False)
         return found + pulled
 
-    def joined(self, parts: Sequence[Array]) -> Array:
+    def joined(self, parts: Sequence[Tracer]) -> Tracer:
         return np.concatenate([x.reshape(-1).astype(self.inputs.u0.dtype) for x in parts])
 
-    def parameter_zeros(self) -> list[Array]:
+    def parameter_zeros(self) -> list[Tracer]:
         return [np.zeros_like(self.inputs.theta[k]) for k in self.moving_parameters()]
 
-    def add_to_sinks(self, flat: Array) -> None:
+    def add_to_sinks(self, flat: Tracer) -> None:
         """Add the parameters' cotangents that `joined` put in one vector."""
         start = 0
         for k in self.moving_parameters():
@@ -229,10 +229,10 @@ class _TwoPieces(NamedTuple):
     """The interpolants of step `number`, which begins at `start`, and of the step before."""
 
     pieces: Stack
-    number: Array
-    start: Array
+    number: Tracer
+    start: Tracer
 
-    def at(self, time: Array) -> Array:
+    def at(self, time: Tracer) -> Tracer:
         earlier = (time < self.start) & (self.number > 0)
         return self.pieces.read(self.number - counter(earlier)).at(time)
 
@@ -245,33 +245,33 @@ class OverInterpolant(Marching):
     def __init__(self, system: System, active: Sequence[bool]) -> None:
         super().__init__(system, active)
         u0, t0 = self.inputs.u0, self.inputs.t0
-        self.pieces = self.new_stack(Piece(t0, t0, u0, [u0] * self.solver.degree))
+        self.pieces = self.new_stack(DenseOutput(t0, t0, u0, [u0] * self.solver.degree))
 
-    def piece(self, number: Array, piece: Piece) -> None:
+    def piece(self, number: Tracer, piece: DenseOutput) -> None:
         self.pieces.write(piece, number)
 
-    def jump(self, number: Array, entry: Entry, u: Array) -> None:
+    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
         super().jump(number, entry, u)
-        self.pieces.write(Piece(entry.t, entry.t, u, [u] * self.solver.degree), number)
+        self.pieces.write(DenseOutput(entry.t, entry.t, u, [u] * self.solver.degree), number)
 
-    def recall(self, number: Array) -> Any:
+    def recall(self, number: Tracer) -> Any:
         piece = self.pieces.read(number)
         return _TwoPieces(self.pieces, number, piece.t) if self.may_overlap() else piece
 
-    def before_jump(self, number: Array, back: Back) -> tuple[Array, Back]:
+    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
         own = back.own._replace(stale=lift(True))
         return self.pieces.read(number).u, back._replace(own=own)
 
-    def field(self, entry: Entry, piece: Piece) -> Field:
-        def slope(lam: Array, back: Array) -> Array:
-            def f(_: Any, system: System, u: Array) -> Array:
+    def field(self, entry: Entry, piece: DenseOutput) -> VectorField:
+        def slope(lam: Tracer, back: Tracer) -> Tracer:
+            def f(_: Any, system: System, u: Tracer) -> Tracer:
                 return system.field(entry.stop)(u, -back)
 
             return self.pull(f, piece.at(-back), lam, into_theta=False)
 
-        return Field(slope)
+        return VectorField(slope)
 
-    def interpolant(self, stretch: Stretch) -> Piece:
+    def interpolant(self, stretch: BackwardStep) -> DenseOutput:
         """That of λ, in the backward clock."""
         f, lam, step, back, h = stretch
-        return Piece(back, h, lam, self.solver.transposed().dense(f, lam, step, back, h))
+        return DenseOutput(back, h, lam, self.solver.transposed().dense(f, lam, step, back, h))

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.solvers.base import Array
-from neuralode.tracing.custom import Rule
+from neuralode.tracing.primitives.custom import Rule
+from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import on_host
 
 RESOLVED = 1e3  # roundings of the result by which a difference must stand out
@@ -17,18 +17,18 @@ class Differenced(Rule):
 
     eager = True
 
-    def __init__(self, function: Callable[..., Array], dtype: np.dtype) -> None:
+    def __init__(self, function: Callable[..., Tracer], dtype: np.dtype) -> None:
         self.function = self.key = function
         self._relative_step = float(np.finfo(dtype).eps) ** (1 / 3)
 
-    def primal(self, *args: Array) -> list[Array]:
+    def primal(self, *args: Tracer) -> list[Tracer]:
         return [self.function(*args)]
 
-    def _at(self, args: Sequence[Array], k: int, change: Any) -> Array:
+    def _at(self, args: Sequence[Tracer], k: int, change: Any) -> Tracer:
         moved = [x + change if j == k else x for j, x in enumerate(args)]
         return self.function(*moved) if all(x.is_constant for x in moved) else self(*moved)[0]
 
-    def _along(self, args: Sequence[Array], k: int, direction: Any, size: float) -> Array:
+    def _along(self, args: Sequence[Tracer], k: int, direction: Any, size: float) -> Tracer:
         """The derivative in argument `k`, whose elements along `direction` are about `size`."""
         while True:
             step = size * self._relative_step
@@ -44,7 +44,7 @@ class Differenced(Rule):
         centre = self._at(args, k, 0 * direction)  # at the edge of the function's domain
         return (above - centre if np.isfinite(high).all() else centre - below) / step
 
-    def tangent(self, args: Sequence[Array], tangents: Sequence[Any]) -> list[Any]:
+    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
         terms = []
         for k, direction in enumerate(tangents):
             if direction is None:
@@ -60,13 +60,13 @@ class Differenced(Rule):
             terms.append(longest * self._along(args, k, direction / longest, size))
         return [sum(terms[1:], terms[0]) if terms else None]
 
-    def forward(self, active: Sequence[bool], *args: Array) -> tuple[Any, Any]:
+    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[Any, Any]:
         return self(*args), args
 
     def backward(self, active: Sequence[bool], args: Any, cotangents: Sequence[Any]) -> list[Any]:
         (seed,) = cotangents
 
-        def element(k: int, index: Any) -> Array:
+        def element(k: int, index: Any) -> Tracer:
             direction = np.zeros(args[k].shape, args[k].dtype)
             direction[index] = 1
             size = float(abs(on_host(args[k].value)[index])) or 1.0

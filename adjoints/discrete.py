@@ -11,13 +11,13 @@ from neuralode.adjoints.base import Sensealg
 from neuralode.adjoints.checkpoints import Checkpoints
 from neuralode.adjoints.sweep import Back, Sweep
 from neuralode.autodiff.tape import Tape
-from neuralode.solvers.base import Array
-from neuralode.solvers.dense import Piece, weak
-from neuralode.solvers.loop import Entry, Outcome
-from neuralode.solvers.probe import Attempt
-from neuralode.solvers.storage import row
-from neuralode.solvers.system import System
-from neuralode.tracing.control import cond, while_loop
+from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.loop import Entry, Outcome
+from neuralode.solvers.integrate.system import System
+from neuralode.solvers.sensitivity.tangent_control import Attempt
+from neuralode.tracing.primitives.control import cond, while_loop
+from neuralode.tracing.primitives.stacks import row
+from neuralode.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class DiscreteAdjoint(Sensealg, name="discrete"):
 class _Discrete(Sweep):
     def cross(
         self, entry: Entry, back: Back, primals: Any, slope_bar: Any, kept: Any
-    ) -> tuple[Any, Array]:
+    ) -> tuple[Any, Tracer]:
         """The cotangents of a step's `primals`, its state and perhaps its slope, and the save."""
         h = weak(entry.end - entry.t)
         end_bar, piece_bar, save = self._gathered(entry, h, back)
@@ -61,13 +61,13 @@ class _Discrete(Sweep):
 
         return self.pull(step, primals, (end_bar, slope_bar, piece_bar)), save
 
-    def _gathered(self, entry: Entry, h: Array, back: Back) -> tuple[Array, Any, Array]:
+    def _gathered(self, entry: Entry, h: Tracer, back: Back) -> tuple[Tracer, Any, Tracer]:
         """The cotangents of the step's end and of its interpolant's terms, and the next save."""
         if self.seeds.rows is None and entry.cut is None:
             return back.lam, None, back.save
-        piece = Piece(entry.t, h, back.lam, [])
+        piece = DenseOutput(entry.t, h, back.lam, [])
 
-        def spread(terms: list[Array], seed: Array, time: Array) -> list[Array]:
+        def spread(terms: list[Tracer], seed: Tracer, time: Tracer) -> list[Tracer]:
             s, total = piece.position(time), []
             for term in terms:
                 total.append(term + seed)
@@ -96,18 +96,18 @@ class _Stored(_Discrete):
         super().__init__(system, active)
         self.stages = self.new_stack([self.inputs.u0] * (self.solver.kept + 2))
 
-    def step(self, number: Array, entry: Entry, attempt: Attempt) -> None:
+    def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
         super().step(number, entry, attempt)
         self.stages.write([attempt.u, attempt.slope, *attempt.kept], number)
 
-    def jump(self, number: Array, entry: Entry, u: Array) -> None:
+    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
         super().jump(number, entry, u)
         self.stages.write([u] * len(self.stages.refs), number)
 
-    def begin(self, outcome: Outcome, lam: Array) -> Any:
+    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
         return np.zeros_like(lam)
 
-    def reverse_step(self, number: Array, entry: Entry, back: Back) -> Back:
+    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
         u, slope, *kept = self.stages.read(number)
         (lam, slope_bar), save = self.cross(entry, back, (u, slope), back.own, kept)
         crossed = Back(lam, save, slope_bar)
@@ -115,15 +115,15 @@ class _Stored(_Discrete):
             return crossed
         return cond(entry.fresh, lambda: self._settled(crossed, u, entry), lambda: crossed)
 
-    def _settled(self, back: Back, u: Array, entry: Any) -> Back:
+    def _settled(self, back: Back, u: Tracer, entry: Any) -> Back:
         """Pass the slope's cotangent through the evaluation of `f` that made it."""
         more = self.pull(lambda _, system, u: system.field(entry.stop)(u, entry.t), u, back.own)
         return Back(back.lam + more, back.save, np.zeros_like(more))
 
-    def before_jump(self, number: Array, back: Back) -> tuple[Array, Back]:
+    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
         return self.stages.refs[0].read(number), back
 
-    def finish(self, back: Back) -> tuple[Array, Any, Any]:
+    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
         if not self.system.restarts:
             t0 = self.inputs.t0
             back = self._settled(back, self.inputs.u0, Entry(t0, t0, None, None, None, None))
@@ -137,19 +137,19 @@ class _Checkpointed(_Discrete):
         super().__init__(system, active)
         self.count = count
 
-    def begin(self, outcome: Outcome, lam: Array) -> Any:
+    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
         self.checkpoints = Checkpoints(self.system, self.entries, self.count)
         return self.checkpoints.start()
 
-    def prepare(self, number: Array, back: Back) -> Back:
+    def prepare(self, number: Tracer, back: Back) -> Back:
         return back._replace(own=self.checkpoints.recall(number, back.own[0]))
 
-    def reverse_step(self, number: Array, entry: Entry, back: Back) -> Back:
+    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
         (lam, _), save = self.cross(entry, back, (back.own[1], None), None, ())
         return Back(lam, save, back.own)
 
-    def before_jump(self, number: Array, back: Back) -> tuple[Array, Back]:
+    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
         return back.own[1], back
 
-    def finish(self, back: Back) -> tuple[Array, Any, Any]:
+    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
         return self.succeeded(back.lam)

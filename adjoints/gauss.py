@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.adjoints.continuous import ContinuousAdjoint, OverInterpolant, Stretch
+from neuralode.adjoints.continuous import BackwardStep, ContinuousAdjoint, OverInterpolant
 from neuralode.adjoints.sweep import Sweep
-from neuralode.solvers.base import Array
-from neuralode.solvers.dense import Piece, weak
-from neuralode.solvers.loop import Entry
-from neuralode.solvers.storage import row
-from neuralode.solvers.system import System
-from neuralode.tracing.control import for_loop
+from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.loop import Entry
+from neuralode.solvers.integrate.system import System
+from neuralode.tracing.primitives.control import for_loop
+from neuralode.tracing.primitives.stacks import row
+from neuralode.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class GaussAdjoint(ContinuousAdjoint, name="gauss"):
 
 
 class GaussSweep(OverInterpolant):
-    def commit(self, entry: Entry, piece: Piece, stretch: Stretch) -> None:
+    def commit(self, entry: Entry, piece: DenseOutput, stretch: BackwardStep) -> None:
         if not self.moving_parameters():
             return
         lam = self.interpolant(stretch)
         nodes, weights = np.polynomial.legendre.leggauss((self.solver.order + 1) // 2)
 
-        def add_node(k: Array, _: None) -> None:
+        def add_node(k: Tracer, _: None) -> None:
             s = weak(row((nodes + 1) / 2, k))
             t = -(lam.t + s * lam.h)
             u, seed = piece.at(t), weak(row(weights / 2, k) * lam.h) * lam.at_position(s)
 
-            def f(_: Any, system: System, __: None) -> Array:
+            def f(_: Any, system: System, __: None) -> Tracer:
                 return system.field(entry.stop)(u, t)
 
             self.pull(f, None, seed)

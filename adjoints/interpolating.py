@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from neuralode.adjoints.continuous import ContinuousAdjoint, OverInterpolant, Stretch
+from neuralode.adjoints.continuous import BackwardStep, ContinuousAdjoint, OverInterpolant
 from neuralode.adjoints.gauss import GaussSweep
 from neuralode.adjoints.sweep import Back, Sweep
-from neuralode.solvers.base import Field
-from neuralode.solvers.dense import Piece
-from neuralode.solvers.loop import Entry
-from neuralode.solvers.stepsize import Tolerance
-from neuralode.solvers.system import System
+from neuralode.solvers.integrate.dense_output import DenseOutput
+from neuralode.solvers.integrate.loop import Entry
+from neuralode.solvers.integrate.step_control import Tolerance
+from neuralode.solvers.integrate.system import System
+from neuralode.solvers.interface import VectorField
 from neuralode.tracing.tracer import Tracer
 
 
@@ -39,8 +39,8 @@ class _Augmented(OverInterpolant):
     def end_of_step(self, back: Back, y: Tracer) -> Back:
         return back._replace(lam=self._lam(y))
 
-    def field(self, entry: Entry, piece: Piece) -> Field:
-        return Field(
+    def field(self, entry: Entry, piece: DenseOutput) -> VectorField:
+        return VectorField(
             lambda y, back: self.joined(
                 self.products(entry, piece.at(-back), -back, self._lam(y))[1:]
             )
@@ -49,5 +49,5 @@ class _Augmented(OverInterpolant):
     def level(self, tolerance: Tolerance, y: Tracer, step: Any) -> Tracer:
         return tolerance.level(self._lam(step.error), self._lam(y), self._lam(step.u))
 
-    def commit(self, entry: Entry, piece: Piece, stretch: Stretch) -> None:
+    def commit(self, entry: Entry, piece: DenseOutput, stretch: BackwardStep) -> None:
         self.add_to_sinks(stretch.step.u[self.inputs.u0.size :])

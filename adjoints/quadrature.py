@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.adjoints.continuous import ContinuousAdjoint, OverInterpolant, Stretch
+from neuralode.adjoints.continuous import BackwardStep, ContinuousAdjoint, OverInterpolant
 from neuralode.adjoints.sweep import Sweep
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers.base import Array
-from neuralode.solvers.dense import Piece, weak
-from neuralode.solvers.loop import Entry
-from neuralode.solvers.storage import row
-from neuralode.solvers.system import System
-from neuralode.tracing.control import for_loop, while_loop
-from neuralode.tracing.tracer import lift
+from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.loop import Entry
+from neuralode.solvers.integrate.system import System
+from neuralode.tracing.primitives.control import for_loop, while_loop
+from neuralode.tracing.primitives.stacks import row
+from neuralode.tracing.tracer import Tracer, lift
 
 
 def _mirrored(half: list[float], sign: int = 1) -> np.ndarray:
@@ -39,7 +38,7 @@ class QuadratureAdjoint(ContinuousAdjoint, name="quadrature"):
 
 
 class _Quadrature(OverInterpolant):
-    def commit(self, entry: Entry, piece: Piece, stretch: Stretch) -> None:
+    def commit(self, entry: Entry, piece: DenseOutput, stretch: BackwardStep) -> None:
         if not self.moving_parameters():
             return
         lam, zeros = self.interpolant(stretch), self.joined(self.parameter_zeros())
@@ -47,7 +46,7 @@ class _Quadrature(OverInterpolant):
         sinks = [self.sinks[k].read() for k in self.moving_parameters()]
         so_far = np.max(abs(stop_gradient(self.joined(sinks))))
 
-        def integrand(s: Array) -> Array:
+        def integrand(s: Tracer) -> Tracer:
             t = -(lam.t + s * lam.h)
             products = self.products(entry, piece.at(t), t, lam.at_position(weak(s)))
             return weak(lam.h) * self.joined(products[2:])
@@ -56,7 +55,7 @@ class _Quadrature(OverInterpolant):
             (start, width), total = stop_gradient(state[:2]), state[2]
             width = np.minimum(width, 1 - start)
 
-            def add_node(k: Array, sums: Any) -> Any:
+            def add_node(k: Tracer, sums: Any) -> Any:
                 term = weak(width) * integrand(start + width * row(NODES, k))
                 fine, error = sums
                 return (

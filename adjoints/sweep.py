@@ -11,31 +11,30 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers import status
-from neuralode.solvers.base import Array
-from neuralode.solvers.events import NO_EVENT, Jump, moving_jump, switch
-from neuralode.solvers.loop import Entry, Outcome, Recorder, blank_entry
-from neuralode.solvers.probe import Attempt
-from neuralode.solvers.storage import Stack, counter, row
-from neuralode.solvers.system import System
-from neuralode.tracing.control import cond, for_loop, while_loop
-from neuralode.tracing.refs import Ref
-from neuralode.tracing.tracer import lift
+from neuralode.solvers.integrate.events import NO_EVENT, Jump, moving_jump, switch
+from neuralode.solvers.integrate.loop import Entry, Outcome, Recorder, blank_entry
+from neuralode.solvers.integrate.system import System
+from neuralode.solvers.sensitivity.tangent_control import Attempt
+from neuralode.tracing.primitives.control import cond, for_loop, while_loop
+from neuralode.tracing.primitives.refs import Ref
+from neuralode.tracing.primitives.stacks import Stack, counter, row
+from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.trees import Tree
 
 
 class Back(NamedTuple):
     """The state of the reverse loop."""
 
-    lam: Array
-    save: Array  # the rows from here on have been taken in
+    lam: Tracer
+    save: Tracer  # the rows from here on have been taken in
     own: Any  # the subclass's part
 
 
 class Gradient(NamedTuple):
-    u0: Array
-    theta: list[Array | None]
-    status: Array
-    t: Array
+    u0: Tracer
+    theta: list[Tracer | None]
+    status: Tracer
+    t: Tracer
 
 
 class Sweep(Recorder):
@@ -52,29 +51,29 @@ class Sweep(Recorder):
         self.stacks.append(Stack(template))
         return self.stacks[-1]
 
-    def step(self, number: Array, entry: Entry, attempt: Attempt) -> None:
+    def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
         self.entries.write(entry, number)
 
-    def jump(self, number: Array, entry: Entry, u: Array) -> None:
+    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
         self.entries.write(entry, number)
 
-    def begin(self, outcome: Outcome, lam: Array) -> Any:
+    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
         """The subclass's part of the state at the end of the solve."""
         raise NotImplementedError
 
-    def prepare(self, number: Array, back: Back) -> Back:
+    def prepare(self, number: Tracer, back: Back) -> Back:
         """Get ready to reverse an entry of either kind."""
         return back
 
-    def reverse_step(self, number: Array, entry: Entry, back: Back) -> Back:
+    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
         """Cross a step, taking in the rows that were saved in it."""
         raise NotImplementedError
 
-    def before_jump(self, number: Array, back: Back) -> tuple[Array, Back]:
+    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
         """The state just before a firing."""
         raise NotImplementedError
 
-    def finish(self, back: Back) -> tuple[Array, Any, Any]:
+    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
         """The cotangent of u0, the status of the reverse pass, and the time of a failure."""
         raise NotImplementedError
 
@@ -97,7 +96,7 @@ class Sweep(Recorder):
         into = [(x, ref) for x, ref in zip(theta, sinks) if ref]
         return tape.pull(results, cotangents, watched, into)
 
-    def has_save(self, save: Array, since: Array) -> Array:
+    def has_save(self, save: Tracer, since: Tracer) -> Tracer:
         """Whether the row before `save` has a cotangent, and was saved at `since` or later."""
         if self.seeds.rows is None:
             return lift(False)
@@ -135,11 +134,11 @@ class Sweep(Recorder):
             np.where(lacking, outcome.t, t),
         )
 
-    def is_whole(self, count: Array) -> Array:
+    def is_whole(self, count: Tracer) -> Tracer:
         """Whether the stacks held everything. If not, the program will run again with more room."""
         return np.all(np.stack([stack.holds(count) for stack in self.stacks]))
 
-    def _at_the_end(self) -> tuple[Array, Array]:
+    def _at_the_end(self) -> tuple[Tracer, Tracer]:
         """The cotangent of the last state, which rows at that time hold too, and the rows left."""
         outcome, seeds = self.outcome, self.seeds
         lam = np.zeros_like(self.inputs.u0)
@@ -153,7 +152,7 @@ class Sweep(Recorder):
             (lam, outcome.saved),
         )
 
-    def _uses_missing_results(self) -> Array:
+    def _uses_missing_results(self) -> Tracer:
         """Whether a result that was never reached has a cotangent, so that the gradient is NaN."""
         outcome, seeds, used = self.outcome, self.seeds, lift(False)
         if seeds.u is not None:
@@ -164,7 +163,7 @@ class Sweep(Recorder):
             outcome.saved, self.system.rows, lambda k, s: s | np.any(row(seeds.rows, k) != 0), used
         )
 
-    def _reverse(self, number: Array, back: Back) -> Back:
+    def _reverse(self, number: Tracer, back: Back) -> Back:
         entry: Entry = self.entries.read(number)
         back = self.prepare(number, back)
         if entry.firing is None:
@@ -175,10 +174,10 @@ class Sweep(Recorder):
             lambda: self._reverse_jump(entry, *self.before_jump(number, back)),
         )
 
-    def _reverse_jump(self, entry: Any, u: Array, back: Back) -> Back:
+    def _reverse_jump(self, entry: Any, u: Tracer, back: Back) -> Back:
         triggers, firing = self.system.plan.triggers, entry.firing
 
-        def reverse(k: int) -> Array:
+        def reverse(k: int) -> Tracer:
             trigger, log = triggers[k], self.seeds.logs[k]
             logged = firing.number < trigger.capacity
             time, state = (
@@ -194,5 +193,5 @@ class Sweep(Recorder):
 
         return back._replace(lam=switch(firing.event, reverse, len(triggers)))
 
-    def succeeded(self, lam: Array) -> tuple[Array, Any, Any]:
+    def succeeded(self, lam: Tracer) -> tuple[Tracer, Any, Any]:
         return lam, counter(status.SUCCESS), self.inputs.t0

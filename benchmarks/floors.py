@@ -18,9 +18,9 @@ from workloads import WORKLOADS
 
 import neuralode as node
 from neuralode.tracing.branching import trace_function
-from neuralode.tracing.elementwise import COSTLY
 from neuralode.tracing.ir import type_of
 from neuralode.tracing.packing import pack
+from neuralode.tracing.primitives.elementwise import COSTLY
 
 
 def operations(w, u):

@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 from race import measure, neuralode_jobs
 
-from neuralode.compiler.running import executable
+from neuralode.compiler.runtime.running import executable
 
 
 def arguments(doc):

@@ -9,7 +9,7 @@ from typing import Any
 import neuralode as node
 
 SECTIONS = {
-    "Solving": ("solving",),
+    "Solving": ("problems",),
     "Solvers": ("solvers",),
     "Sensitivity algorithms": ("adjoints",),
     "Differentiating and compiling": ("autodiff", "compiler", "debugging"),

@@ -6,6 +6,7 @@ import os as _os
 if not _os.path.isdir(_os.path.join(__path__[0], "solvers")):
     __path__.append(_os.path.dirname(__path__[0]))
 
+from neuralode import linalg as _linalg  # noqa: F401  (lets np.linalg be traced)
 from neuralode import pde, plotting
 from neuralode.adjoints.backsolve import BacksolveAdjoint
 from neuralode.adjoints.base import FiniteDiffVJP, TapeVJP, VectorizedVJP
@@ -33,17 +34,17 @@ from neuralode.nn.activations import gelu, rbf, relu, sigmoid, silu, softplus
 from neuralode.nn.convolutions import Conv1d, Conv2d
 from neuralode.nn.layers import MLP, Chain, Dense, Layer, MonotoneMLP
 from neuralode.nn.neural_ode import NeuralODE
-from neuralode.solvers.classical import BS3, DP5, RK4, Euler
-from neuralode.solvers.rodas5p import Rodas5P
-from neuralode.solvers.rosenbrock23 import Rosenbrock23
-from neuralode.solvers.tsit5 import Tsit5
-from neuralode.solvers.vern7 import Vern7
-from neuralode.solving.events import Event, TimedEvent
-from neuralode.solving.failures import SolverError
-from neuralode.solving.forcing import Interpolated
-from neuralode.solving.problems import EnsembleProblem, ODEProblem
-from neuralode.solving.solution import Solution
-from neuralode.solving.solve import solve
+from neuralode.problems.definitions import EnsembleProblem, ODEProblem
+from neuralode.problems.events import Event, TimedEvent
+from neuralode.problems.failures import SolverError
+from neuralode.problems.forcing import Interpolated
+from neuralode.problems.solution import Solution
+from neuralode.problems.solve import solve
+from neuralode.solvers.methods.classical import BS3, DP5, RK4, Euler
+from neuralode.solvers.methods.rodas5p import Rodas5P
+from neuralode.solvers.methods.rosenbrock23 import Rosenbrock23
+from neuralode.solvers.methods.tsit5 import Tsit5
+from neuralode.solvers.methods.vern7 import Vern7
 from neuralode.storage import load, save
 from neuralode.tables.reading import Table, read_table
 from neuralode.training.constraints import Between, Frozen, Positive

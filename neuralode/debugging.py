@@ -7,7 +7,7 @@ import numpy as np
 
 from neuralode.autodiff.forward import is_float
 from neuralode.autodiff.transforms import partial_in, record
-from neuralode.solving.failures import SolverError
+from neuralode.problems.failures import SolverError
 from neuralode.tracing.packing import pack
 from neuralode.tracing.provenance import Provenance
 from neuralode.tracing.traces import ROOT, current

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.solvers.base import Array
+from neuralode.tracing.tracer import Tracer
 
 (
     SUCCESS,  # also while it is running
@@ -31,6 +31,6 @@ def failed(status: Any) -> Any:
     return status > TERMINATED
 
 
-def unless_ended(status: Array, happened: Any, code: Any) -> Array:
+def unless_ended(status: Tracer, happened: Any, code: Any) -> Tracer:
     """`code` if something `happened` to a running solve: the first cause is the one that stays."""
     return np.where((status == SUCCESS) & happened, code, status)

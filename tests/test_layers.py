@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "errors arguments tracing autodiff compiler solvers adjoints solving".split()
+LAYERS = (
+    "errors arguments tracing autodiff compiler linalg solvers adjoints parallel problems".split()
+)
 # Solution.plot() is a convenience, and imports its helper only when it is called.
-ALLOWED = {("solving", "plotting")}
+ALLOWED = {("problems", "plotting")}
 
 
 def height(layer):

@@ -12,12 +12,13 @@ import numpy as np
 from neuralode.autodiff.forward import is_float
 from neuralode.autodiff.tape import Tape, seeded
 from neuralode.errors import NeedsValues, TraceError
-from neuralode.tracing import arrays, trees
+from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.branching import Traced, trace_function
-from neuralode.tracing.custom import Rule
 from neuralode.tracing.ir import FLOAT32, FLOAT64, Type, Value, Var, type_of
 from neuralode.tracing.packing import Layout, export, on_device, pack, unpack
+from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives.custom import Rule
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import ROOT, current, escaped, interpret, running_in
 

@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import Any
 
 from neuralode.autodiff import rules
-from neuralode.tracing import control, refs
-from neuralode.tracing.custom import CUSTOM, Rule, primal_graph
 from neuralode.tracing.ir import Graph, Primitive, Value, Var, type_of
+from neuralode.tracing.primitives import control, refs
+from neuralode.tracing.primitives.custom import CUSTOM, Rule, primal_graph
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind, stage_closed
 
@@ -102,7 +102,7 @@ def push_operation(
     if primitive.multiple:
         return _push_structure(primitive, args, tangents, params)
     out = bind(primitive, *args, **params)
-    step = rules.Step(primitive, args, params, out)
+    step = rules.Applied(primitive, args, params, out)
     return [out], [rules.push(step, tangents) if is_float(out) else None]
 
 

@@ -17,8 +17,8 @@ from neuralode.autodiff.transforms import (
     split_aux,
 )
 from neuralode.tracing import trees
-from neuralode.tracing.control import map_rows
 from neuralode.tracing.packing import export
+from neuralode.tracing.primitives.control import map_rows
 from neuralode.tracing.tracer import Tracer
 
 Function = Callable[..., Any]

@@ -1,6 +1,6 @@
 """Forward and reverse rules of the array primitives, written with the same primitives.
 
-A `Step` is an operation with the values it had. `None` stands for a zero derivative.
+A `Applied` is an operation with the values it had. `None` stands for a zero derivative.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuralode.tracing import arrays
-from neuralode.tracing.elementwise import PARTIALS, SCALE, SELECT
 from neuralode.tracing.ir import Primitive, Value
+from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives.elementwise import PARTIALS, SCALE, SELECT
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind
 
 
-class Step(NamedTuple):
+class Applied(NamedTuple):
     primitive: Primitive
     args: Sequence[Value]
     params: dict[str, Any]
@@ -44,7 +44,7 @@ def total(terms: Sequence[Value]) -> Value:
     return reduce(add, present) if present else None
 
 
-def _times_partial(step: Step, position: int, seed: Value) -> Value:
+def _times_partial(step: Applied, position: int, seed: Value) -> Value:
     """`seed` times the derivative of an elementwise step in one operand."""
     name, zero = step.primitive.name, seed.dtype.type(0)
     if name == "select":
@@ -64,7 +64,7 @@ def _times_partial(step: Step, position: int, seed: Value) -> Value:
     return product
 
 
-def _extreme_weights(step: Step) -> tuple[Value, tuple[int, ...]]:
+def _extreme_weights(step: Applied) -> tuple[Value, tuple[int, ...]]:
     """Each element's share in a max or a min, and the result's shape with its axes kept."""
     x, axes = Tracer(step.args[0]), step.params["axes"]
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
@@ -72,7 +72,7 @@ def _extreme_weights(step: Step) -> tuple[Value, tuple[int, ...]]:
     return (hits / hits.sum(axis=axes, keepdims=True)).value, kept
 
 
-def push(step: Step, tangents: Sequence[Value]) -> Value:
+def push(step: Applied, tangents: Sequence[Value]) -> Value:
     """The tangent of a step's result."""
     primitive, args, params, out = step
     name = primitive.name
@@ -96,13 +96,13 @@ def push(step: Step, tangents: Sequence[Value]) -> Value:
     return None if tangent is None else arrays.broadcast(tangent, out.shape)
 
 
-def _pull_contract(step: Step, position: int, cotangent: Value) -> Value:
+def _pull_contract(step: Applied, position: int, cotangent: Value) -> Value:
     labels = step.params["labels"]
     order = (labels[2], labels[1 - position], labels[position])
     return arrays.contract(cotangent, step.args[1 - position], order, guard=True)
 
 
-def _pull_reduce(step: Step, position: int, cotangent: Value) -> Value:
+def _pull_reduce(step: Applied, position: int, cotangent: Value) -> Value:
     shape, axes = step.args[0].shape, step.params["axes"]
     if step.params["kind"] == "sum":
         kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
@@ -112,7 +112,7 @@ def _pull_reduce(step: Step, position: int, cotangent: Value) -> Value:
     return bind(SELECT, (Tracer(weights) == 0).value, product.dtype.type(0), product)
 
 
-def _pull_place(step: Step, wanted: Sequence[bool], cotangent: Value) -> list[Value]:
+def _pull_place(step: Applied, wanted: Sequence[bool], cotangent: Value) -> list[Value]:
     pieces = list(zip(step.args, step.params["windows"]))
     overwrites = step.params["mode"] == "set"
     covered = np.zeros(cotangent.shape if overwrites else (), bool)
@@ -128,7 +128,7 @@ def _pull_place(step: Step, wanted: Sequence[bool], cotangent: Value) -> list[Va
     return results[::-1]
 
 
-_TRANSPOSES: dict[str, Callable[[Step, int, Value], Any]] = {
+_TRANSPOSES: dict[str, Callable[[Applied, int, Value], Any]] = {
     "cast": lambda step, _, ct: arrays.cast(ct, step.args[0].dtype),
     "broadcast": lambda step, _, ct: arrays.unbroadcast(ct, step.args[0].shape),
     "reshape": lambda step, _, ct: arrays.reshape(ct, step.args[0].shape),
@@ -141,12 +141,12 @@ _TRANSPOSES: dict[str, Callable[[Step, int, Value], Any]] = {
 }
 
 
-def _pull_elementwise(step: Step, position: int, cotangent: Value) -> Value:
+def _pull_elementwise(step: Applied, position: int, cotangent: Value) -> Value:
     term = _times_partial(step, position, cotangent)
     return None if term is None else arrays.unbroadcast(term, step.args[position].shape)
 
 
-def pull(step: Step, wanted: Sequence[bool], cotangent: Value) -> list[Any]:
+def pull(step: Applied, wanted: Sequence[bool], cotangent: Value) -> list[Any]:
     """The cotangents of the `wanted` operands of a step: values, `Block`s or `None`."""
     if step.primitive.name == "place":
         return _pull_place(step, wanted, cotangent)

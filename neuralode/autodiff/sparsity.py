@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.tracing import arrays
-from neuralode.tracing.control import CALL
 from neuralode.tracing.ir import Graph, Op, Shape, Var
+from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives.control import CALL
 
 Dependence = Any
 MAX_ENTRIES = 2**25  # of one dependence; beyond this the Jacobian counts as dense
 _MOVES = (arrays.BROADCAST, arrays.RESHAPE, arrays.TRANSPOSE, arrays.SLICE)
 
 
-class _Dense(Exception):
+class _TooDense(Exception):
     """The analysis gives up."""
 
 
@@ -34,7 +34,7 @@ def jacobian_pattern(graph: Graph, position: int, known: Mapping[int, np.ndarray
     inputs = [None] * position + seeds + [None] * (len(graph.inputs) - position - 1)
     try:
         found = _propagate(graph, inputs, [known.get(k) for k in range(len(inputs))])[0]
-    except _Dense:
+    except _TooDense:
         return None
     return _pairs([], [], (graph.output_types[0].size, size)) if found is None else found
 
@@ -74,7 +74,7 @@ def _carried(source: Dependence, targets: Any, origins: Any, size: int) -> Depen
         return None
     links = _pairs(targets, origins, (size, source.shape[0]))
     if np.diff(source.indptr)[links.indices].sum() > MAX_ENTRIES:
-        raise _Dense
+        raise _TooDense
     return links @ source
 
 
@@ -95,7 +95,7 @@ def _propagate(graph: Graph, inputs: Sequence[Dependence], given: Sequence[Any])
         sources = [found.get(x) if type(x) is Var else None for x in op.args]
         known = [contents.get(x) if type(x) is Var else _summary(x) for x in op.args]
         if any(out.type.ref for out in op.outs):
-            raise _Dense
+            raise _TooDense
         if all(source is None for source in sources):
             contents.update(zip(op.outs, [_contents(op, known)]))
         elif op.primitive is CALL:

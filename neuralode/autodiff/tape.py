@@ -6,18 +6,19 @@ Python control flow), code that is being staged, and code under another tape.
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from neuralode.autodiff import forward, rules
 from neuralode.autodiff.forward import Mask, is_float, mask_of, present, spread
 from neuralode.errors import TraceError
-from neuralode.tracing import control, trees
-from neuralode.tracing.custom import CUSTOM, Rule
+from neuralode.tracing import trees
 from neuralode.tracing.ir import Graph, Primitive, Type, Value, Var, type_of
 from neuralode.tracing.packing import pack, unpack
-from neuralode.tracing.refs import Ref
+from neuralode.tracing.primitives import control
+from neuralode.tracing.primitives.custom import CUSTOM, Rule
+from neuralode.tracing.primitives.refs import Ref
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import (
     ROOT,
@@ -34,9 +35,10 @@ from neuralode.tracing.traces import (
 )
 
 Tree = trees.Tree
+T = TypeVar("T")
 
 
-class _Entry(NamedTuple):
+class _Taped(NamedTuple):
     primitive: Primitive
     sources: list[Var | None]  # the operands that are on the tape
     args: list[Value]
@@ -52,12 +54,12 @@ class Tape(Trace):
     def __init__(self, reverse: bool = True) -> None:
         super().__init__()
         self.reverse = reverse
-        self._entries: list[_Entry] = []
+        self._entries: list[_Taped] = []
 
     def watch_value(self, value: Value) -> Value:
         return Var(self, type_of(value), value) if is_float(value) else value
 
-    def watch(self, tree: Tree) -> Tree:
+    def watch(self, tree: T) -> T:
         """`tree` with its floating leaves on this tape. Pass copies to code that may edit them."""
         values, layout = pack(tree)
         return unpack(layout, map(self.watch_value, values))
@@ -68,7 +70,7 @@ class Tape(Trace):
     def below(self, value: Value) -> Value:
         return value.value if self.owns(value) else value
 
-    def values(self, tree: Tree) -> Tree:
+    def values(self, tree: T) -> T:
         """`tree` as the enclosing trace sees it: constant for this tape, and for it alone."""
         values, layout = pack(tree)
         return unpack(layout, map(self.below, values))
@@ -78,7 +80,7 @@ class Tape(Trace):
         if not self.owns(result.value):
             return stored
         alias = self.watch_value(stored.value)
-        self._entries.append(_Entry(_ALIAS, [result.value], [stored.value], {}, [alias]))
+        self._entries.append(_Taped(_ALIAS, [result.value], [stored.value], {}, [alias]))
         return Tracer(alias, weak=result.weak)
 
     def decide(self, condition: Var) -> bool:
@@ -101,7 +103,7 @@ class Tape(Trace):
         if primitive.name == "stop_gradient":
             return result
         outs = [self.watch_value(x) for x in (result if primitive.multiple else [result])]
-        self._entries.append(_Entry(primitive, sources, values, params, outs, residuals, site))
+        self._entries.append(_Taped(primitive, sources, values, params, outs, residuals, site))
         return outs if primitive.multiple else outs[0]
 
     def _keeps_residuals(self, rule: Rule) -> bool:
@@ -165,15 +167,15 @@ class Tape(Trace):
                 give(var, take(var))
             return [take(x) for x in inputs]
 
-    def push(self, inputs: Tree, tangents: Tree, outputs: Tree) -> Tree:
+    def push(self, inputs: Tree, tangents: Tree, outputs: T) -> T:
         """The tangents of `outputs`, as a tree like it, given those of watched `inputs`."""
         values, layout = pack(outputs)
         found = self.push_values(*seeded(inputs, tangents), values)
         return unpack(layout, _or_zeros(values, found))
 
     def pull(
-        self, outputs: Tree, cotangents: Tree, inputs: Tree, into: Sequence[tuple[Tracer, Ref]] = ()
-    ) -> Tree:
+        self, outputs: Tree, cotangents: Tree, inputs: T, into: Sequence[tuple[Tracer, Ref]] = ()
+    ) -> T:
         """The cotangents of watched `inputs`, as a tree like it.
 
         `into` pairs other watched arrays with the refs to which their cotangents are added.
@@ -210,7 +212,7 @@ def seeded(tree: Tree, seeds: Tree) -> tuple[list[Value], list[Value]]:
     return values, matched
 
 
-def _cross(sweep: Callable[..., Any], entry: _Entry, seeds: list[Value], *rest: Any) -> Any:
+def _cross(sweep: Callable[..., Any], entry: _Taped, seeds: list[Value], *rest: Any) -> Any:
     """Apply `_push_entry` or `_pull_entry`, in sight of whoever follows NaNs."""
     if entry.site is None or (provenance := current().provenance) is None:
         return sweep(entry, seeds, *rest)
@@ -218,7 +220,7 @@ def _cross(sweep: Callable[..., Any], entry: _Entry, seeds: list[Value], *rest: 
     return provenance.differentiating(entry.site, entry.primitive is CUSTOM, seeds, run)
 
 
-def _push_entry(entry: _Entry, tangents: list[Value], outs: list[Value]) -> list[Value]:
+def _push_entry(entry: _Taped, tangents: list[Value], outs: list[Value]) -> list[Value]:
     primitive, _, args, params, *_ = entry
     if primitive is _ALIAS and not params:
         return tangents
@@ -234,16 +236,16 @@ def _push_entry(entry: _Entry, tangents: list[Value], outs: list[Value]) -> list
         return forward.push_operation(primitive, args, tangents, params)[1]
     if not is_float(outs[0]):
         return [None]
-    return [rules.push(rules.Step(primitive, args, params, outs[0]), tangents)]
+    return [rules.push(rules.Applied(primitive, args, params, outs[0]), tangents)]
 
 
 def _pull_entry(
-    entry: _Entry, seeds: list[Value], outs: list[Value], sinks: dict[Var, Ref]
+    entry: _Taped, seeds: list[Value], outs: list[Value], sinks: dict[Var, Ref]
 ) -> list[Any]:
     primitive, sources, args, params, _, residuals, _ = entry
     active = mask_of(sources)
     if not primitive.multiple:
-        return rules.pull(rules.Step(primitive, args, params, outs[0]), active, seeds[0])
+        return rules.pull(rules.Applied(primitive, args, params, outs[0]), active, seeds[0])
     if primitive is control.CALL:
         targets = [sinks.get(source) if source else None for source in sources]
         graph = vjp_graph(params["graph"], active, mask_of(seeds), mask_of(targets))

@@ -13,8 +13,8 @@ from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.adapting.sessions import as_writable
 from neuralode.tracing.devices import any_on_device, is_device_array
-from neuralode.tracing.elementwise import STOP_GRADIENT
 from neuralode.tracing.packing import export, on_device, pack, unpack
+from neuralode.tracing.primitives.elementwise import STOP_GRADIENT
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind
 
@@ -31,7 +31,7 @@ def only_inexact(derivatives: Tree) -> Tree:
     )
 
 
-def fresh(tree: Tree) -> Tree:
+def fresh(tree: trees.T) -> trees.T:
     """The tree as new tracers, which code may edit without harm."""
     values, layout = pack(tree)
     return unpack(layout, values)
@@ -164,7 +164,7 @@ def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -
     return gradient
 
 
-def stop_gradient(x: Tree) -> Tree:
+def stop_gradient(x: trees.T) -> trees.T:
     """`x`, held constant for every derivative."""
 
     def stop(leaf: Any) -> Any:

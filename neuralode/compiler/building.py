@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuralode.compiler import cache as disk
-from neuralode.compiler import loops, products
-from neuralode.compiler.barriers import order_by_phase, place_barriers
-from neuralode.compiler.fusion import fuse
-from neuralode.compiler.lowering import lower
-from neuralode.compiler.memory import Memory, Needs, allocate, in_total
-from neuralode.compiler.passes import Lowerable
-from neuralode.compiler.render import is_threaded, render
-from neuralode.compiler.solo import isolate_scalar_loops
-from neuralode.compiler.teams import WARP, Team, cpu_team, gpu_team
-from neuralode.compiler.tiling import tile_rows
+from neuralode.compiler.codegen.render import is_threaded, render
+from neuralode.compiler.graph.passes import Lowerable
+from neuralode.compiler.graph.tiling import tile_rows
+from neuralode.compiler.loops import ir, products
+from neuralode.compiler.loops.barriers import order_by_phase, place_barriers
+from neuralode.compiler.loops.fusion import fuse
+from neuralode.compiler.loops.lowering import lower
+from neuralode.compiler.loops.memory import Memory, Needs, allocate, in_total
+from neuralode.compiler.loops.serial import isolate_scalar_loops
+from neuralode.compiler.loops.teams import WARP, Team, cpu_team, gpu_team
+from neuralode.compiler.runtime import cache as disk
 
 
-class Stack(NamedTuple):
+class HeapOutput(NamedTuple):
     """Where an output that is a stack lies in the heap."""
 
     position: int
@@ -32,19 +32,19 @@ class Stack(NamedTuple):
     strides: list[int]
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     """How to launch a program."""
 
     memory: Memory
     constants: list[np.ndarray]
-    stacks: list[Stack]
+    stacks: list[HeapOutput]
     threads: int  # of a GPU block; on the CPU, 0 if the pool is not needed
     blocks: int  # the most GPU blocks that can be kept busy
 
 
 def generate(
     prepared: Lowerable, register_bytes: int = 0, fast_bytes: int = 0
-) -> tuple[list[str], Plan]:
+) -> tuple[list[str], LaunchPlan]:
     """C for vectors of `register_bytes`, or else CUDA for `fast_bytes` of shared memory."""
     graph = prepared.graph
     team = cpu_team(graph, register_bytes) if register_bytes else gpu_team(graph)
@@ -60,11 +60,11 @@ def generate(
     if team.on_gpu:
         place_barriers(program)
     stacks = [
-        Stack(k, x.buffer.offset, [dict(x.strides).get(axis, 0) for axis in range(len(shape))])
+        HeapOutput(k, x.buffer.offset, [dict(x.strides).get(axis, 0) for axis in range(len(shape))])
         for k, x in program.stacks.items()
         for shape in [graph.output_types[k].shape]
     ]
-    plan = Plan(
+    plan = LaunchPlan(
         memory,
         program.constants,
         stacks,
@@ -74,14 +74,14 @@ def generate(
     return render(program, needs, register_bytes), plan
 
 
-def _useful_blocks(program: loops.Program, team: Team) -> int:
+def _useful_blocks(program: ir.Program, team: Team) -> int:
     if team.kind != "grid":
         return 1
     counts = [1]
     for owner, s in program.walk():
-        if isinstance(s, loops.Map):
+        if isinstance(s, ir.Map):
             counts.append(-(-s.workers // max(WARP // s.team.threads, 1)))
-        elif isinstance(s, loops.Loop) and owner == team:
+        elif isinstance(s, ir.Loop) and owner == team:
             counts.append(-(-min(prod(s.shape) * WARP, s.work // 4) // team.threads))
     return max(counts)
 
@@ -104,7 +104,7 @@ def identity(prepared: Lowerable) -> tuple[str, ...]:
     return _version(), prepared.graph.fingerprint, str(prepared.reported)
 
 
-def cached(key: str, make: Callable[[], tuple[bytes, Plan]]) -> tuple[bytes, Plan]:
+def cached(key: str, make: Callable[[], tuple[bytes, LaunchPlan]]) -> tuple[bytes, LaunchPlan]:
     """A binary and its plan from the disk, or else from `make`."""
     stored = disk.read(key)
     if stored is not None:
@@ -114,7 +114,7 @@ def cached(key: str, make: Callable[[], tuple[bytes, Plan]]) -> tuple[bytes, Pla
     return binary, plan
 
 
-def _encode(binary: bytes, plan: Plan) -> bytes:
+def _encode(binary: bytes, plan: LaunchPlan) -> bytes:
     facts: dict[str, Any] = plan._asdict()
     facts |= {"memory": [vars(needs) for needs in plan.memory], "constants": len(plan.constants)}
     file = io.BytesIO()
@@ -124,10 +124,10 @@ def _encode(binary: bytes, plan: Plan) -> bytes:
     return file.getvalue() + binary
 
 
-def _decode(stored: bytes) -> tuple[bytes, Plan]:
+def _decode(stored: bytes) -> tuple[bytes, LaunchPlan]:
     file = io.BytesIO(stored)
     facts = json.loads(file.readline())
     facts["memory"] = Memory(*(Needs(**needs) for needs in facts["memory"]))
     facts["constants"] = [np.load(file) for _ in range(facts["constants"])]
-    facts["stacks"] = [Stack(*stack) for stack in facts["stacks"]]
-    return file.read(), Plan(**facts)
+    facts["stacks"] = [HeapOutput(*stack) for stack in facts["stacks"]]
+    return file.read(), LaunchPlan(**facts)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.compiler.running import CPU, device_of, executable
+from neuralode.compiler.runtime.running import CPU, device_of, executable
 from neuralode.errors import EagerRequested, NoCompiler, warn_eager
 from neuralode.tracing import devices, trees
 from neuralode.tracing.adapting import adapt

@@ -14,14 +14,14 @@ from neuralode.arguments import refusing_unknown
 from neuralode.autodiff.jacobians import jacobian
 from neuralode.errors import user_stacklevel
 from neuralode.inference.residuals import Residuals, as_vector
-from neuralode.inference.trust_region import BLOCKED, Iterate, Search
+from neuralode.inference.trust_region import BLOCKED, Iterate, TrustRegion
 from neuralode.inference.uncertainty import IdentifiabilityWarning, Linearised
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_device, to_host
 from neuralode.tracing.packing import export, is_numeric
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.training.objective import NotFinite, Point
+from neuralode.training.objective import Evaluation, NotFinite
 from neuralode.training.parameters import Parameters
 from neuralode.training.results import FitResult, TrainState
 from neuralode.training.train import _check_arguments, _is_true
@@ -167,11 +167,13 @@ def least_squares(
 
     def report(point: Iterate, iteration: int) -> bool:
         gradient = 2 * point.jacobian.T @ point.residuals
-        state = TrainState(parameters, Point(point.x, point.squares, gradient, ()), iteration)
+        state = TrainState(parameters, Evaluation(point.x, point.squares, gradient, ()), iteration)
         return callback is not None and _is_true(callback(state, point.squares))
 
     problem = Residuals(residuals, parameters, compile)
-    search = Search(problem, first_iterate(problem, parameters.start), maxiters, FTOL, 0.0, report)
+    search = TrustRegion(
+        problem, first_iterate(problem, parameters.start), maxiters, FTOL, 0.0, report
+    )
     try:
         fit = result_of(search, *search.run())
     except KeyboardInterrupt:
@@ -200,7 +202,7 @@ def first_iterate(problem: Residuals, x: np.ndarray) -> Iterate:
     return Iterate(x, values, slopes)
 
 
-def result_of(search: Search, converged: bool, message: str) -> LeastSquaresResult:
+def result_of(search: TrustRegion, converged: bool, message: str) -> LeastSquaresResult:
     """The result of a search that has ended."""
     problem, end = search.residuals, search.best
     return LeastSquaresResult(

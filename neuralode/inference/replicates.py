@@ -16,10 +16,10 @@ from neuralode.inference.least_squares import (
     quietly,
     result_of,
 )
-from neuralode.inference.trust_region import Search
+from neuralode.inference.trust_region import TrustRegion
 from neuralode.nn.layers import checked_size
-from neuralode.solving.failures import SolverError
-from neuralode.solving.shipping import map_on
+from neuralode.parallel.executors import map_on
+from neuralode.problems.failures import SolverError
 from neuralode.tracing import trees
 from neuralode.tracing.devices import any_on_device, to_device, to_host
 from neuralode.training.constraints import Frozen
@@ -205,7 +205,7 @@ def _refit(fit: LeastSquaresResult, maxiters: int, item: tuple[Any, Any]) -> Lea
     offset, x = item
     _check_unchanged(fit)
     search, from_fit = (
-        Search(fit._problem, start, maxiters, _REPLICATE_FTOL, offset)
+        TrustRegion(fit._problem, start, maxiters, _REPLICATE_FTOL, offset)
         for start in (first_iterate(fit._problem, x), fit._end)
     )
     ending = search.run()

@@ -8,10 +8,10 @@ import numpy as np
 
 from neuralode.inference.experiments import Experiment, host_array
 from neuralode.nn.layers import checked_size
-from neuralode.solving.events import TimedEvent
-from neuralode.solving.problems import EnsembleProblem, ODEProblem
-from neuralode.solving.solution import Solution
-from neuralode.solving.solve import solve
+from neuralode.problems.definitions import EnsembleProblem, ODEProblem
+from neuralode.problems.events import TimedEvent
+from neuralode.problems.solution import Solution
+from neuralode.problems.solve import solve
 from neuralode.tracing import trees
 from neuralode.tracing.packing import export, on_device
 from neuralode.tracing.tracer import lift

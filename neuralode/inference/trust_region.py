@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.inference.residuals import Residuals
-from neuralode.solving.failures import SolverError
+from neuralode.problems.failures import SolverError
 from neuralode.training.optimizer import Stop
 
 BLOCKED = "Every better point that was tried failed."
@@ -25,7 +25,7 @@ class Iterate(NamedTuple):
         return float(self.residuals @ self.residuals)
 
 
-class Search:
+class TrustRegion:
     """Minimises the sum of squares of the residuals plus `offset`. `best` is the latest iterate."""
 
     def __init__(

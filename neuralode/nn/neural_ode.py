@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from neuralode.nn.layers import Layer
-from neuralode.solving.problems import ODEProblem
-from neuralode.solving.solve import solve
+from neuralode.problems.definitions import ODEProblem
+from neuralode.problems.solve import solve
 from neuralode.tracing import trees
 from neuralode.tracing.tracer import Tracer, lift, promote
 

@@ -20,7 +20,7 @@ _STATISTIC = re.compile(
 )
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     """The header's cells (none if there is no header) and the rows of data."""
 
     header: list[Cell]
@@ -33,15 +33,15 @@ def _filled(row: Row) -> list[int]:
 
 def find_layout(
     rows: list[Row], comments: list[Row], header: bool | str, is_missing: Callable[[Cell], bool]
-) -> Layout:
+) -> TableLayout:
     """Split `rows` as `header` says. With "auto", the data begin where the numbers do."""
     rows = [row for row in rows if _filled(row)]
     if header is True and comments and comments[0].number == 1 and rows and _has_numbers(rows[0]):
-        return Layout(comments[0].cells, rows)
+        return TableLayout(comments[0].cells, rows)
     if not rows or header is False:
-        return Layout([], rows)
+        return TableLayout([], rows)
     if header is True:
-        return Layout(rows[0].cells, rows[1:])
+        return TableLayout(rows[0].cells, rows[1:])
     numeric = _numeric_columns(rows, is_missing)
 
     def has_text(row: Row) -> bool:
@@ -51,7 +51,7 @@ def find_layout(
     start = next((i for i, r in enumerate(rows) if _has_numbers(r) and not has_text(r)), None)
     if not numeric or start is None:
         if any(map(_has_numbers, rows)):
-            return Layout(rows[0].cells, rows[1:])
+            return TableLayout(rows[0].cells, rows[1:])
         raise TableError(
             "It has no column of numbers. If that is right, pass header=True or header=False; "
             "otherwise check delimiter=."
@@ -73,7 +73,7 @@ def find_layout(
                 f"missing value, missing=[{word!r}]; otherwise remove the row."
             )
     names = _header(rows[:start], columns, numeric) or _commented_header(comments, body[0])
-    return Layout(names, body)
+    return TableLayout(names, body)
 
 
 def _drop_footer(body: list[Row], columns: list[int], has_text: Callable[[Row], bool]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from neuralode.arguments import refusing_unknown
 from neuralode.tables import text_files
 from neuralode.tables.cells import MISSING, Cell, Row, TableError, readings
-from neuralode.tables.layout import Layout, find_layout
+from neuralode.tables.layout import TableLayout, find_layout
 from neuralode.tables.workbooks import MAX_CELLS, read_sheet
 
 MAX_BYTES = 2**28
@@ -155,7 +155,7 @@ def _read_rows(
     return text_files.split(text_files.decode(data), skip, delimiter, decimal)
 
 
-def _refuse_split_decimals(rows: list[Row], layout: Layout) -> None:
+def _refuse_split_decimals(rows: list[Row], layout: TableLayout) -> None:
     """Under one word, `1,5` may be one number or two."""
     if layout.header or not layout.body:
         return
@@ -168,7 +168,7 @@ def _refuse_split_decimals(rows: list[Row], layout: Layout) -> None:
         )
 
 
-def _columns(layout: Layout, delimiter: str | None) -> tuple[list[str], list[list[Cell]]]:
+def _columns(layout: TableLayout, delimiter: str | None) -> tuple[list[str], list[list[Cell]]]:
     """The names and the cells of the columns that have a name or a value."""
     header, body = layout
     if not body:

@@ -9,13 +9,16 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, Union, final
 
 import numpy as np
 
 from neuralode.tracing.devices import to_host
 
-Value = Any
+Concrete: TypeAlias = (
+    np.ndarray | np.generic
+)  # a CuPy array is typed as the NumPy one that it mimics
+Value: TypeAlias = Union["Var", Concrete]
 Shape = tuple[int, ...]
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
@@ -40,12 +43,13 @@ class Type(NamedTuple):
         return f"{'&' * self.ref}{self.dtype.kind}{8 * self.dtype.itemsize}[{extents}]"
 
 
+@final
 class Var:
     """A value that a trace knows by name. On a tape it also has the `value` it stands for."""
 
     __slots__ = ("dtype", "op", "shape", "trace", "type", "value")
 
-    def __init__(self, trace: Any, type: Type, value: Value = None) -> None:
+    def __init__(self, trace: Any, type: Type, value: Value | None = None) -> None:
         self.trace, self.type, self.value = trace, type, value
         self.shape, self.dtype = type.shape, type.dtype
         self.op: Op | None = None

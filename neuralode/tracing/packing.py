@@ -47,7 +47,7 @@ def pack(tree: trees.Tree) -> tuple[list[Value], Layout]:
     return values, Layout(structure, tuple(slots))
 
 
-def unpack(layout: Layout, values: Iterable[Value]) -> trees.Tree:
+def unpack(layout: Layout, values: Iterable[Value]) -> Any:
     """The tree of new tracers over `values`."""
     supply = iter(values)
     leaves = [
@@ -64,7 +64,7 @@ def on_device(values: Sequence[Value]) -> bool:
     return devices.any_on_device(map(concrete, values))
 
 
-def export(tree: trees.Tree, gpu: bool = False) -> trees.Tree:
+def export(tree: trees.T, gpu: bool = False) -> trees.T:
     """What the user gets back: inside a trace the tree itself, else arrays of their own.
 
     With `gpu`, host results are uploaded.

@@ -6,17 +6,20 @@ Operators and NumPy functions are looked up in `HANDLERS`, which `numpy_api` fil
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, Union, final
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from neuralode.errors import NeedsValues, TraceError
-from neuralode.tracing import arrays
 from neuralode.tracing.devices import is_device_array, on_one_device, to_host
 from neuralode.tracing.ir import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, Shape, Value, Var
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.traces import ROOT, concrete, current, is_uniform
 
 Parts = tuple[Value, ...]  # one real value, or the real and the imaginary part
+Operand: TypeAlias = Union["Tracer", np.ndarray, np.generic, complex]  # `complex`: any number
+Axis: TypeAlias = int | Sequence[int] | None
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 COMPLEX: dict[np.dtype, np.dtype] = {
     FLOAT32: np.dtype(np.complex64),
@@ -59,14 +62,20 @@ def dispatch(key: Any, /, *args: Any, **options: Any) -> Any:
     return HANDLERS["foreign"](key, args, options)
 
 
-def _operator(function: Any, reflected: bool = False) -> Callable[..., Any]:
+def _operator(
+    function: np.ufunc, reflected: bool = False
+) -> Callable[["Tracer", Operand], "Tracer"]:
     if reflected:
         return lambda self, other: HANDLERS[function](other, self)
-    return lambda *operands: HANDLERS[function](*operands)
+    return lambda self, other: HANDLERS[function](self, other)
 
 
-def _in_place(function: Any) -> Callable[..., Any]:
-    def method(self: "Tracer", other: Any) -> "Tracer":
+def _unary(function: np.ufunc) -> Callable[["Tracer"], "Tracer"]:
+    return lambda self: HANDLERS[function](self)
+
+
+def _in_place(function: np.ufunc) -> Callable[["Tracer", Operand], "Tracer"]:
+    def method(self: "Tracer", other: Operand) -> "Tracer":
         result = HANDLERS[function](self, other)
         # A scalar is immutable, like NumPy's.
         return HANDLERS["out"](self, result) if self.shape else result
@@ -84,6 +93,7 @@ class View(NamedTuple):
     mimic: Callable[[Any], Any] = lambda array: array  # the same view, of a NumPy array
 
 
+@final
 class Tracer:
     """An array whose operations go to the current trace.
 
@@ -195,7 +205,7 @@ class Tracer:
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return HANDLERS["array"](self, dtype)
 
-    def __getattr__(self, name: str) -> Any:
+    def _attribute(self, name: str) -> object:
         """Methods and properties of `ndarray`, registered as ".name" and "@name"."""
         if "." + name in HANDLERS:
             return partial(dispatch, "." + name, self)
@@ -204,6 +214,28 @@ class Tracer:
         if name.startswith("_"):
             raise AttributeError(f"An array has no attribute {name!r}.")
         return HANDLERS["attribute"](self, name)
+
+    if TYPE_CHECKING:  # those that our own code uses, so that mypy refuses any other
+        T: "Tracer"
+        mT: "Tracer"
+
+        def astype(self, dtype: DTypeLike) -> "Tracer": ...
+        def reshape(self, *shape: int | Sequence[int]) -> "Tracer": ...
+        def transpose(self, *axes: int | Sequence[int]) -> "Tracer": ...
+        def ravel(self) -> "Tracer": ...
+        def copy(self) -> "Tracer": ...
+        def conj(self) -> "Tracer": ...
+        def diagonal(self) -> "Tracer": ...
+        def round(self, decimals: int = 0) -> "Tracer": ...
+        def argmax(self, axis: int | None = None) -> "Tracer": ...
+        def sum(self, axis: Axis = None, *, keepdims: bool = False) -> "Tracer": ...
+        def prod(self, axis: Axis = None, *, keepdims: bool = False) -> "Tracer": ...
+        def max(self, axis: Axis = None, *, keepdims: bool = False) -> "Tracer": ...
+        def min(self, axis: Axis = None, *, keepdims: bool = False) -> "Tracer": ...
+        def any(self, axis: Axis = None, *, keepdims: bool = False) -> "Tracer": ...
+        def all(self, axis: Axis = None, *, keepdims: bool = False) -> "Tracer": ...
+    else:
+        __getattr__ = _attribute
 
     def known(self) -> Any:
         """The contents as a NumPy or CuPy array, derivatives dropped; `None` while staging."""
@@ -298,11 +330,11 @@ class Tracer:
     __ipow__, __imatmul__ = _in_place(np.power), _in_place(np.matmul)
     __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
     __ixor__ = _in_place(np.bitwise_xor)
-    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
-    __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
-    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)  # type: ignore[assignment]
 
 
 def view_of(view: View) -> Tracer:
@@ -360,7 +392,7 @@ def snapshot(array: Any) -> Parts:
 _PYTHON_DTYPES = {float: np.float64, int: np.int64, bool: np.bool_}
 
 
-def lift(x: Any, weak: bool = True) -> Tracer:
+def lift(x: object, weak: bool = True) -> Tracer:
     """`x` as a tracer. Constants are `weak` by default, and Python numbers always."""
     kind = type(x)
     if kind is Tracer:

@@ -53,11 +53,11 @@ class Trace:
 ROOT = Trace()
 
 
-class _State(threading.local):
+class _CurrentTrace(threading.local):
     trace: Trace = ROOT
 
 
-_state = _State()
+_state = _CurrentTrace()
 
 
 def current() -> Trace:

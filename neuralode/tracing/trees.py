@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
-Tree = Any
+Tree: TypeAlias = object  # a function that keeps a tree's structure says so with a type variable
+T = TypeVar("T")
 # None for a leaf, else (kind, keys, children). Hashable, so that it can key a cache.
 Structure = tuple[type, Any, tuple[Any, ...]] | None
 
@@ -57,7 +58,7 @@ def _build(structure: Structure, supply: Iterator[Any]) -> Tree:
     return instance
 
 
-def unflatten(structure: Structure, leaves: Iterable[Any]) -> Tree:
+def unflatten(structure: Structure, leaves: Iterable[object]) -> Any:
     """The inverse of `flatten`."""
     return _build(structure, iter(leaves))
 
@@ -88,7 +89,7 @@ def leaves_like(structure: Structure, tree: Tree) -> list[Any]:
     return [leaf for child, part in zip(children, parts) for leaf in leaves_like(child, part)]
 
 
-def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+def map_leaves(function: Callable[..., Any], tree: T, *others: Tree) -> T:
     """Apply `function` to each leaf of `tree` and the matching parts of `others`."""
     found, structure = flatten(tree)
     columns = [leaves_like(structure, other) for other in others]

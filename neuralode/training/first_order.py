@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from neuralode.training.objective import Objective, Point
+from neuralode.training.objective import Evaluation, Objective
 from neuralode.training.optimizer import (
     Memory,
     Optimizer,
@@ -27,11 +27,13 @@ class _FirstOrder(Optimizer):
         if not callable(self.lr):
             require_number("lr", self.lr, zero=True)
 
-    def direction(self, point: Point, memory: Memory, count: int) -> tuple[Any, Memory]:
+    def direction(self, point: Evaluation, memory: Memory, count: int) -> tuple[Any, Memory]:
         """What update number `count`, from 1, subtracts at a rate of 1, and the new state."""
         raise NotImplementedError
 
-    def step(self, objective: Objective, point: Point, memory: Memory) -> tuple[Point, Memory]:
+    def step(
+        self, objective: Objective, point: Evaluation, memory: Memory
+    ) -> tuple[Evaluation, Memory]:
         done, rate = memory.get("count", 0), self.lr
         if callable(rate):
             rate = float(rate(done))
@@ -51,7 +53,7 @@ class Descent(_FirstOrder):
 
     lr: float | Callable[[int], float] = 0.1
 
-    def direction(self, point: Point, memory: Memory, count: int) -> tuple[Any, Memory]:
+    def direction(self, point: Evaluation, memory: Memory, count: int) -> tuple[Any, Memory]:
         return point.grad, {}
 
 
@@ -72,7 +74,7 @@ class Adam(_FirstOrder):
         for beta in self.betas:
             require_number("Each of betas", beta, zero=True, below=1)
 
-    def direction(self, point: Point, memory: Memory, count: int) -> tuple[Any, Memory]:
+    def direction(self, point: Evaluation, memory: Memory, count: int) -> tuple[Any, Memory]:
         (beta1, beta2), gradient = self.betas, point.grad
         mean = beta1 * memory.get("mean", 0.0) + (1 - beta1) * gradient
         square = beta2 * memory.get("square", 0.0) + (1 - beta2) * gradient * gradient
@@ -93,7 +95,7 @@ class AdamW(Adam):
         super().__post_init__()
         require_number("weight_decay", self.weight_decay, zero=True)
 
-    def direction(self, point: Point, memory: Memory, count: int) -> tuple[Any, Memory]:
+    def direction(self, point: Evaluation, memory: Memory, count: int) -> tuple[Any, Memory]:
         direction, memory = super().direction(point, memory, count)
         return direction + self.weight_decay * point.x, memory
 

@@ -6,7 +6,7 @@ Within bounds, the path bends along each bound that it meets.
 import math
 from typing import Any, NamedTuple
 
-from neuralode.training.objective import Objective, Point
+from neuralode.training.objective import Evaluation, Objective
 
 SUFFICIENT_DECREASE = 1e-4
 CURVATURE = 0.9
@@ -18,10 +18,10 @@ class _Trial(NamedTuple):
     step: float
     value: float = math.inf
     slope: float = math.nan
-    point: Point | None = None  # None: the loss failed here
+    point: Evaluation | None = None  # None: the loss failed here
 
 
-def wolfe_search(objective: Objective, start: Point, direction: Any) -> Point | None:
+def wolfe_search(objective: Objective, start: Evaluation, direction: Any) -> Evaluation | None:
     """A point along `direction`, trying the whole step first; `None` if none is lower.
 
     Where noise, a kink or failing solves leave no Wolfe point, the lowest one found will do.
@@ -50,7 +50,7 @@ def wolfe_search(objective: Objective, start: Point, direction: Any) -> Point | 
 
 
 def _evaluate(
-    objective: Objective, start: Point, direction: Any, step: float, slope: float
+    objective: Objective, start: Evaluation, direction: Any, step: float, slope: float
 ) -> tuple[_Trial, float]:
     """The trial at `step`, and the change in the loss that the starting gradient predicts."""
     x = objective.clip(start.x + step * direction)

@@ -10,8 +10,8 @@ from neuralode.arguments import require_signature
 from neuralode.autodiff.transforms import fresh, require_real_scalar, value_and_grad
 from neuralode.compiler.jit import jit
 from neuralode.errors import NoCompiler, TraceError, warn_eager
-from neuralode.solving.failures import SolverError
-from neuralode.solving.values import is_watched
+from neuralode.problems.failures import SolverError
+from neuralode.problems.values import is_watched
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import is_device_array, to_device, to_host
 from neuralode.tracing.packing import pack, unpack
@@ -26,7 +26,7 @@ _BATCHES = (
 )
 
 
-class Point(NamedTuple):
+class Evaluation(NamedTuple):
     """A vector of free variables and what the loss gave there. Nobody changes its arrays."""
 
     x: Any
@@ -97,7 +97,7 @@ class Objective:
         """`array`, where the optimiser keeps its vectors."""
         return to_device(array) if self._on_device else to_host(array)
 
-    def at(self, x: Any) -> Point:
+    def at(self, x: Any) -> Evaluation:
         """The point at `x`. Raises `SolverError` or `NotFinite` where there is none."""
         with np.errstate(all="ignore"):
             packed, extras = self._evaluate(to_device(x) if self.parameters.gpu else x, *self.batch)
@@ -109,9 +109,9 @@ class Objective:
         if check != 0:
             first = np.flatnonzero(~np.isfinite(to_host(packed[2:])))[0]
             raise NotFinite(f"The gradient in {self.parameters.names()[first]} is not finite")
-        return Point(x, value, packed[2:], extras)
+        return Evaluation(x, value, packed[2:], extras)
 
-    def trial(self, x: Any) -> Point | None:
+    def trial(self, x: Any) -> Evaluation | None:
         """The point at `x`, or `None` if a solve fails there or the loss is not finite."""
         try:
             return self.at(x)

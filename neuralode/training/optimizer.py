@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 from neuralode.arguments import refusing_unknown
-from neuralode.training.objective import Objective, Point
+from neuralode.training.objective import Evaluation, Objective
 
 # An optimiser's state between iterations: a tree of arrays and numbers, empty at the start.
 # Steps make a new one and change nothing in place, so an interrupt cannot leave it half updated.
@@ -42,16 +42,18 @@ class Optimizer:
 
     takes_minibatches: ClassVar[bool] = False
 
-    def step(self, objective: Objective, point: Point, memory: Memory) -> tuple[Point, Memory]:
+    def step(
+        self, objective: Objective, point: Evaluation, memory: Memory
+    ) -> tuple[Evaluation, Memory]:
         """The next iterate and state, or `Stop`."""
         raise NotImplementedError
 
     def minimize(
         self,
         objective: Objective,
-        point: Point,
+        point: Evaluation,
         memory: Memory,
-        accept: Callable[[Point, Memory], None],
+        accept: Callable[[Evaluation, Memory], None],
     ) -> NoReturn:
         """Hand each iterate to `accept`, until it or this raises `Stop`."""
         while True:

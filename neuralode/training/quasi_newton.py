@@ -6,7 +6,7 @@ from typing import Any
 
 from neuralode.tracing.devices import on_one_device
 from neuralode.training.line_search import wolfe_search
-from neuralode.training.objective import Objective, Point
+from neuralode.training.objective import Evaluation, Objective
 from neuralode.training.optimizer import (
     Memory,
     Optimizer,
@@ -41,7 +41,9 @@ class _QuasiNewton(Optimizer):
         """The estimate after a step `s` changed the gradient by `y`; `curvature` is s·y > 0."""
         raise NotImplementedError
 
-    def step(self, objective: Objective, point: Point, memory: Memory) -> tuple[Point, Memory]:
+    def step(
+        self, objective: Objective, point: Evaluation, memory: Memory
+    ) -> tuple[Evaluation, Memory]:
         downhill = objective.feasible(point.x, -point.grad)
         steepest = float(abs(downhill).max())
         if steepest <= (self.gtol or 0):
@@ -69,7 +71,7 @@ class _QuasiNewton(Optimizer):
             memory = self.updated(memory, s, y, curvature)
         return found, memory
 
-    def _verdict(self, objective: Objective, point: Point, newton_step: Any) -> Stop:
+    def _verdict(self, objective: Objective, point: Evaluation, newton_step: Any) -> Stop:
         """Why no step descends from `point`."""
         if newton_step is not None and _is_negligible(point, newton_step):
             if self.gtol is not None:
@@ -83,7 +85,7 @@ class _QuasiNewton(Optimizer):
         )
 
 
-def _secant_step(objective: Objective, point: Point, probe: Any) -> Any:
+def _secant_step(objective: Objective, point: Evaluation, probe: Any) -> Any:
     """The step to the minimum along `probe`, judged from the gradients; `None` if there is none."""
     other = objective.trial(objective.clip(point.x + probe))
     if other is None:
@@ -93,7 +95,7 @@ def _secant_step(objective: Objective, point: Point, probe: Any) -> Any:
     return s * (-float(s @ point.grad) / curvature) if curvature > 0 else None
 
 
-def _is_negligible(point: Point, step: Any) -> bool:
+def _is_negligible(point: Evaluation, step: Any) -> bool:
     short = float(abs(step).max()) <= _NEGLIGIBLE * float(abs(point.x).max())
     return short or -float(point.grad @ step) <= _NEGLIGIBLE * abs(point.value)
 

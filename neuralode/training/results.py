@@ -9,7 +9,7 @@ import numpy as np
 
 from neuralode.arguments import called
 from neuralode.tracing.trees import Tree
-from neuralode.training.objective import Point
+from neuralode.training.objective import Evaluation
 from neuralode.training.parameters import Parameters
 
 
@@ -30,7 +30,7 @@ class FitResult:
 class TrainState:
     """An iterate, as a callback sees it. It stays valid, and its trees are built on demand."""
 
-    def __init__(self, parameters: Parameters, point: Point, iteration: int) -> None:
+    def __init__(self, parameters: Parameters, point: Evaluation, iteration: int) -> None:
         self._parameters, self._point = parameters, point
         self.iteration = iteration
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from neuralode.tracing.devices import to_host
-from neuralode.training.objective import Objective, Point
+from neuralode.training.objective import Evaluation, Objective
 from neuralode.training.optimizer import Memory, Optimizer, Stop
 
 _GRADIENT_FREE = ("nelder-mead", "powell", "cobyla", "cobyqa")
@@ -36,9 +36,9 @@ class SciPy(Optimizer):
     def minimize(
         self,
         objective: Objective,
-        point: Point,
+        point: Evaluation,
         memory: Memory,
-        accept: Callable[[Point, Memory], None],
+        accept: Callable[[Evaluation, Memory], None],
     ) -> NoReturn:
         from scipy.optimize import OptimizeWarning, minimize
 
@@ -80,14 +80,14 @@ class _Bridge:
     """The objective as the functions of host vectors that SciPy calls."""
 
     def __init__(
-        self, objective: Objective, start: Point, accept: Callable[[Point, Memory], None]
+        self, objective: Objective, start: Evaluation, accept: Callable[[Evaluation, Memory], None]
     ) -> None:
         self._objective, self._accept, self.accepted = objective, accept, start
-        self._latest: tuple[bytes, Point | None] = to_host(start.x).tobytes(), start
+        self._latest: tuple[bytes, Evaluation | None] = to_host(start.x).tobytes(), start
         # SciPy's line searches give up at infinity or NaN, but back away from a high value.
         self._high = start.value + (abs(start.value) or 1.0)
 
-    def _at(self, x: np.ndarray) -> Point | None:
+    def _at(self, x: np.ndarray) -> Evaluation | None:
         if x.tobytes() != self._latest[0]:
             inside = self._objective.clip(self._objective.place(x.copy()))
             self._latest = x.tobytes(), self._objective.trial(inside)

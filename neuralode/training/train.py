@@ -15,7 +15,7 @@ from neuralode.tracing import trees
 from neuralode.training.batches import Batches, Position
 from neuralode.training.checkpoints import Checkpoint
 from neuralode.training.first_order import Adam
-from neuralode.training.objective import NotFinite, Objective, Point
+from neuralode.training.objective import Evaluation, NotFinite, Objective
 from neuralode.training.optimizer import Memory, Optimizer, Stop, Stuck
 from neuralode.training.parameters import Parameters
 from neuralode.training.quasi_newton import BFGS, LARGEST_DENSE, LBFGS
@@ -26,7 +26,7 @@ _DEFAULT_WARM_UP = 300
 _LARGEST_DENSE_BY_DEFAULT = 2000
 
 
-class Stage(NamedTuple):
+class Phase(NamedTuple):
     """An optimiser, and the most updates that it may make."""
 
     optimizer: Optimizer
@@ -113,14 +113,14 @@ def _check_arguments(loss: Any, callback: Any, progress: Any, **counts: Any) -> 
 
 def _stages(
     opt: Any, maxiters: int | None, epochs: int | None, minibatches: bool, size: int
-) -> list[Stage]:
+) -> list[Phase]:
     limit = maxiters if maxiters is not None else DEFAULT_MAXITERS if epochs is None else math.inf
     if opt is None and minibatches:
-        return [Stage(Adam(0.01), limit)]
+        return [Phase(Adam(0.01), limit)]
     if opt is None:
         second = BFGS() if size <= _LARGEST_DENSE_BY_DEFAULT else LBFGS()
         warm_up = _DEFAULT_WARM_UP if maxiters is None else limit
-        return [Stage(Adam(0.01), warm_up), Stage(second, limit)]
+        return [Phase(Adam(0.01), warm_up), Phase(second, limit)]
     if not isinstance(opt, Optimizer):
         raise TypeError(
             "opt is an optimiser such as Adam(0.01), BFGS() or SciPy('L-BFGS-B'), "
@@ -135,14 +135,14 @@ def _stages(
         raise ValueError(
             f"BFGS's matrix for {size:,} parameters takes {size**2 / 2**27:.1f} GiB. Use LBFGS()."
         )
-    return [Stage(opt, limit)]
+    return [Phase(opt, limit)]
 
 
-class _State(NamedTuple):
+class _Progress(NamedTuple):
     """All that a run needs to go on. It is replaced in one assignment, so it is always whole."""
 
-    point: Point
-    best: Point
+    point: Evaluation
+    best: Evaluation
     memory: Memory
     iteration: int = 0
     stage: int = 0
@@ -153,10 +153,10 @@ class _State(NamedTuple):
 class _Run:
     """One call of `sciml_train`."""
 
-    state: _State
+    state: _Progress
 
     def __init__(
-        self, objective: Objective, stages: list[Stage], callback: Any, keep_best: bool
+        self, objective: Objective, stages: list[Phase], callback: Any, keep_best: bool
     ) -> None:
         self.objective, self.stages = objective, stages
         self.callback, self.keep_best = callback, keep_best
@@ -196,7 +196,7 @@ class _Run:
         )
 
     @property
-    def _final(self) -> Point:
+    def _final(self) -> Evaluation:
         return self.state.best if self.keep_best else self.state.point
 
     def _begin(self) -> None:
@@ -214,9 +214,9 @@ class _Run:
                 "the line that made it so; with data, pass the batch after p0."
             ) from None
         self._check_start(point)
-        self.state, self.history = _State(point, point, {}), [point.value]
+        self.state, self.history = _Progress(point, point, {}), [point.value]
 
-    def _check_start(self, point: Point) -> None:
+    def _check_start(self, point: Evaluation) -> None:
         if self.callback is not None:
             passed = ["state", "value", *[f"extras[{k}]" for k in range(len(point.extras))]]
             remedy = "The extras are what the loss returns after its value; state.p is the iterate."
@@ -240,7 +240,7 @@ class _Run:
         best = self.objective.at(best_x) if self.batches is None else point
         if self.batches is not None:  # with more epochs, another batch may now come next
             self.history[-1] = point.value
-        self.state = _State(point, best, **saved)
+        self.state = _Progress(point, best, **saved)
 
     def _save(self) -> None:
         if self.checkpoint is None:
@@ -267,7 +267,7 @@ class _Run:
                 if self.cancelled or state.stage + 1 == len(self.stages):
                     return stop
             best, done = self.state.best, self.state.iteration
-            self.state = _State(best, best, {}, done, state.stage + 1, stage_began=done)
+            self.state = _Progress(best, best, {}, done, state.stage + 1, stage_began=done)
 
     def _prepare_update(self) -> None:
         state = self.state
@@ -278,11 +278,11 @@ class _Run:
             raise Stop(f"Reached epochs={self.epochs}.")
         self._next_batch()
 
-    def _accept(self, point: Point, memory: Memory) -> None:
+    def _accept(self, point: Evaluation, memory: Memory) -> None:
         _, best, _, iteration, stage, began, _ = self.state
         self.history.append(point.value)
         best = point if point.value <= best.value else best
-        self.state = _State(point, best, memory, iteration + 1, stage, began, self.position)
+        self.state = _Progress(point, best, memory, iteration + 1, stage, began, self.position)
         if self.bar is not None:
             self.bar.set_postfix_str(f"loss={point.value:.4e}", refresh=False)
             self.bar.update()

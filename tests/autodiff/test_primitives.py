@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 import neuralode as node
 from neuralode.autodiff import rules
-from neuralode.tracing.elementwise import PARTIALS
 from neuralode.tracing.ir import Constant, Primitive, type_of
+from neuralode.tracing.primitives.elementwise import PARTIALS
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind
 

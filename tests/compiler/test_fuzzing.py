@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from neuralode.compiler import building, text
+from neuralode.compiler import building
+from neuralode.compiler.codegen import text
 from neuralode.tracing.ir import Primitive
 from support.backends import BACKENDS, each_backend, with_compiler
 from support.fuzzing import fuzz, make_case, simplified

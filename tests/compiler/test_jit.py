@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import neuralode as node
-from neuralode.compiler import arrays
-from neuralode.tracing import control, traces
+from neuralode.compiler.loops import arrays
+from neuralode.tracing import traces
 from neuralode.tracing.ir import GROWING
-from neuralode.tracing.refs import Ref
+from neuralode.tracing.primitives import control
+from neuralode.tracing.primitives.refs import Ref
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
 import neuralode as node
-from neuralode.compiler.running import executable
+from neuralode.compiler.runtime.running import executable
 
 pytestmark = pytest.mark.filterwarnings("ignore::neuralode.IdentifiabilityWarning")
 

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from neuralode.compiler import building, cpu, cuda
-from neuralode.compiler.executable import Executable
-from neuralode.compiler.passes import prepare
+from neuralode.compiler import building
+from neuralode.compiler.graph.passes import prepare
+from neuralode.compiler.runtime import cpu, cuda
+from neuralode.compiler.runtime.executable import Executable
 from neuralode.tracing import devices
 
 FAST_BYTES = 160 * 1024
@@ -39,7 +40,7 @@ class Emulated(Executable):
         self.pool = (ctypes.c_int * 3)(blocks, plan.threads, max(n.fast for n in plan.memory))
 
     def new_workspace(self):
-        workspace = cpu._Workspace(self)
+        workspace = cpu._CpuWorkspace(self)
         workspace.frame[:] = 0xFF  # a GPU's memory does not start as zeros
         return workspace
 

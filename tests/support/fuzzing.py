@@ -12,13 +12,14 @@ import numpy as np
 import scipy.special
 
 import neuralode as node
-from neuralode.compiler.passes import simplify
-from neuralode.tracing import control, trees
+from neuralode.compiler.graph.passes import simplify
+from neuralode.tracing import trees
 from neuralode.tracing.branching import trace_function
-from neuralode.tracing.custom import Rule
 from neuralode.tracing.ir import GROWING, check, type_of
 from neuralode.tracing.packing import export, pack, unpack
-from neuralode.tracing.refs import Ref
+from neuralode.tracing.primitives import control
+from neuralode.tracing.primitives.custom import Rule
+from neuralode.tracing.primitives.refs import Ref
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import stage_closed
 from support.backends import BACKENDS

@@ -110,11 +110,11 @@ class Session:
                 )
 
 
-class _State(threading.local):
+class _CurrentSession(threading.local):
     session: Session | None = None
 
 
-_state = _State()
+_state = _CurrentSession()
 
 
 def current_session() -> Session | None:

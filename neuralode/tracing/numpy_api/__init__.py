@@ -4,7 +4,6 @@ from neuralode.tracing.numpy_api import (  # noqa: F401
     calculus,
     elementary,
     fourier,
-    linalg,
     products,
     ufuncs,
 )

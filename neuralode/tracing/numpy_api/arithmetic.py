@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.tracing import arrays
 from neuralode.tracing.devices import is_device_array
-from neuralode.tracing.elementwise import SELECT
 from neuralode.tracing.ir import BOOL, INT64, Primitive, Value, Var
 from neuralode.tracing.numpy_api.foreign import on_constants
+from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives.elementwise import SELECT
 from neuralode.tracing.tracer import (
     HANDLERS,
     Parts,

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.tracing import arrays
 from neuralode.tracing.numpy_api.arithmetic import astype, is_python_type, where
 from neuralode.tracing.numpy_api.shapes import (
     as_shape,
@@ -13,6 +12,7 @@ from neuralode.tracing.numpy_api.shapes import (
     moveaxis,
     ravel,
 )
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import HANDLERS, Tracer, implements, lift, promote
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.tracing.elementwise import Partial, define
 from neuralode.tracing.numpy_api.arithmetic import apply, make_complex, where
+from neuralode.tracing.primitives.elementwise import Partial, define
 from neuralode.tracing.tracer import HANDLERS, lift
 
 # Below, `np` is applied to tracers, which its annotations do not foresee.

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuralode.tracing import arrays
 from neuralode.tracing.branching import path_condition
 from neuralode.tracing.devices import to_host
-from neuralode.tracing.elementwise import CHECKED
 from neuralode.tracing.ir import BOOL, INT64, Shape, Value
 from neuralode.tracing.numpy_api.arithmetic import astype, padded_parts, where
 from neuralode.tracing.numpy_api.foreign import StoredInConstant, require_values
@@ -20,6 +18,8 @@ from neuralode.tracing.numpy_api.shapes import (
     on_axis,
     transpose,
 )
+from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives.elementwise import CHECKED
 from neuralode.tracing.tracer import Tracer, implements, lift
 from neuralode.tracing.traces import bind
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from neuralode.tracing import arrays
 from neuralode.tracing.numpy_api.arithmetic import across_parts, astype
 from neuralode.tracing.numpy_api.foreign import on_constants
 from neuralode.tracing.numpy_api.indexing import constant_integers, take
@@ -19,6 +18,7 @@ from neuralode.tracing.numpy_api.shapes import (
     on_axis,
     ravel,
 )
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import HANDLERS, Tracer, implements, lift
 
 

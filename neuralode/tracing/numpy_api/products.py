@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from neuralode.tracing import arrays
 from neuralode.tracing.ir import FLOAT64
 from neuralode.tracing.numpy_api.arithmetic import bilinear
 from neuralode.tracing.numpy_api.creation import diagonal
@@ -16,6 +15,7 @@ from neuralode.tracing.numpy_api.foreign import on_constants
 from neuralode.tracing.numpy_api.joining import stack
 from neuralode.tracing.numpy_api.shapes import broadcast_to, hollow, moveaxis, ravel, transpose
 from neuralode.tracing.numpy_api.sparse import is_sparse, sparse_product
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import HANDLERS, Tracer, common_dtype, implements, lift
 
 Term = tuple[Tracer, str]  # an operand of an einsum, and a label for each of its axes

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from neuralode.tracing import arrays
 from neuralode.tracing.ir import BOOL, INT32, INT64, Shape
 from neuralode.tracing.numpy_api import arithmetic
 from neuralode.tracing.numpy_api.arithmetic import astype, inexact
 from neuralode.tracing.numpy_api.creation import diagonal
 from neuralode.tracing.numpy_api.joining import concatenate
 from neuralode.tracing.numpy_api.shapes import along, broadcast_to, moveaxis, on_axis
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import HANDLERS, Tracer, implements, lift
 
 Array = Any  # a tracer that is given to `np`, whose annotations do not foresee it

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from neuralode.tracing import arrays
 from neuralode.tracing.ir import Shape
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import HANDLERS, Tracer, implements, lift, unsupported
 from neuralode.tracing.traces import ROOT, running_in
 

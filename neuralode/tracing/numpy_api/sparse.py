@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.tracing import arrays
 from neuralode.tracing.numpy_api.indexing import gather_rows
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import Tracer, lift
 
 MAX_DIAGONALS = 16

@@ -1,0 +1,1 @@
+"""From loops to the text of C or CUDA."""

@@ -1,0 +1,344 @@
+"""Loops that one thread runs: which axis goes in SIMD vectors, and how reductions are tiled."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import combinations, product
+from math import gcd, prod
+from typing import NamedTuple
+
+from neuralode.compiler.codegen.expressions import Expressions, Point, Text, identity
+from neuralode.compiler.codegen.vectors import NATIVE
+from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Loop, Reduce
+from neuralode.tracing.ir import BOOL, INT32
+
+UNROLLED_WORK = 4096  # a GPU thread keeps an array in registers only if its loops are unrolled
+RUN_LENGTH = 256  # longer sums are added in runs, which keeps rounding errors small
+Share = tuple[str, int]  # C for the number of a task, and how many tasks there are
+
+
+class _Stretch(NamedTuple):
+    """Part of an axis. Each turn of its loop covers `points` points of `width` elements."""
+
+    start: int
+    turns: int
+    points: int = 1
+    width: int = 1
+
+
+def _stride(load: Load, axis: int) -> int:
+    return dict(load.strides).get(axis, 0)
+
+
+def _can_vectorize(exprs: Sequence[Expr], axis: int, extent: int, lanes: int) -> bool:
+    for node in (node for expr in exprs for node in expr.walk()):
+        if isinstance(node, Load):
+            indices = (x for index in node.children for x in index.walk() if isinstance(x, Load))
+            if _stride(node, axis) not in (0, 1) or any(_stride(x, axis) for x in indices):
+                return False
+        elif isinstance(node, Apply) and node.name not in NATIVE:
+            # These go lane by lane, and would be run on the padding too.
+            worthwhile = node.name != "checked" and extent >= 4 * lanes
+            if not worthwhile:
+                return False
+    return extent > 1
+
+
+class Nest:
+    """One loop, or with no stores the value of one reduction, for a thread of any serial team."""
+
+    def __init__(self, writer: Expressions, loop: Loop, reduction: Reduce | None) -> None:
+        self.writer, self.code, self.loop, self.reduction = writer, writer.code, loop, reduction
+        self.lanes = writer.team.lanes
+        self.vector_axis: int | None = None  # along which results are computed and stored
+        self.summed_axis: int | None = None  # along which the reduction runs instead, if it does
+        if writer.team.kind == "vector" and not loop.ordered:
+            self._choose_vector_axes()
+        first = loop.stores[0].target if loop.stores else None
+        self.order = [axis for axis, n in enumerate(loop.shape) if n > 1]
+        if first is not None and not loop.ordered:
+            self.order.sort(key=lambda axis: -abs(_stride(first, axis)))
+        size = 1
+        if writer.team.has_a_row_each(loop.shape) and not loop.ordered:
+            self.order.remove(0)
+            size = loop.shape[0]
+        self.tiles = self._choose_tiles() if reduction else self._unroll_if_tiny()
+        if self.vector_axis is not None and reduction and len(self.order) > 1:
+            self._order_for_reuse(reduction)
+        self.unrolled = writer.team.on_gpu and loop.work <= UNROLLED_WORK * size
+
+    def _choose_vector_axes(self) -> None:
+        shape, reduction, lanes = self.loop.shape, self.reduction, self.lanes
+        exprs = [x for store in self.loop.stores for x in (store.value, store.target)]
+        outside = [_without(x, reduction) for x in exprs]
+        stored = [
+            axis
+            for axis, n in enumerate(shape)
+            if all(_stride(store.target, axis) == 1 for store in self.loop.stores)
+            and _can_vectorize(outside, axis, n, lanes)
+        ]
+        self.vector_axis = stored[0] if stored else None
+        if reduction is None:
+            return
+        direct = bool(stored) and _can_vectorize(
+            [reduction.body], stored[0], shape[stored[0]], lanes
+        )
+        summed = [
+            (n, REDUCED + k)
+            for k, n in enumerate(reduction.extents)
+            if n > 2 and _can_vectorize([reduction.body], REDUCED + k, n, lanes)
+        ]
+        if summed and not (direct and 2 * shape[stored[0]] > min(lanes, max(summed)[0])):
+            self.summed_axis = max(summed)[1]
+        elif not direct:
+            self.vector_axis = None
+
+    def _order_for_reuse(self, reduction: Reduce) -> None:
+        """Vectors outermost: what they load then stays in the cache for the other axes."""
+        loads = [x for x in reduction.body.walk() if isinstance(x, Load)]
+        assert self.vector_axis is not None
+        if any(_stride(x, self.vector_axis) for x in loads):
+            self.order.sort(key=lambda axis: axis != self.vector_axis)
+
+    def _units(self, axis: int) -> int:
+        n = self.loop.shape[axis]
+        return -(-n // self.lanes) if axis == self.vector_axis else n
+
+    def _unroll_if_tiny(self) -> dict[int, int]:
+        tiny = (
+            self.writer.team.kind == "lanes" and prod(self.loop.shape) <= 4 and self.loop.work < 200
+        )
+        return {axis: self.loop.shape[axis] for axis in self.order} if tiny else {}
+
+    def _choose_tiles(self) -> dict[int, int]:
+        """How many points of each axis share a pass over the reduction, by counting cycles."""
+        assert self.reduction is not None
+        registers = 24 if self.writer.vectors.register_bytes == 64 else 12
+        loads = [x for x in self.reduction.body.walk() if isinstance(x, Load)]
+        spread = {}  # results that are summed across lanes need a register each
+        if self.summed_axis is not None and self.vector_axis is not None:
+            spread = {self.vector_axis: min(self.lanes, self.loop.shape[self.vector_axis])}
+        if self.reduction.body.weight > 8:
+            return {}
+        if self.writer.team.on_gpu:  # neighbouring loads can then be merged into wide ones
+            return {axis: min(self._units(axis), 16) for axis in self.order[-1:]}
+
+        def cycles(tiles: dict[int, int]) -> float:
+            sizes = {k: tiles.get(k, 1) * spread.get(k, 1) for k in self.order}
+            if tiles and prod(sizes.values()) > registers:
+                return float("inf")
+            read = sum(prod(n for k, n in sizes.items() if _stride(x, k)) for x in loads)
+            turns = prod(-(-self._units(k) // tiles.get(k, 1)) for k in self.order)
+            ragged = sum(self._units(k) % n != 0 for k, n in tiles.items())
+            each = max(prod(sizes.values()) / 2, read / 2, 4) + read / 4 + 1
+            return turns * each * (1 + 0.15 * ragged + 0.01 * prod(sizes.values()))
+
+        options: list[dict[int, int]] = [{}]
+        for axes in combinations(self.order, min(2, len(self.order))):
+            ranges = [range(1, min(self._units(k), 12) + 1) for k in axes]
+            options += [dict(zip(axes, sizes)) for sizes in product(*ranges)]
+        return min(options, key=cycles)
+
+    def _has_exact_end(self) -> bool:
+        """Whether the last, partial vector needs code of its own."""
+        axis = self.vector_axis
+        assert axis is not None
+        loads = [x for e in self.loop.expressions() for x in e.walk() if isinstance(x, Load)]
+        return (
+            self.summed_axis is not None
+            or any(
+                s.target.room != axis and s.target.buffer.space != "none" for s in self.loop.stores
+            )
+            or any(x.buffer.space == "io" and _stride(x, axis) for x in loads)
+        )
+
+    def stretches(self, axis: int) -> list[_Stretch]:
+        n, tile = self.loop.shape[axis], self.tiles.get(axis, 1)
+        width = self.lanes if axis == self.vector_axis else 1
+        ragged = n % width if width > 1 and self._has_exact_end() else 0
+        turns, rest = divmod(-(-(n - ragged) // width), tile)
+        found = [
+            _Stretch(0, turns, tile, width),
+            _Stretch(turns * tile * width, int(rest > 0), rest, width),
+            _Stretch(n - ragged, int(ragged > 0), 1, ragged),
+        ]
+        return [stretch for stretch in found if stretch.turns]
+
+    @contextmanager
+    def _turns(self, stretch: _Stretch, share: Share | None = None) -> Iterator[tuple[str, int]]:
+        """The loop over a stretch; with a `share` (task, tasks), over that task's turns."""
+        start, turns, step = stretch.start, stretch.turns, stretch.points * stretch.width
+        if turns == 1:
+            with self.code.block(f"if ({share[0]} == {share[1] - 1})" if share else ""):
+                yield "", start
+            return
+        first, last = str(start), str(start + turns * step)
+        if share:
+            first, last = (
+                f"{start} + (i32)((i64)({share[0]} + {k}) * {turns} / {share[1]}) * {step}"
+                for k in (0, 1)
+            )
+        if self.unrolled:
+            self.code.line("#pragma unroll")
+        i = self.code.name("j")
+        with self.code.block(f"for (INDEX {i} = {first}; {i} < {last}; {i} += {step})"):
+            yield i, 0
+
+    def write(self, share: Share | None = None) -> None:
+        with self.code.block():
+            self._write(self.order, [Point()], share)
+        self.code.forget()
+
+    def write_row(self, row: str) -> None:
+        """Write the part of the loop in which the first axis is at `row`."""
+        with self.code.block():
+            self._write(self.order, [Point({0: (row, 0)})], None)
+
+    def _write(self, axes: Sequence[int], points: list[Point], share: Share | None) -> None:
+        if not axes:
+            if self.reduction:
+                self.reduce(points)
+            # A CPU runs ahead by itself, and has no registers to spare.
+            for group in [points] if self.writer.team.on_gpu else [[point] for point in points]:
+                self.writer.store_all(self.loop, group)
+            return
+        axis, inner_share = axes[0], None
+        if share and len(axes) > 1:
+            share, inner_share = _divided(share, max(x.turns for x in self.stretches(axis)))
+        for stretch in self.stretches(axis):
+            with self._turns(stretch, share) as (variable, start):
+                inner = [
+                    point.moved({axis: (variable, start + k * stretch.width)})
+                    for point in points
+                    for k in range(stretch.points)
+                ]
+                for point in inner if axis == self.vector_axis else ():
+                    point.vector_axis, point.count = axis, stretch.width
+                self._write(axes[1:], inner, inner_share)
+
+    def reduce(self, points: list[Point]) -> None:
+        """Set `reduced` at each point."""
+        if self.summed_axis is None:
+            vector = self.vector_axis is not None or bool(self.reduction and self.reduction.varying)
+            for point, total in zip(points, self._accumulate(points, vector)):
+                point.reduced = total
+            return
+        groups = [self._lanes_of(point) for point in points]
+        totals = iter(self._accumulate([p for group in groups for p in group], True))
+        for point, group in zip(points, groups):
+            point.reduced = self._across_lanes([next(totals) for _ in group], point.count > 0)
+
+    def _lanes_of(self, point: Point) -> list[Point]:
+        if point.vector_axis is None:
+            return [point]
+        variable, start = point.axes[point.vector_axis]
+        return [point.moved({point.vector_axis: (variable, start + k)}) for k in range(point.count)]
+
+    def _across_lanes(self, totals: list[Text], as_vector: bool) -> Text:
+        """The vector whose lane k combines all lanes of `totals[k]`."""
+        assert self.reduction is not None
+        vectors, dtype = self.writer.vectors, self.reduction.dtype
+        pairs, names = vectors.pairs(self.reduction.kind, dtype), [x.code for x in totals]
+        for _ in range(self.lanes.bit_length() - 1):
+            names = [
+                self.code.temporary(vectors.type(dtype), f"{pairs}({a}, {b})")
+                for a, b in zip(names[::2], [*names[1::2], names[-1]])
+            ]
+        return (
+            Text(names[0], dtype, True)
+            if as_vector
+            else Text(vectors.first(dtype, names[0]), dtype)
+        )
+
+    def _accumulate(self, points: list[Point], vector: bool) -> list[Text]:
+        reduction, writer = self.reduction, self.writer
+        assert reduction is not None
+        start = writer.widened(writer.value(identity(reduction), Point()), vector)
+        axes = [REDUCED + k for k, n in enumerate(reduction.extents) if n > 1]
+        axes.sort(key=lambda axis: axis == self.summed_axis)
+
+        def new_totals() -> list[Text]:
+            type = writer.type(start.dtype, vector)
+            return [start._replace(code=self.code.variable(type, start.code)) for _ in points]
+
+        def in_own_totals(totals: list[Text], add_terms: Callable[[list[Text]], None]) -> None:
+            inner = new_totals()
+            add_terms(inner)
+            for total, part in zip(totals, inner):
+                both = writer.operation_text(reduction.kind, [total, part], total.dtype)
+                self.code.line(f"{total.code} = {both.code};")
+
+        def descend(
+            depth: int, at: dict[int, tuple[str, int]], count: int, totals: list[Text]
+        ) -> None:
+            if depth == len(axes):
+                for point, total in zip(points, totals):
+                    self._add_term(total, point.moved(at), count, start)
+                return
+            axis = axes[depth]
+            below = prod(reduction.extents[k - REDUCED] for k in axes[depth + 1 :])
+            width = self.lanes if axis == self.summed_axis else 1
+            turns, ragged = divmod(reduction.extents[axis - REDUCED], width)
+            length = max(RUN_LENGTH // below, 1)
+            runs, rest = divmod(turns, length) if turns * below > 4 * RUN_LENGTH else (0, turns)
+
+            def run(base: tuple[str, int], stretch: _Stretch, into: list[Text]) -> None:
+                with self._turns(stretch) as (variable, offset):
+                    names = " + ".join(filter(None, (base[0], variable)))
+                    here = {axis: (f"({names})" if names else "", base[1] + offset)}
+                    descend(depth + 1, at | here, stretch.width, into)
+
+            if runs:
+                with self._turns(_Stretch(0, runs, length, width)) as base:
+                    in_own_totals(
+                        totals, lambda into: run(base, _Stretch(0, length, 1, width), into)
+                    )
+            if rest:
+                run(("", 0), _Stretch(runs * length * width, rest, 1, width), totals)
+            if ragged:
+                run(("", 0), _Stretch(turns * width, 1, 1, ragged), totals)
+
+        totals = new_totals()
+        descend(0, {}, 1, totals)
+        return totals
+
+    def _add_term(self, total: Text, point: Point, count: int, neutral: Text) -> None:
+        reduction, writer = self.reduction, self.writer
+        assert reduction is not None
+        if self.summed_axis is not None:
+            point.vector_axis, point.count = self.summed_axis, count
+        if self.summed_axis is None or count == self.lanes:
+            new = writer.combined(reduction.kind, total, reduction.body, point)
+        else:
+            lanes = Text(writer.vectors.lane_numbers(), INT32, True)
+            inside = writer.operation("less", [lanes, Text(str(count), INT32)], BOOL)
+            new = writer.combined(reduction.kind, total, reduction.body, point, inside, neutral)
+        self.code.line(f"{total.code} = {new.code};")
+
+
+def _divided(share: Share, turns: int) -> tuple[Share, Share | None]:
+    """The shares of an axis and of those inside it, if its own turns would leave threads idle."""
+    task, tasks = share
+    if 2 * turns > tasks:
+        return share, None
+    outer = gcd(turns, tasks)
+    inner = tasks // outer
+    return (f"({task} / {inner})", outer), (f"({task} % {inner})", inner)
+
+
+def _without(expr: Expr, reduction: Reduce | None) -> Expr:
+    """`expr` with its reduction left out."""
+    if reduction is None or expr.reduction is None:
+        return expr
+    if expr is reduction:
+        return identity(reduction)
+    assert isinstance(expr, Apply)
+    return Apply(expr.name, [_without(child, reduction) for child in expr.children], expr.dtype)
+
+
+def reduced_value(writer: Expressions, reduction: Reduce) -> Point:
+    """The point at which a reduction to one scalar is known."""
+    point = Point()
+    nest = Nest(writer, Loop((), []), reduction)
+    nest.unrolled = nest.unrolled and prod(reduction.extents) <= UNROLLED_WORK
+    nest.reduce([point])
+    return point

@@ -1,0 +1,359 @@
+"""A loop program as the text of one C function or one CUDA kernel, named `run`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from importlib import resources
+from math import prod
+
+from neuralode.compiler.codegen import cooperative, gpu_products, nests
+from neuralode.compiler.codegen.expressions import Expressions, Point, Text
+from neuralode.compiler.codegen.text import C_TYPES, Code
+from neuralode.compiler.codegen.vectors import Vectors
+from neuralode.compiler.loops import ir, products
+from neuralode.compiler.loops.ir import Block, Buffer, Function, Load, Scalar, statements
+from neuralode.compiler.loops.memory import Needs, in_total
+from neuralode.compiler.loops.teams import WARP, Team
+from neuralode.tracing.ir import BOOL, INT32
+
+THREADED_WORK = 200_000  # below this, waking other threads costs more than they save
+LOOP_TASKS = 16
+FILE_BYTES, MAX_FILES = 40_000, 4
+
+
+@cache
+def _prelude() -> str:
+    return resources.files(__package__).joinpath("prelude.h").read_text()
+
+
+def render(program: ir.Program, memory: dict[Team, Needs], register_bytes: int = 0) -> list[str]:
+    """One CUDA source, or C sources that can be compiled at the same time.
+
+    `register_bytes` is the width of the CPU's vectors.
+    """
+    team = program.main.team
+    unit = _Unit(Vectors(team.lanes, register_bytes, {}), memory)
+    for function in program.functions:
+        unit.function(function)
+    if team.on_gpu:
+        # Room for a second block on each multiprocessor hides waiting; products need the registers.
+        crowded = team.kind == "grid" and not products.in_program(program)
+        bounds = f"{team.threads}, {2 if crowded else 1}"
+        header = f'extern "C" __global__ void __launch_bounds__({bounds}) run(CONTEXT)'
+    else:
+        header = "void run(CONTEXT)"
+    with unit.definition(header, team) as writer:
+        writer.block(program.main.body)
+    defines = "#define ON_GPU\n#define INDEX i32" if team.on_gpu else "#define INDEX i64"
+    shared = "\n".join(
+        [defines, _prelude(), *unit.vectors.definitions.values(), *unit.declarations]
+    )
+    groups = [unit.definitions] if team.on_gpu else _balanced(unit.definitions)
+    return ["\n\n".join([shared, *group]) + "\n" for group in groups]
+
+
+def _balanced(definitions: list[str]) -> list[list[str]]:
+    """Groups of similar length. They depend on the program alone, as its results' bits must."""
+    total = sum(map(len, definitions))
+    groups: list[list[str]] = [[] for _ in range(min(1 + total // FILE_BYTES, MAX_FILES))]
+    for text in sorted(definitions, key=len, reverse=True):
+        min(groups, key=lambda group: sum(map(len, group))).append(text)
+    return [group for group in groups if group]
+
+
+def is_threaded(program: ir.Program) -> bool:
+    """Whether a CPU program may use other threads."""
+    return any(
+        isinstance(s, ir.Map) or (isinstance(s, ir.Loop) and _is_worth_threads(s))
+        for team, s in program.walk()
+        if not team.member
+    )
+
+
+def _is_worth_threads(loop: ir.Loop) -> bool:
+    return not loop.ordered and loop.work >= THREADED_WORK and max(loop.shape, default=1) > 1
+
+
+class _Unit:
+    """The definitions of one source file."""
+
+    def __init__(self, vectors: Vectors, memory: dict[Team, Needs]) -> None:
+        self.vectors, self.memory = vectors, memory
+        self.declarations: list[str] = []
+        self.definitions: list[str] = []
+        self.outlined = 0
+
+    @contextmanager
+    def definition(self, header: str, team: Team, inside_map: bool = False) -> Iterator["_Writer"]:
+        writer = _Writer(self, team, Code(), inside_map)
+        yield writer
+        self.declarations += [] if team.on_gpu else [header + ";"]
+        self.definitions.append("\n".join([header + " {", *writer.code.lines, "}"]))
+
+    def declaration(self, x: Buffer | Scalar, restrict: str = "") -> str:
+        if isinstance(x, Buffer):
+            return f"{C_TYPES[x.dtype]} *{restrict}{x.name}"
+        return f"{self.vectors.type(x.dtype) if x.varying else C_TYPES[x.dtype]} {x.name}"
+
+    def function(self, function: Function) -> None:
+        team, name, in_lanes = function.team, function.name, function.team.kind == "lanes"
+        # Other threads of a GPU team change these arrays, which `restrict` would deny.
+        restrict = "" if team.cooperates else "__restrict__ "
+        parameters = ["CONTEXT", *(self.declaration(x, restrict) for x in function.parameters)]
+        parameters += [self.declaration(Scalar("active", BOOL, True))] if in_lanes else []
+        parameters += ["unsigned active"] if team.is_group else []
+        fields = [Scalar(f"r{k}", x.dtype, in_lanes) for k, x in enumerate(function.results)]
+        if fields:
+            listed = " ".join(self.declaration(x) + ";" for x in fields)
+            self.declarations.append(f"typedef struct {{ {listed} }} {name}_results;")
+        result = f"{name}_results" if fields else "void"
+        with self.definition(f"CALLED {result} {name}({', '.join(parameters)})", team) as writer:
+            if team.on_gpu:
+                writer.describe(function.parameters)
+            writer.declare_locals(function.body)
+            writer.block(function.body)
+            values = [writer.widened(writer.value(x, Point()), in_lanes) for x in function.results]
+            if fields:
+                writer.code.line(f"{result} results = {{{', '.join(x.code for x in values)}}};")
+                writer.code.line("return results;")
+
+
+class _Writer(Expressions):
+    """Writes statements."""
+
+    def __init__(self, unit: _Unit, team: Team, code: Code, inside_map: bool) -> None:
+        super().__init__(team, code, unit.vectors, inside_map)
+        self.unit = unit
+        self.busy = 0  # GPU threads that have been given work since the last barrier
+
+    def describe(self, parameters: Sequence[Buffer | Scalar]) -> None:
+        """Tell the GPU's compiler what allows it wide loads, and those from shared memory."""
+        self.code.line("frame = (char *)__builtin_assume_aligned(frame, 16);")
+        for x in parameters:
+            if isinstance(x, Buffer) and x.aligned:
+                pointer = f"{C_TYPES[x.dtype]} *"
+                self.code.line(f"{x.name} = ({pointer})__builtin_assume_aligned({x.name}, 16);")
+            if isinstance(x, Buffer) and self.team.kind == "grid":
+                self.code.line(f"__builtin_assume(__isGlobal({x.name}));")
+            if isinstance(x, Buffer) and x.always_in in ("fast", "local"):
+                kind = "Shared" if x.always_in == "fast" else "Local"
+                self.code.line(f"__builtin_assume(__is{kind}({x.name}));")
+
+    def declare_locals(self, block: Block) -> None:
+        if self.team.is_group:
+            own = f"threadIdx.x / {self.team.threads} * {self.unit.memory[self.team].fast}"
+            self.code.line(f"char *const member_fast = fast + {own};")
+        used = (buffer for s in statements(block) for buffer in ir.buffers_used(s))
+        for buffer in dict.fromkeys(used):
+            if buffer.space == "local":
+                array = f"{C_TYPES[buffer.dtype]} {buffer.name}[{max(buffer.size, 1)}]"
+                self.code.line(f"{array} __attribute__((aligned(16)));")
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            getattr(self, f"_write_{type(statement).__name__.lower()}")(statement)
+            self.code.forget()
+
+    def _write_assign(self, assign: ir.Assign) -> None:
+        target, reduction, point = assign.target, assign.value.reduction, Point()
+        if reduction:
+            point = (cooperative if self.team.cooperates else nests).reduced_value(self, reduction)
+        value = self.widened(self.value(assign.value, point), target.varying)
+        if not assign.new and target.varying:
+            value = self.operation(
+                "select", [self.mask, value, self.value(target, point)], value.dtype
+            )
+        self.code.line(
+            f"{self.unit.declaration(target) if assign.new else target.name} = {value.code};"
+        )
+
+    def _write_loop(self, loop: ir.Loop) -> None:
+        if self.team.has_a_row_each(loop.shape) and not loop.ordered:
+            nests.Nest(self, loop, loop.reduction).write_row("(i32)threadIdx.x")
+        elif self.team.kind == "grid" and not loop.ordered and prod(loop.shape) > 1:
+            self._in_a_function(loop)
+        elif self.team.cooperates and not loop.ordered:
+            self.busy = cooperative.write_loop(self, loop, self.busy)
+        elif self.team.cooperates:
+            with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):
+                nests.Nest(self, loop, None).write()
+        elif self.team.kind == "vector" and not self.team.member and _is_worth_threads(loop):
+            share = "task", LOOP_TASKS
+            self._in_threads(
+                [loop],
+                self.team,
+                LOOP_TASKS,
+                lambda w: nests.Nest(w, loop, loop.reduction).write(share),
+            )
+        else:
+            nests.Nest(self, loop, loop.reduction).write()
+
+    def _write_serial(self, serial: ir.Serial) -> None:
+        alone = _Writer(self.unit, Team("thread"), self.code, self.inside_map)
+        with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):
+            alone.block(serial.body)
+
+    def _write_barrier(self, _: ir.Barrier) -> None:
+        self.busy = 0
+        warp = f"__syncwarp({cooperative.lanes_of(self)});"
+        block = warp if self.team.threads <= WARP else "__syncthreads();"
+        self.code.line("grid_barrier(status);" if self.team.kind == "grid" else block)
+
+    def _narrowed(self, flag: Text) -> tuple[Text, str]:
+        """The active lanes in which `flag` holds, and C for whether there are any."""
+        if flag.vector:
+            mask = self.operation("logical_and", [self.mask, flag], BOOL)
+            return mask, f"{self.vectors.bits()}({mask.code})"
+        if self.team.is_group:
+            votes = self.code.variable("unsigned", f"__ballot_sync({self.mask.code}, {flag.code})")
+            return Text(votes, BOOL), votes
+        return self.mask, flag.code
+
+    @contextmanager
+    def _where(self, flag: Text, narrowed: tuple[Text, str]) -> Iterator[None]:
+        """A branch. SIMD lanes enter it together, masked. Groups of a warp join again after it."""
+        outer, (self.mask, any_lane) = self.mask, narrowed
+        with self.code.block(f"if ({any_lane if flag.vector else flag.code})"):
+            yield
+        self.mask = outer
+        if self.team.is_group:
+            self.code.line(f"__syncwarp({outer.code});")
+
+    def _write_if(self, branch: ir.If) -> None:
+        flag = self.value(branch.flag, Point())
+        for taken, block in (
+            (flag, branch.then),
+            (self.operation("logical_not", [flag], BOOL), branch.otherwise),
+        ):
+            with self._where(taken, self._narrowed(taken)):
+                self.block(block)
+
+    @contextmanager
+    def _while(self, header: str, flag: Callable[[], Text]) -> Iterator[None]:
+        """A loop that goes on while `flag` holds in any active lane."""
+        with self.code.block(header):
+            narrowed = self._narrowed(going := flag())
+            self.code.line(f"if (!{narrowed[1]}) break;")
+            with self._where(going, narrowed):
+                yield
+
+    def _write_while(self, loop: ir.While) -> None:
+        with self._while("for (;;)", lambda: self.value(loop.flag, Point())):
+            self.block(loop.body)
+
+    def _write_call(self, call: ir.Call) -> None:
+        function = call.function
+        args = ["PASS(member_frame, member_heap)" if self.inside_map else "PASS(frame, heap)"]
+        for arg, parameter in zip(call.args, function.parameters, strict=True):
+            if isinstance(arg, Load):
+                args.append(self.address(arg))
+            else:
+                args.append(self.widened(self.value(arg, Point()), parameter.varying).code)
+        if self.team.kind == "lanes" or self.team.is_group:
+            args.append(self.mask.code)
+        text = f"{function.name}({', '.join(args)})"
+        if not call.results:
+            self.code.line(text + ";")
+            return
+        results = self.code.variable(f"{function.name}_results", text)
+        for k, target in enumerate(call.results):
+            self.code.line(f"{self.unit.declaration(target)} = {results}.r{k};")
+
+    def _write_map(self, map: ir.Map) -> None:
+        if not map.team.on_gpu:
+            width = map.team.lanes if map.team.kind == "lanes" else 1
+
+            def write(writer: _Writer) -> None:
+                writer._claim_scratch("thread")
+                writer._members(map, f"task * {width}")
+
+            self._in_threads([map], map.team, map.workers // width, write)
+            return
+        slot, slots = "(i32)blockIdx.x", "(i32)gridDim.x"
+        if map.team.per_block > 1:  # warps are dealt round the blocks, so that few fill the GPU
+            warp = f"(threadIdx.x / {WARP} * gridDim.x + blockIdx.x)"
+            slot = f"(i32)(({warp} * {WARP} + threadIdx.x % {WARP}) / {map.team.threads})"
+            slots += f" * {map.team.per_block}"
+        first, writer = self.code.name("w"), _Writer(self.unit, map.team, self.code, True)
+        writer.mask = Text("~0u", BOOL)
+        with self.code.block():
+            self.code.line("__syncthreads();")  # a product may still be using shared memory
+            writer._claim_scratch(slot)
+            writer.block(map.prologue)
+            with writer._counting(first, slot, map.workers, slots):
+                writer._members(map, first)
+
+    def _counting(
+        self, name: str, start: str, stop: int, step: object
+    ) -> AbstractContextManager[None]:
+        header = f"for (i32 {name} = {start};; {name} += {step})"
+        return self._while(header, lambda: Text(f"({name} < {stop})", BOOL))
+
+    def _claim_scratch(self, slot: str) -> None:
+        main, own = in_total(self.unit.memory).main, self.unit.memory[self.team]
+        self.code.line(f"char *member_frame = frame + {main.frame} + (i64){slot} * {own.frame};")
+        self.code.line(
+            f"char *member_heap = heap + ({main.heap} + (i64){slot} * {own.heap}) * capacity;"
+        )
+
+    def _members(self, map: ir.Map, first: str) -> None:
+        """The members of the worker `first`, and of those in the next lanes."""
+        code, in_lanes = self.code, self.team.kind == "lanes"
+        lane = f" + {self.vectors.lane_numbers()}" if in_lanes else ""
+        code.line(f"{self.unit.declaration(map.worker)} = {first}{lane};")
+        self.declare_locals(map.body)
+        m = code.name("m")
+        with self._counting(m, first, map.members, map.workers):
+            number = Text(f"({m}{lane})", INT32, in_lanes)
+            if in_lanes:
+                self.mask = self.operation("less", [number, Text(str(map.members), INT32)], BOOL)
+                last = Text(str(map.members - 1), INT32)
+                number = self.operation("minimum", [number, last], INT32)
+            code.line(f"{self.unit.declaration(map.member)} = {number.code};")
+            self.block(map.body)
+
+    def _in_a_function(self, loop: ir.Loop) -> None:
+        """Beside a barrier of the whole GPU a call costs nothing, and small functions compile
+        faster and keep their indices out of the caller's registers."""
+        self.unit.outlined += 1
+        name, free = f"loop{self.unit.outlined}", _free_variables([loop])
+        parameters = ", ".join(["CONTEXT", *map(self.unit.declaration, free)])
+        with self.unit.definition(f"CALLED void {name}({parameters})", self.team) as writer:
+            writer.describe(free)
+            if product := products.in_loop(self.team, loop):
+                gpu_products.write_product(writer, loop, product)
+            else:
+                self.busy = cooperative.write_loop(writer, loop, self.busy)
+        self.code.line(f"{name}({', '.join(['PASS(frame, heap)', *(x.name for x in free)])});")
+
+    def _in_threads(
+        self, block: Block, team: Team, tasks: int, write: Callable[["_Writer"], None]
+    ) -> None:
+        """Move `block` into a function of (task, thread), and have the pool run it."""
+        self.unit.outlined += 1
+        name, free = f"task{self.unit.outlined}", _free_variables(block)
+        fields = " ".join(self.unit.declaration(x) + ";" for x in free)
+        self.unit.declarations.append(f"typedef struct {{ CONTEXT_FIELDS {fields} }} {name}_data;")
+        header = f"CALLED void {name}(const void *given, i32 task, i32 thread)"
+        with self.unit.definition(header, team, team.member) as writer:
+            writer.code.line(f"const {name}_data *data = given;")
+            writer.code.line("UNPACK_CONTEXT(data)")
+            for x in free:
+                writer.code.line(f"{self.unit.declaration(x, 'restrict ')} = data->{x.name};")
+            write(writer)
+        values = ", ".join(["PASS(frame, heap)", *(x.name for x in free)])
+        self.code.line(f"pool({name}, &({name}_data){{{values}}}, {tasks});")
+
+
+def _free_variables(block: Block) -> list[Buffer | Scalar]:
+    """The scalars and pointer parameters that `block` uses but does not declare."""
+    used: dict[Buffer | Scalar, None] = {}
+    declared: set[Scalar] = {ir.CAPACITY}
+    for statement in statements(block):
+        declared.update(x for x in statement.targets() if isinstance(x, Scalar))
+        if isinstance(statement, ir.Map):
+            declared.update((statement.member, statement.worker))
+        for x in (*ir.reads(statement), *statement.targets()):
+            if isinstance(x, Scalar) or x.buffer.space == "parameter":
+                used[x if isinstance(x, Scalar) else x.buffer] = None
+    return [x for x in used if x not in declared]

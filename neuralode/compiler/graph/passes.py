@@ -1,0 +1,153 @@
+"""Rewriting a graph before it is lowered: expanding, inlining and dropping dead results."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.errors import CompileError
+from neuralode.tracing.ir import Graph, Op, Value, Var, type_of
+from neuralode.tracing.primitives import arrays, control
+from neuralode.tracing.primitives.custom import CUSTOM, primal_graph
+from neuralode.tracing.primitives.refs import Ref
+from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.traces import bind, has_effect, interpret, stage_closed
+
+INLINED_OPERATIONS = 40
+_VIEWS = ("broadcast", "constant", "reshape", "slice", "transpose")  # these cost nothing to repeat
+
+
+def _is_small(graph: Graph) -> bool:
+    """Whether a call costs more than the copies of its body would."""
+    return len(graph.ops) <= INLINED_OPERATIONS and not any(
+        op.primitive.multiple or op.primitive.name == "contract" for op in graph.ops
+    )
+
+
+@lru_cache(maxsize=256)
+def simplify(graph: Graph, serial: bool = False) -> Graph:
+    """`graph` without custom operations or small calls. With `serial`, maps become loops."""
+    staged = stage_closed(lambda *args: _rewrite(graph, args, serial), graph.input_types)
+    return _without_dead_rows(staged)
+
+
+def _rewrite(graph: Graph, args: Sequence[Value], serial: bool) -> list[Value]:
+    values = dict(zip(graph.inputs, args))
+    for op in graph.ops:
+        operands = [values[x] if type(x) is Var else x for x in op.args]
+        values.update(zip(op.outs, _rewrite_operation(op, operands, serial)))
+    return [values[x] if type(x) is Var else x for x in graph.outputs]
+
+
+def _rewrite_operation(op: Op, args: list[Value], serial: bool) -> list[Value]:
+    primitive, params = op.primitive, op.params
+    if primitive is CUSTOM:
+        return _rewrite(primal_graph(params["rule"], tuple(map(type_of, args))), args, serial)
+    if primitive.name == "stop_gradient":
+        return args
+    if primitive is control.MAP:
+        body, shared = _hoisted(simplify(params["body"], True), args[: params["shared"]])
+        apply = _map_as_loop if serial else control.bind_map
+        return apply(body, shared, args[params["shared"] :], params["summed"])
+    if primitive is control.CALL:
+        callee = simplify(params["graph"], True)
+        if _is_small(callee) or any(inner.primitive is control.REPORT for inner in callee.ops):
+            return _rewrite(callee, args, serial)
+    params = {k: simplify(v, True) if isinstance(v, Graph) else v for k, v in params.items()}
+    for inner in params.values():
+        if isinstance(inner, Graph) and control.without_reports(inner)[1]:
+            raise CompileError(
+                "A solve that may raise stands inside a compiled loop or branch, such as another "
+                "solve's right-hand side. Pass throw=False to the inner solve."
+            )
+    result = bind(primitive, *args, **params)
+    return result if primitive.multiple else [result]
+
+
+def _hoisted(body: Graph, shared: list[Value]) -> tuple[Graph, list[Value]]:
+    """A map's body and shared operands, once what all members would compute alike is done.
+
+    A GPU member would otherwise hold a copy of its own, in scarce shared memory.
+    """
+    known, computed, rest = dict(zip(body.inputs, shared)), [], []
+    for op in body.ops:
+        name, primitive = op.primitive.name, op.primitive
+        pure = not (primitive.structural or primitive.multiple or name == "checked")
+        if pure and all(x in known for x in op.args if type(x) is Var):
+            operands = [known[x] if type(x) is Var else x for x in op.args]
+            known[op.outs[0]] = bind(primitive, *operands, **op.params)
+            if name not in _VIEWS:
+                computed.append(op.outs[0])
+                continue
+        rest.append(op)
+    body = _without_dead_rows(Graph(body.inputs, rest, body.outputs))
+    used = {x for op in body.ops for x in op.args if type(x) is Var}
+    used.update(x for x in body.outputs if type(x) is Var)
+    passed = [x for x in computed if x in used]
+    return Graph(passed + body.inputs, body.ops, body.outputs), [known[x] for x in passed] + shared
+
+
+def _map_as_loop(body: Graph, shared: list[Value], mapped: list[Value], summed: int) -> list[Value]:
+    body, reports = control.without_reports(body)
+    members, split = mapped[0].shape[0], len(body.outputs) - summed
+    stacked = [Ref.new((members, *t.shape), t.dtype) for t in body.output_types[:split]]
+    totals = [Ref.new(t.shape, t.dtype) for t in body.output_types[split:]]
+
+    def one_member(member: Tracer, _: Any) -> None:
+        index = member.astype(np.int64).value
+        results = _rewrite(body, [*shared, *[arrays.gather(x, index) for x in mapped]], True)
+        for ref, result in zip(stacked, results):
+            ref.write(Tracer(result), member)
+        for ref, result in zip(totals, results[split:]):
+            ref.add(Tracer(result))
+
+    control.for_loop(0, members, one_member)
+    results = [ref.read().value for ref in stacked + totals]
+    for handler, count in reports:
+        bind(control.REPORT, *results[:count], handler=handler)
+        results = results[count:]
+    return results
+
+
+def _without_dead_rows(graph: Graph) -> Graph:
+    """`graph` with each map computing only the results that are used."""
+    live = {value for value in graph.outputs if type(value) is Var}
+    ops = []
+    for op in reversed(graph.ops):
+        if not has_effect(op) and live.isdisjoint(op.outs):
+            continue
+        if op.primitive is control.MAP and not live.issuperset(op.outs):
+            used, body = [out in live for out in op.outs], op.params["body"]
+            kept = [value for value, needed in zip(body.outputs, used) if needed]
+            params = op.params | {
+                "body": _without_dead_rows(Graph(body.inputs, body.ops, kept)),
+                "summed": sum(used[len(used) - op.params["summed"] :]),
+            }
+            op = Op(op.primitive, op.args, params, [out for out in op.outs if out in live])
+        ops.append(op)
+        live.update(arg for arg in op.args if type(arg) is Var)
+    return Graph(graph.inputs, ops[::-1], graph.outputs)
+
+
+class Lowerable(NamedTuple):
+    """A graph that gives whether any report fired, what each was given, then its own results."""
+
+    graph: Graph
+    reports: list[tuple[Any, int]]  # each one's handler, and how many values it is given
+
+    @property
+    def reported(self) -> int:
+        return sum(count for _, count in self.reports)
+
+
+def prepare(graph: Graph) -> Lowerable:
+    body, reports = control.without_reports(simplify(graph))
+
+    def flagged(*args: Value) -> list[Value]:
+        results, failed, position = interpret(body, args), Tracer(np.False_), 0
+        for _, count in reports:
+            failed, position = failed | Tracer(results[position]).any(), position + count
+        return [failed.astype(np.int32).value, *results]
+
+    return Lowerable(stage_closed(flagged, body.input_types), reports)

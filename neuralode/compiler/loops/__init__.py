@@ -1,0 +1,1 @@
+"""From a graph to loops over buffers: lowering, fusion, addresses and barriers."""

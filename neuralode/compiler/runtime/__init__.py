@@ -1,0 +1,1 @@
+"""From text to a running program: the toolchain, the cache and launching."""

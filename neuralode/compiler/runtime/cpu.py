@@ -1,0 +1,124 @@
+"""Running generated C."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from neuralode.compiler import building
+from neuralode.compiler.graph.passes import Lowerable
+from neuralode.compiler.loops.memory import MARGIN
+from neuralode.compiler.runtime import cache as disk
+from neuralode.compiler.runtime import toolchain
+from neuralode.compiler.runtime.executable import STATUS_WORDS, Arena, Executable, aligned_bytes
+from neuralode.tracing.ir import Value
+
+_pool: list[tuple[ctypes.c_void_p, int]] = []
+
+
+def thread_count() -> int:
+    """The processors that this process may use, or fewer if OMP_NUM_THREADS says so."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    available = len(affinity(0)) if affinity else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(int(asked), available) if asked.isdigit() and int(asked) > 0 else available
+
+
+def _thread_pool() -> tuple[ctypes.c_void_p, int]:
+    """The pool's entry point, and its size."""
+    if not _pool:
+        tools, source = (
+            toolchain.find(),
+            resources.files(__package__).joinpath("pool.c").read_text(),
+        )
+        key = toolchain.cache_key(tools, source)
+        binary = disk.read(key)
+        if binary is None:
+            disk.write(key, binary := toolchain.build([source], tools))
+        library = toolchain.load(binary)
+        size = library.configure(thread_count())
+        _pool.append((ctypes.cast(library.run_tasks, ctypes.c_void_p), size))
+    return _pool[0]
+
+
+class CpuExecutable(Executable):
+    def __init__(self, prepared: Lowerable) -> None:
+        tools = toolchain.find()
+
+        def make() -> tuple[bytes, building.LaunchPlan]:
+            sources, plan = building.generate(prepared, tools.register_bytes)
+            return toolchain.build(sources, tools), plan
+
+        key = toolchain.cache_key(tools, *building.identity(prepared))
+        binary, plan = building.cached(key, make)
+        super().__init__(prepared, plan)
+        self.function = toolchain.load(binary).run
+        self.function.restype = None
+        self.pool, self.threads = _thread_pool() if plan.threads else (ctypes.c_void_p(), 1)
+
+    def new_workspace(self) -> "_CpuWorkspace":
+        return _CpuWorkspace(self)
+
+
+class _CpuWorkspace:
+    def __init__(self, program: CpuExecutable) -> None:
+        self.function, self.pool, self.plan = program.function, program.pool, program.plan
+        self.output_types, self.first_output = program.output_types, program.first_output
+        (main, member), arena = program.plan.memory, Arena(program.types)
+        self.arena = arena
+        self.status = np.zeros(STATUS_WORDS, np.int32)
+        self.frame = aligned_bytes(main.frame + program.threads * member.frame)
+        self.row_bytes = main.heap + program.threads * member.heap
+        for k, offset in enumerate(arena.offsets):
+            arena.table[k] = arena.bytes.ctypes.data + (offset or 0)
+        arena.table[self.first_output] = self.status[2:].ctypes.data
+        self.held: list[np.ndarray] = []
+        self._point_at(len(program.input_types), program.plan.constants)
+        self.constants, self.held = self.held, []
+        self.large = [
+            (k, t) for k, t in enumerate(self.output_types)
+            if arena.views[self.first_output + k] is None and not t.ref
+        ]  # fmt: skip
+        self.grow(program.first_capacity(self.row_bytes))
+
+    def _point_at(self, first: int, values: Sequence[Value]) -> None:
+        views, table = self.arena.views, self.arena.table
+        for k, value in enumerate(values, first):
+            if (view := views[k]) is not None:
+                view[...] = value
+            else:
+                self.held.append(np.require(value, requirements=["C", "A"]))
+                table[k] = self.held[-1].ctypes.data
+
+    def grow(self, capacity: int) -> None:
+        self.capacity, self.heap = capacity, aligned_bytes(self.row_bytes * capacity + MARGIN)
+        io, frame, heap, status = (
+            ctypes.c_void_p(x.ctypes.data)
+            for x in (self.arena.bytes, self.frame, self.heap, self.status)
+        )
+        self.arguments = io, frame, heap, ctypes.c_int(capacity), status, self.pool
+
+    def bind(self, values: Sequence[Value]) -> None:
+        self._point_at(0, values)
+        self.outputs: list[Any] = self.arena.views[self.first_output :]
+        for k, type in self.large:
+            self.outputs[k] = output = np.empty(type.shape, type.dtype)
+            self.arena.table[self.first_output + k] = output.ctypes.data
+
+    def launch(self) -> list[int]:
+        self.status.fill(0)
+        self.function(*self.arguments)
+        return self.status.tolist()[:3]
+
+    def results(self, first: int) -> list[Value]:
+        outputs, self.outputs = self.outputs, []
+        self.held.clear()
+        for position, offset, strides in self.plan.stacks:
+            (_, *row), dtype, _ = self.output_types[position]
+            steps = [stride * dtype.itemsize for stride in strides]
+            shape = (self.capacity, *row)
+            outputs[position] = np.ndarray(shape, dtype, self.heap, offset * self.capacity, steps)
+        return [x if x.base is None else x.copy() if x.shape else x[()] for x in outputs[first:]]

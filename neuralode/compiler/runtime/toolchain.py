@@ -1,0 +1,121 @@
+"""Finding a C compiler, and turning source into a loaded library."""
+
+import ctypes
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from neuralode.compiler.runtime import cache as disk
+from neuralode.errors import CompileError, NoCompiler
+
+# Never -ffast-math: it deletes the NaN tests that step control relies on.
+FLAGS = (
+    "-std=gnu11 -O2 -fPIC -pipe -w -fno-math-errno -fno-trapping-math -ffp-contract=fast "
+    "-fno-strict-aliasing -fwrapv -fno-stack-protector"
+).split()
+
+
+class Toolchain(NamedTuple):
+    command: tuple[str, ...]  # with the flags that choose the processor
+    register_bytes: int
+    identity: str  # the compiler's predefined macros: its version and the processor's features
+
+
+def _candidates(chosen: str) -> list[list[str]]:
+    if chosen:
+        return [shlex.split(chosen)]
+    found = [[path] for name in ("cc", "gcc", "clang") if (path := shutil.which(name))]
+    if importlib.util.find_spec("ziglang"):
+        found.append([sys.executable, "-m", "ziglang", "cc"])
+    return found
+
+
+def find() -> Toolchain:
+    """The compiler in NEURALODE_CC, else the system's, else that of the `cc` extra."""
+    toolchain = _find(os.environ.get("NEURALODE_CC", ""))
+    if toolchain is None:
+        raise NoCompiler(
+            "No working C compiler was found. Install gcc or clang, or neuralode's `cc` extra, "
+            "or name one in the environment variable NEURALODE_CC."
+        )
+    return toolchain
+
+
+@cache
+def _find(chosen: str) -> Toolchain | None:
+    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+    for command in _candidates(chosen):
+        targeted = any(flag.startswith(("-march", "-mcpu")) for flag in command)
+        for attempt in [command] if targeted else [[*command, native], command]:
+            try:
+                result = _call([*attempt, "-dM", "-E", "-x", "c", os.devnull])
+            except OSError:
+                break
+            if result.returncode == 0:
+                macros = "\n".join(sorted(result.stdout.splitlines()))
+                wide = re.search(r"\b__AVX512DQ__\b", macros)
+                width = 64 if wide else 32 if "__AVX2__" in macros else 16
+                extra = ["-mprefer-vector-width=512"] if wide else []
+                return Toolchain((*attempt, *extra), width, macros)
+    return None
+
+
+def _call(command: list[str]) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+
+
+def build(sources: Sequence[str], toolchain: Toolchain) -> bytes:
+    """The shared library of `sources`, which are compiled at the same time."""
+
+    def compile(*arguments: str) -> None:
+        result = _call([*toolchain.command, *FLAGS, *arguments])
+        if result.returncode != 0:
+            raise CompileError(
+                f"{toolchain.command[0]} could not build the generated code. Try another compiler "
+                f"through NEURALODE_CC, or compile=False. It said:\n{result.stderr[-2000:]}"
+            )
+
+    with tempfile.TemporaryDirectory(prefix="neuralode-") as scratch:
+        files = [os.path.join(scratch, f"part{k}.c") for k in range(len(sources))]
+        for file, source in zip(files, sources):
+            Path(file).write_text(source)
+        if len(files) > 1:
+            with ThreadPoolExecutor(len(files)) as pool:
+                list(pool.map(lambda file: compile("-c", file, "-o", f"{file}.o"), files))
+            files = [f"{file}.o" for file in files]
+        library = Path(scratch, "program.so")
+        compile("-shared", *files, "-o", str(library), "-lm", "-pthread")
+        return library.read_bytes()
+
+
+def cache_key(toolchain: Toolchain, *parts: str) -> str:
+    """A key that differs between compilers, flags and processors."""
+    return disk.key(*toolchain.command, *FLAGS, toolchain.identity, *parts)
+
+
+def load(binary: bytes) -> ctypes.CDLL:
+    """Load from a copy of our own, which nothing can truncate or replace while it is mapped."""
+    problem = None
+    for place in (None, disk.folder()):  # some systems forbid running code from the first
+        try:
+            with tempfile.TemporaryDirectory(prefix="neuralode-", dir=place) as scratch:
+                path = Path(scratch, "program.so")
+                path.write_bytes(binary)
+                return ctypes.CDLL(str(path))
+        except OSError as error:
+            problem = error
+    raise CompileError(
+        f"Compiled code could not be loaded ({problem}). Set TMPDIR to a folder that has room and "
+        "allows execution."
+    )

@@ -1,0 +1,1 @@
+"""Sharing work out over an executor's workers."""

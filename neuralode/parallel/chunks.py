@@ -1,0 +1,149 @@
+"""An ensemble's members shared out over an executor, with their derivatives.
+
+A *task* is a function of real arrays, run on chunks of their rows. The derivatives of a task are
+tasks again, so any order of differentiation is shared out in the same way. Workers keep nothing
+between tasks, and so any of them may be lost.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.autodiff.forward import Mask, is_float, mask_of, present, spread
+from neuralode.autodiff.tape import Tape
+from neuralode.errors import NeedsValues, TraceError
+from neuralode.parallel.executors import dumps, loads, map_on
+from neuralode.problems.running import over_rows
+from neuralode.problems.untraced import Captures
+from neuralode.tracing import trees
+from neuralode.tracing.branching import trace_function
+from neuralode.tracing.ir import Graph, Type
+from neuralode.tracing.packing import Layout, pack, unpack
+from neuralode.tracing.primitives.custom import Rule, Runner
+from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.traces import current, interpret
+
+# Fixed, so that gradients are summed in the same order whatever the number of workers.
+MOST_CHUNKS = 64
+
+Arrays = Sequence[Tracer]
+
+
+class _Task(NamedTuple):
+    function: Callable[[Arrays], tuple[Arrays, Any]]  # gives its results, and a note on them
+    split: Mask  # the arguments that have a row for each member; the others are shared
+    summed: Mask | None = None  # the results that are summed over the chunks, not joined
+
+
+class _Distributed(Rule):
+    """A task, run on chunks of `size` rows."""
+
+    eager = True
+
+    def __init__(self, task: _Task, size: int, executor: Executor) -> None:
+        self.task, self.size, self.executor, self.key = task, size, executor, object()
+
+    def primal(self, *args: Tracer) -> list[Any]:
+        function, split, summed = self.task
+        chunks = (
+            [x[start : start + self.size] if own else x for x, own in zip(args, split)]
+            for start in range(0, len(args[split.index(True)]), self.size)
+        )
+        results, notes = zip(*map_on(self.executor, function, chunks))
+        self.note = notes[0]
+        self.summed = summed or (False,) * len(results[0])
+        return [
+            sum(parts[1:], parts[0]) if is_summed else np.concatenate(parts)
+            for parts, is_summed in zip(zip(*results), self.summed)
+        ]
+
+    def forward(self, active: Mask, *args: Tracer) -> tuple[list[Tracer], Arrays]:
+        return self(*args), args
+
+    def backward(self, active: Mask, args: Arrays, cotangents: Sequence[Any]) -> list[Any]:
+        function, split, _ = self.task
+        task = _Task(
+            partial(_pulled, function, active, mask_of(cotangents)),
+            (*split, *[not s for s, c in zip(self.summed, cotangents) if c is not None]),
+            tuple(not own for own, wanted in zip(split, active) if wanted),
+        )
+        found = _Distributed(task, self.size, self.executor)(*args, *present(cotangents))
+        return spread(active, found)
+
+    def tangent(self, args: Arrays, tangents: Sequence[Any]) -> list[Any]:
+        function, split, summed = self.task
+        active = mask_of(tangents)
+        task = _Task(
+            partial(_pushed, function, active),
+            (*split, *[own for own, moves in zip(split, active) if moves]),
+            summed,
+        )
+        found = _Distributed(task, self.size, self.executor)(*args, *present(tangents))
+        return [x if is_float(x) else None for x in found]
+
+
+def _recorded(function: Any, active: Mask, args: Arrays, reverse: bool) -> tuple[Tape, Any, Any]:
+    with Tape(reverse) as tape:
+        inputs = [tape.watch(x) if wanted else x for x, wanted in zip(args, active)]
+        results = function(inputs)[0]
+    return tape, [x for x, wanted in zip(inputs, active) if wanted], list(results)
+
+
+def _pulled(function: Any, active: Mask, seeded: Mask, args: Arrays) -> tuple[Arrays, None]:
+    tape, inputs, results = _recorded(function, active, args, reverse=True)
+    return tape.pull(results, spread(seeded, args[len(active) :]), inputs), None
+
+
+def _pushed(function: Any, active: Mask, args: Arrays) -> tuple[Arrays, None]:
+    tape, inputs, results = _recorded(function, active, args, reverse=False)
+    return tape.push(inputs, list(args[len(active) :]), results), None
+
+
+def _rows(payload: bytes, shared: int, layout: Layout, args: Arrays) -> tuple[Arrays, Layout]:
+    """The task that maps a pickled function over rows. Its note is the layout of the results."""
+    values = [x.value for x in args]
+    function, runner = loads(payload, values[:shared])
+    try:
+        results, layout = pack(over_rows(function, unpack(layout, values[shared:]), runner))
+    except Captures as captures:
+        raise TraceError(
+            f"{captures.name} runs eagerly on the executor, and captures a value that is being "
+            "differentiated.",
+            "Pass that value in p.",
+            line="",
+        ) from None
+    return list(map(Tracer, results)), layout
+
+
+def _replay(graph: Graph, captured: list[Any], layout: Layout, row: trees.Tree) -> trees.Tree:
+    return unpack(layout, interpret(graph, [*captured, *pack(row)[0]]))
+
+
+def spread_rows(
+    function: Callable[[trees.Tree], trees.Tree],
+    rows: trees.Tree,
+    runner: Runner | None,
+    executor: Executor,
+) -> trees.Tree:
+    """`over_rows`, on the executor's workers."""
+    if current().staging:
+        raise NeedsValues(
+            "A solve with an executor cannot be part of compiled code.",
+            "Call it outside jit, and give a fit compile=False. The workers still compile it.",
+        )
+    mapped, layout = pack(rows)
+    if runner is not None:  # traced here, where the user's globals have their present values
+        types = [Type(x.shape[1:], x.dtype) for x in mapped]
+        function = partial(_replay, *trace_function(function, pack((rows,))[1], types, hoist=True))
+    payload, shared = dumps((function, runner))
+    count = mapped[0].shape[0]
+    size = -(-count // MOST_CHUNKS)
+    # The last member fills up the last chunk, so that one program serves them all.
+    padded = np.minimum(np.arange(count + -count % size), count - 1)
+    split = (False,) * len(shared) + (True,) * len(mapped)
+    rule = _Distributed(_Task(partial(_rows, payload, len(shared), layout), split), size, executor)
+    results = rule(*map(Tracer, shared), *[Tracer(x)[padded] for x in mapped])
+    return unpack(rule.note, [x[:count].value for x in results])

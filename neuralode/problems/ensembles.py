@@ -1,0 +1,104 @@
+"""An ensemble, as a map over the solve of one member."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from neuralode.parallel.chunks import spread_rows
+from neuralode.problems.definitions import EnsembleProblem, ODEProblem
+from neuralode.problems.events import TimedEvent
+from neuralode.problems.job import Job, Mode
+from neuralode.problems.options import Options
+from neuralode.problems.running import over_rows
+from neuralode.problems.solution import Solution
+from neuralode.problems.times import stop_times
+from neuralode.problems.values import is_watched, numbers
+from neuralode.tracing import trees
+from neuralode.tracing.traces import current
+
+
+class Members(NamedTuple):
+    """What differs between members, each array with a row for each. The rest is `None`."""
+
+    u0: Any
+    p: trees.Tree
+    tspan: Any
+    saveat: Any
+    tstops: Any
+    events: list[Any]  # the times and values of each timed event
+
+    @staticmethod
+    def of(ensemble: EnsembleProblem, options: Options) -> "Members":
+        def rows(x: Any, name: str, ndim: int | None = None) -> Any:
+            x = None if x is None else numbers(x, name)
+            return x if x is None or ndim in (None, x.ndim) else None
+
+        def timed(event: Any) -> Any:
+            times = rows(event.times, "times", 2) if isinstance(event, TimedEvent) else None
+            return None if times is None else (times, rows(event.values, "values"))
+
+        members = Members(
+            rows(ensemble.u0, "u0"),
+            trees.map_leaves(lambda x: rows(x, "Each leaf of p"), ensemble.p),
+            rows(ensemble.tspan, "tspan"),
+            rows(options.saveat, "saveat", 2),
+            rows(options.tstops, "tstops", 2),
+            [timed(event) for event in options.events],
+        )
+        members._check()
+        return members
+
+    def _check(self) -> None:
+        leaves, structure = trees.flatten(self)
+        if not leaves:
+            raise ValueError("An ensemble needs u0, p or tspan with a first axis of members.")
+        if len({x.shape[:1] for x in leaves}) > 1 or not all(leaves[0].shape[:1] or [0]):
+            shapes = [f"{k[1:]} is {x.shape}" for k, x in zip(trees.paths(structure), leaves)]
+            raise ValueError(
+                "The first axis of each of an ensemble's arrays lists the members, of which there "
+                f"must be one or more, but {', '.join(shapes)}. Shared values go in the ODEProblem."
+            )
+        if self.tspan is not None and self.tspan.shape[1:] != (2,):
+            raise ValueError(f"An ensemble's tspan has shape (members, 2), not {self.tspan.shape}.")
+
+    def problem(self, shared: ODEProblem) -> ODEProblem:
+        """That of the member whose row this is."""
+        p = shared.p if self.p is None else self.p
+        if isinstance(self.p, dict) and isinstance(shared.p, dict):
+            p = _merged(shared.p, self.p)
+        u0 = shared.u0 if self.u0 is None else self.u0
+        return shared.remake(u0=u0, p=p, tspan=shared.tspan if self.tspan is None else self.tspan)
+
+    def options(self, shared: Options) -> Options:
+        """Those of the member whose row this is."""
+        return shared._replace(
+            saveat=shared.saveat if self.saveat is None else self.saveat,
+            tstops=shared.tstops if self.tstops is None else self.tstops,
+            events=tuple(
+                event if own is None else replace(event, times=own[0], values=own[1])
+                for event, own in zip(shared.events, self.events)
+            ),
+        )
+
+
+def _merged(shared: dict[Any, Any], own: dict[Any, Any]) -> dict[Any, Any]:
+    nested = [k for k in own if isinstance(own[k], dict) and isinstance(shared.get(k), dict)]
+    return shared | own | {k: _merged(shared[k], own[k]) for k in nested}
+
+
+def solve_members(shared: ODEProblem, members: Members, options: Options, mode: Mode) -> Solution:
+    """The members' solutions, stacked. None of them raises for a failure."""
+    moving = [name for name in ("tspan", "saveat") if is_watched(getattr(members, name))]
+    if members.tstops is not None:
+        stop_times(members.tstops[0])
+
+    executor, options = options.executor, options._replace(executor=None)  # it stays behind
+
+    def member(own: Members) -> Solution:
+        job = Job(own.problem(shared), own.options(options), mode, member=True, moving=moving)
+        return job.solve(job.options.saveat)
+
+    if executor is None or current().provenance is not None:
+        solution: Solution = over_rows(member, members, mode.backend)
+    else:
+        solution = spread_rows(member, members, mode.backend, executor)
+    return replace(solution, _compiled="yes" if mode.backend and mode.backend.compiled else "no")

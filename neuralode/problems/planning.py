@@ -1,0 +1,50 @@
+"""Fitting a method to a problem: its mass matrix, and how its Jacobian is stored."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from neuralode.adjoints.base import Sensealg
+from neuralode.errors import EagerRequested
+from neuralode.problems.traced import Role, trace
+from neuralode.problems.values import to_real
+from neuralode.solvers.integrate.system import Placed, Plan, Trigger
+from neuralode.solvers.interface import Solver
+from neuralode.tracing.tracer import Tracer
+
+LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, for its sparsity
+
+
+class NeedsEagerSteps(EagerRequested):
+    """The user's functions can be traced, but the loop around them cannot be compiled."""
+
+
+def plan_solve(
+    solver: Solver,
+    sensealg: Sensealg,
+    adaptive: bool,
+    mass_matrix: object,
+    f: Role,
+    rhs: Placed,
+    theta: Sequence[Tracer],
+    triggers: tuple[Trigger, ...],
+    member: bool,
+    compiled: bool,
+) -> Plan:
+    """All that fixes the loop of a solve, which may be that of an ensemble's `member`."""
+    if mass_matrix is not None:
+        if f.u.is_complex:
+            raise TypeError("A mass_matrix needs a real state. Split u0 into its two parts.")
+        solver = solver.with_mass_matrix(mass_matrix, f.u.size)
+    sensealg.check(solver)
+    function, theta = rhs.function, theta[rhs.start : rhs.stop]
+    if solver.implicit and f.u.size > LARGEST_UNSEEN and not hasattr(function, "graph"):
+        with suppress(Exception):  # an f that cannot be traced has a dense Jacobian
+            function, theta, _ = trace(f)
+    solver = solver.for_problem(function, theta, to_real(f.u), member)
+    if solver.eager and compiled:
+        raise NeedsEagerSteps(
+            f"The Jacobian of these {f.u.size:,} unknowns is sparse but no narrow band. It "
+            "is factored by SuperLU, which compiled code cannot call.",
+            "Pass compile=False to accept this. docs/stiff.md says what hides a band.",
+        )
+    return Plan(solver, rhs, triggers, adaptive)

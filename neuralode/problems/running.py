@@ -1,0 +1,74 @@
+"""Running staged solves, and many at once, as compiled code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from neuralode.autodiff.tape import Tape
+from neuralode.compiler.runtime.running import run
+from neuralode.errors import NoCompiler, warn_eager
+from neuralode.tracing.ir import Graph, Type, Value
+from neuralode.tracing.packing import pack, unpack
+from neuralode.tracing.primitives import control
+from neuralode.tracing.primitives.custom import Rule, Runner
+from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.traces import current, interpret, stage
+from neuralode.tracing.trees import Tree
+
+
+class Backend:
+    """Runs graphs as native code. Unless `strict`, it interprets them if there is no compiler."""
+
+    def __init__(self, strict: bool) -> None:
+        self.strict, self.compiled = strict, True
+
+    def __call__(self, graph: Graph, values: Sequence[Value]) -> list[Value]:
+        try:
+            return run(graph, values)
+        except NoCompiler as error:
+            if self.strict:
+                raise
+            warn_eager(f"Solving eagerly, which is much slower. {error}", NoCompiler)
+        self.compiled = False
+        with np.errstate(all="ignore"):
+            return interpret(graph, values)
+
+
+class _Mapped(Rule):
+    """A map that is compiled whole, even where nothing around it is being staged."""
+
+    def __init__(self, body: Graph, shared: int, runner: Runner) -> None:
+        self.body, self.shared, self.key, self.runner = body, shared, (body, shared), runner
+
+    def primal(self, *args: Tracer) -> list[Tracer]:
+        values = [x.value for x in args]
+        shared, mapped = values[: self.shared], values[self.shared :]
+        return list(map(Tracer, control.bind_map(self.body, shared, mapped, 0)))
+
+    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[Any, Any]:
+        with Tape() as tape:
+            inputs = [tape.watch(x) if wanted else x for x, wanted in zip(args, active)]
+            results = self.primal(*inputs)
+        return tape.values(results), (tape, inputs, results)
+
+    def backward(self, active: Sequence[bool], residuals: Any, cotangents: Any) -> list[Any]:
+        tape, inputs, results = residuals
+        return tape.pull(results, cotangents, inputs)
+
+
+def over_rows(function: Callable[[Tree], Tree], rows: Tree, runner: Runner | None) -> Tree:
+    """The stacked results of `function` on each row of a tree, compiled if there is a `runner`."""
+    if runner is None or current().staging:
+        return control.map_rows(lambda row: (function(row), None), rows)[0]
+    mapped, layout = pack(rows)
+    layouts = []
+
+    def body(*values: Value) -> list[Value]:
+        results, result_layout = pack(function(unpack(layout, values)))
+        layouts.append(result_layout)
+        return results
+
+    graph, captured = stage(body, [Type(x.shape[1:], x.dtype) for x in mapped], hoist=True)
+    results = _Mapped(graph, len(captured), runner)(*map(Tracer, [*captured, *mapped]))
+    return unpack(layouts[0], [x.value for x in results])

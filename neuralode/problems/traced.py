@@ -1,0 +1,189 @@
+"""The user's functions as graphs, traced afresh for each solve."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from neuralode.errors import defined_at
+from neuralode.problems.forcing import noting_kinks
+from neuralode.problems.values import from_real, in_precision, to_real
+from neuralode.solvers.integrate.thresholds import find_thresholds
+from neuralode.tracing import trees
+from neuralode.tracing.adapting import adapt
+from neuralode.tracing.branching import trace_function
+from neuralode.tracing.ir import FLOAT64, Graph, Op, Type, Value, Var
+from neuralode.tracing.packing import Layout, Slot
+from neuralode.tracing.primitives import arrays, control
+from neuralode.tracing.primitives.elementwise import PARTIALS
+from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.traces import current, interpret
+
+
+class Role(NamedTuple):
+    """One of the user's functions, with what it is given and what it must return."""
+
+    name: str
+    function: Callable[..., Any]
+    p: trees.Tree
+    u: Tracer  # a state
+    scalar: bool = False  # whether it returns a real number rather than a state
+    extra: tuple[Tracer, ...] = ()
+    by_columns: bool = False  # whether a gradient costs a solve for each element of theta
+
+    def result(self, returned: Any) -> Tracer:
+        """What the function returned, as a real array in the state's precision."""
+        if returned is None:
+            self._refuse(TypeError, "returned None. Return the result: u is not read back.")
+        x, shape = lift(returned), () if self.scalar else self.u.shape
+        if self.scalar and x.dtype == bool:
+            text = "must return a number that crosses zero, not a boolean: write a - b for a > b."
+            self._refuse(TypeError, text)
+        if x.shape != shape:
+            if x.size != 1 or Type(shape, x.real_dtype).size != 1:
+                self._refuse(ValueError, self._wrong_shape(x))
+            x = x.reshape(shape)
+        x, is_complex = in_precision(x, self.u.real_dtype), self.u.is_complex and not self.scalar
+        if x.is_complex and not is_complex:
+            remedy = "Take the real part." if self.scalar else "Make u0 complex."
+            self._refuse(TypeError, f"returned complex values. {remedy}")
+        if is_complex and not x.is_complex:
+            x = Tracer(x.value, arrays.full(shape, 0, x.dtype))
+        return to_real(x)
+
+    def call(self, function: Any, p: trees.Tree, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+        """Call `function` on tracers of its own, which it may overwrite."""
+        p, extra = trees.map_leaves(lambda x: x.__copy__() if type(x) is Tracer else x, (p, extra))
+        time = Tracer(t.value, weak=True)
+        return self.apply(function, from_real(u, self.u.is_complex), p, time, *extra)
+
+    def apply(self, function: Any, *args: Any) -> Tracer:
+        """The checked result of `function(*args)`."""
+        try:
+            returned = function(*args)
+        except (TypeError, ValueError, AttributeError) as error:
+            if self.p is None and "NoneType" in str(error):
+                error.add_note(
+                    "p is None. Pass it: ODEProblem(f, u0, tspan, p), or solve(..., p=p)."
+                )
+            raise
+        return self.result(returned)
+
+    def _wrong_shape(self, x: Tracer) -> str:
+        if self.scalar:
+            return f"must return one number, but returned shape {x.shape}. Make an Event for each."
+        remedy = "Return one value for each component of u0."
+        if x.size == self.u.size:
+            remedy = "End it with .reshape(u.shape)."
+        return (
+            f"must return the state's shape, {self.u.shape}, but returned shape {x.shape}. {remedy}"
+        )
+
+    def _refuse(self, kind: type[Exception], text: str) -> NoReturn:
+        raise kind(f"{self.name} {text}{defined_at(self.function)}")
+
+
+class GraphFunction(NamedTuple):
+    """A graph of (*theta, u, t, *extra), without the `t` unless it is `timed`."""
+
+    graph: Graph
+    timed: bool
+    switches: tuple[int, ...]
+    thresholds: tuple[int, ...] = ()
+
+    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+        return self.outputs(theta, u, t, *extra)[0]
+
+    def outputs(
+        self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer
+    ) -> list[Tracer]:
+        args = [*theta, u, t, *extra] if self.timed else [*theta, u, *extra]
+        return list(map(Tracer, control.call(self.graph, *[x.value for x in args])))
+
+
+class Prepared(NamedTuple):
+    function: Any
+    theta: list[Tracer]
+    kinks: list[Any]  # each `Interpolated` that it calls
+
+
+def trace(role: Role) -> Prepared:
+    """The function as a graph, and everything else that it reads."""
+    function, u = adapt(role.function), role.u
+    types = [Type((2, *u.shape) if u.is_complex else u.shape, u.real_dtype), Type((), FLOAT64)]
+    types += [Type(x.shape, x.dtype) for x in role.extra]
+    layout = Layout((tuple, None, (None,) * len(types)), (Slot(1, False),) * len(types))
+    kinks: list[Any] = []
+
+    def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+        with noting_kinks(t, kinks):
+            return role.call(function, role.p, u, t, *extra)
+
+    graph, captured, _ = trace_function(wrapped, layout, types, hoist=_numbers_may_change())
+    before, body = _split(graph, len(captured), role.by_columns)
+    with np.errstate(all="ignore"):
+        theta = list(map(Tracer, interpret(before, captured)))
+    if role.name == "f":
+        body = body._replace(thresholds=find_thresholds(body.graph, theta, body.timed))
+    return Prepared(body, theta, kinks)
+
+
+def _numbers_may_change() -> bool:
+    """Whether the program will be used again after tracing afresh, which is not so under jit."""
+    trace = current()
+    while trace.staging and not getattr(trace, "hoist", False):
+        trace = trace.parent
+    return trace.staging or not current().staging
+
+
+@lru_cache(maxsize=256)
+def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphFunction]:
+    """What depends on the `captured` inputs alone, and so runs once, and the rest."""
+    fixed = set(graph.inputs[:captured])
+    before, body = [], []
+    for op in graph.ops:
+        if _can_run_once(op, fixed) and not (by_columns and _outgrows_an_operand(op)):
+            before.append(op)
+            fixed.update(op.outs)
+        else:
+            body.append(op)
+    operands: list[Value] = [x for op in body for x in op.args] + graph.outputs
+    used = dict.fromkeys(x for x in operands if type(x) is Var)
+    theta = [x for x in used if x in fixed]
+    u, t, *extra = graph.inputs[captured:]
+    inputs = [*theta, u, t, *extra] if t in used else [*theta, u, *extra]
+    return (
+        Graph(graph.inputs[:captured], before, theta),
+        GraphFunction(
+            Graph(inputs, body, graph.outputs), t in used, _switches(theta, body, graph.outputs)
+        ),
+    )
+
+
+def _switches(theta: list[Var], ops: list[Op], outputs: list[Value]) -> tuple[int, ...]:
+    """The places of those inputs that reach the result only through comparisons and rounding."""
+    smoothly = {x for x in outputs if type(x) is Var}
+    somehow = set(smoothly)
+    for op in reversed(ops):
+        name, operands = op.primitive.name, [x for x in op.args if type(x) is Var]
+        if name == "stop_gradient" or somehow.isdisjoint(op.outs):
+            continue
+        somehow.update(operands)
+        if not smoothly.isdisjoint(op.outs) and PARTIALS.get(name) != (None,):
+            smoothly.update(x for x in operands if x.dtype.kind == "f")
+    return tuple(k for k, x in enumerate(theta) if x in somehow and x not in smoothly)
+
+
+def _outgrows_an_operand(op: Op) -> bool:
+    return any(op.outs[0].type.size > x.type.size for x in op.args if type(x) is Var)
+
+
+def _can_run_once(op: Op, fixed: set[Var]) -> bool:
+    variables = [x for x in op.args if type(x) is Var]
+    if not variables or not fixed.issuperset(variables) or op.primitive.structural:
+        return False
+    # A broadcast is cheaper to repeat than to store, and so is its derivative.
+    enlarges = op.outs[0].type.size > max(x.type.size for x in variables)
+    spreads = op.primitive is arrays.BROADCAST or op.primitive.elementwise
+    return not (spreads and enlarges)

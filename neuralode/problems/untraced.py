@@ -1,0 +1,149 @@
+"""The user's functions called as they are, at every evaluation of an eager solve."""
+
+import sys
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from neuralode.adjoints.differences import Differenced
+from neuralode.errors import TraceError
+from neuralode.problems.forcing import noting_kinks
+from neuralode.problems.traced import Prepared, Role
+from neuralode.problems.values import from_real, to_real
+from neuralode.tracing import trees
+from neuralode.tracing.adapting import adapt
+from neuralode.tracing.devices import to_host
+from neuralode.tracing.ir import Primitive, Value, Var
+from neuralode.tracing.packing import on_device
+from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.traces import ROOT, Trace, bind_in, concrete, current
+
+
+class Captures(TraceError):
+    """A function uses traced values that are not among its arguments. `solve` starts again."""
+
+    def __init__(self, name: str, found: Sequence[Var]) -> None:
+        super().__init__(
+            f"{name} captures a traced value, on a branch that the forward solve never took.",
+            "Pass that value in p.",
+        )
+        self.name, self.found = name, found
+
+
+class _Substituting(Trace):
+    """Replaces the traced values that a function captures by the arguments that stand for them."""
+
+    def __init__(self, stand_ins: dict[Var, Value]) -> None:
+        super().__init__()
+        self.stand_ins, self.unknown = stand_ins, {}  # type: ignore[var-annotated]
+
+    def replace(self, value: Value) -> Value:
+        if type(value) is not Var:
+            return value
+        if value in self.stand_ins:
+            return self.stand_ins[value]
+        trace = self.parent
+        while trace is not ROOT and trace is not value.trace:
+            trace = trace.parent
+        if trace is not ROOT:
+            return value
+        self.unknown[value] = None
+        return concrete(value)
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+        return bind_in(self.parent, primitive, [self.replace(x) for x in args], params)
+
+
+class PythonFunction:
+    """Its theta is the real parts of the traced arrays in `p`, then the `captured` values."""
+
+    timed = True
+    switches: tuple[int, ...] = ()
+
+    def __init__(self, role: Role, captured: Sequence[Var], differences: bool) -> None:
+        self.role, self.captured, self.differences = role, list(captured), differences
+        self.leaves, self.structure = trees.flatten(role.p)
+        self.traced = [type(x) is Tracer and not x.is_constant for x in self.leaves]
+        parts = [part for x, traced in zip(self.leaves, self.traced) if traced for part in x.parts]
+        self.theta = [Tracer(value) for value in (*parts, *captured)]
+        self.may_capture = current() is not ROOT
+        arrays = [x for x in (role.u, *self.leaves) if type(x) is Tracer]
+        self.takes_numpy = not on_device([part for x in arrays for part in x.parts])
+        self.provenance = current().provenance
+        if self.provenance is not None and not differences:
+            self.takes_numpy = False  # operations on plain arrays would go unseen
+        # Differences never hand f a tracer, and a search for NaNs must see only the solve's calls.
+        self.thresholds: tuple[()] | None = () if differences or self.provenance else None
+
+    @cached_property
+    def adapted(self) -> Any:
+        return adapt(self.role.function)
+
+    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+        args = [*theta, u, t, *extra]
+        if all(x.is_constant for x in args):
+            return self.evaluate(*args)
+        if not self.differences:
+            try:
+                return self.evaluate(*args)
+            except Exception:
+                if self.may_capture:
+                    raise
+                # Nobody asked for a derivative: an implicit solver only wants its Jacobian.
+                self.differences = True
+        return Differenced(self.evaluate, u.dtype)(*args)[0]
+
+    def evaluate(self, *args: Tracer) -> Tracer:
+        if self.provenance is None:
+            return self._substituted(args)
+        with self.provenance.during(None, [x.value for x in args[len(self.theta) :]]):
+            return self._substituted(args)
+
+    def _substituted(self, args: Sequence[Tracer]) -> Tracer:
+        if not self.may_capture:
+            return self._evaluate(args)
+        count = len(self.theta)
+        stand_ins = [x.value for x in args[count - len(self.captured) : count]]
+        with _Substituting(dict(zip(self.captured, stand_ins))) as trace:
+            result = self._evaluate(args).map_parts(trace.replace)
+        if trace.unknown:
+            raise Captures(self.role.name, list(trace.unknown))
+        return result
+
+    def _evaluate(self, args: Sequence[Tracer]) -> Tracer:
+        supply = iter(args)
+        leaves = [
+            Tracer(*[next(supply).value for _ in x.parts], weak=x.weak) if traced else x
+            for x, traced in zip(self.leaves, self.traced)
+        ]
+        p, rest = trees.unflatten(self.structure, leaves), args[len(self.theta) :]
+        if self.takes_numpy and all(x.is_constant for x in args):
+            try:
+                return self._on_numpy(p, *rest)
+            except Exception:
+                # What it captures may be traced or on the GPU, and then it needs tracers.
+                if not (self.may_capture or "cupy" in sys.modules):
+                    raise
+            result = self.role.call(self.adapted, p, *rest)
+            self.takes_numpy = False
+            return result
+        return self.role.call(self.adapted, p, *rest)
+
+    def _on_numpy(self, p: trees.Tree, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+        u, p, extra = trees.map_leaves(
+            lambda x: np.array(to_host(x.known()))[()] if type(x) is Tracer else x,
+            (from_real(u, self.role.u.is_complex), p, extra),
+        )
+        return self.role.apply(self.role.function, u, p, float(t), *extra)
+
+
+def prepare(role: Role, t0: Tracer, captured: Sequence[Var], differences: bool) -> Prepared:
+    """The function, called once so that its mistakes and its kinks come to light."""
+    function = PythonFunction(role, captured, differences)
+    args = [Tracer(concrete(x.value)) for x in (*function.theta, to_real(role.u), t0, *role.extra)]
+    kinks: list[Any] = []
+    with noting_kinks(args[len(function.theta) + 1], kinks), np.errstate(all="ignore"):
+        function.evaluate(*args)
+    return Prepared(function, function.theta, kinks)

@@ -1,0 +1,93 @@
+"""The numbers that a solve is given: their precision, and who is following them."""
+
+from typing import Any
+
+import numpy as np
+
+from neuralode.autodiff.tape import Tape
+from neuralode.autodiff.transforms import stop_gradient
+from neuralode.tracing import trees
+from neuralode.tracing.devices import to_host
+from neuralode.tracing.ir import FLOAT64, Var
+from neuralode.tracing.packing import is_numeric
+from neuralode.tracing.primitives import arrays
+from neuralode.tracing.tracer import Tracer, lift
+
+
+def numbers(x: Any, name: str) -> Tracer:
+    """`x` as a tracer, or an error that names the argument."""
+    try:
+        return lift(x, weak=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a number or an array of numbers. {error}") from None
+
+
+def in_precision(x: Tracer, dtype: np.dtype) -> Tracer:
+    return Tracer(*[arrays.cast(part, dtype) for part in x.parts])
+
+
+def as_state(u0: Any) -> Tracer:
+    if isinstance(u0, dict):
+        raise TypeError(
+            "u0 must be one array, not a dict. flatten(u0) makes one, and the way back."
+        )
+    u = numbers(u0, "u0")
+    if not u.size:
+        raise ValueError(f"u0 is empty: its shape is {u.shape}.")
+    return in_precision(u, u.real_dtype if u.real_dtype.kind == "f" else FLOAT64)
+
+
+def as_times(x: Any, name: str) -> Tracer:
+    times = numbers(x, name)
+    if times.is_complex:
+        raise TypeError(f"{name} must be real.")
+    return in_precision(times, FLOAT64)
+
+
+def as_parameters(p: trees.Tree, dtype: np.dtype) -> trees.Tree:
+    """`p` with its arrays copied, and in the state's precision. Python's numbers are left."""
+
+    def convert(leaf: Any) -> Any:
+        if type(leaf) in (float, int, bool, complex) or not is_numeric(leaf):
+            return leaf
+        x = lift(leaf, weak=False)
+        return in_precision(x, dtype) if x.real_dtype.kind == "f" and not x.weak else x.__copy__()
+
+    return trees.map_leaves(convert, p)
+
+
+def is_watched(x: Any) -> bool:
+    """Whether a derivative in `x` may be asked for."""
+    return type(x) is Tracer and any(
+        type(part) is Var and isinstance(part.trace, Tape) for part in x.parts
+    )
+
+
+def settled(x: Tracer, moving: bool = False) -> Any:
+    """`x` for the loop: a NumPy array if its contents are known, and else a tracer.
+
+    Its derivative is dropped if it is watched or said to be `moving`: the caller then supplies
+    that. Any other derivative reaches the solve, which refuses it.
+    """
+    contents = x.known()
+    if contents is not None:
+        return to_host(contents)
+    return stop_gradient(x) if moving or is_watched(x) else x
+
+
+def is_known(x: Any) -> bool:
+    """Whether something `settled` can be looked at."""
+    return type(x) is not Tracer
+
+
+def to_real(u: Tracer) -> Tracer:
+    """A complex state as one real array, its two parts along a new first axis."""
+    return np.stack([Tracer(part) for part in u.parts]) if u.is_complex else u
+
+
+def from_real(u: Tracer, is_complex: bool, axis: int = 0) -> Tracer:
+    """The inverse of `to_real`, where the parts lie along `axis`."""
+    if not is_complex:
+        return u.__copy__()
+    before = (slice(None),) * axis
+    return Tracer(u[(*before, 0)].value, u[(*before, 1)].value)

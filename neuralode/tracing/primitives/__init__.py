@@ -1,0 +1,1 @@
+"""The operations of which a graph is made."""

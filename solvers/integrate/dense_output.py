@@ -1,0 +1,31 @@
+"""The interpolant of one step."""
+
+from typing import Any, NamedTuple
+
+from neuralode.tracing.tracer import Tracer, lift
+
+
+def weak(time: Any) -> Tracer:
+    """A float64 time that takes the precision of the state that it multiplies."""
+    return Tracer(lift(time).value, weak=True)
+
+
+class DenseOutput(NamedTuple):
+    """The polynomial u + c[0] s + c[1] s² + ... at time t + s h."""
+
+    t: Tracer
+    h: Tracer
+    u: Tracer
+    coefficients: list[Tracer]
+
+    def position(self, time: Any) -> Tracer:
+        return weak((time - self.t) / self.h)
+
+    def at_position(self, s: Any) -> Tracer:
+        total = self.coefficients[-1]
+        for coefficient in self.coefficients[-2::-1]:
+            total = coefficient + s * total
+        return self.u + s * total
+
+    def at(self, time: Any) -> Tracer:
+        return self.at_position(self.position(time))

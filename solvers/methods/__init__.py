@@ -1,0 +1,1 @@
+"""The methods: a file for each family, and one for each tableau."""

@@ -1,0 +1,199 @@
+"""Step control for derivatives.
+
+The derivative of a step is only as good as the step is for the linearised problem, about which
+the state's error estimate can say nothing: at an equilibrium it is zero, and steps grow without
+bound. So a solve that is being differentiated pushes one tangent, in a fixed pseudo-random
+direction, through its steps, and holds that tangent's error to a looser tolerance.
+
+The probe sleeps while the state asks for shorter steps than it does. It wakes when they outgrow
+what it has vouched for, when the state or a component of it is at rest, at each restart, and at a
+kink in `f`, where a derivative needs far shorter steps than the state does. Asleep or awake, it
+keeps the steps stable for every mode.
+"""
+
+from collections.abc import Sequence
+from math import isqrt, log
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.autodiff.tape import Tape
+from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers.integrate.step_control import growth, level_of, rms
+from neuralode.solvers.integrate.system import System
+from neuralode.solvers.interface import Step
+from neuralode.solvers.sensitivity.stability import Stability
+from neuralode.tracing.primitives.control import cond
+from neuralode.tracing.tracer import Tracer
+
+LOOSENESS = 10.0
+OUTGROWN = 2.0  # a sleeping probe wakes at this multiple of the step that it last proposed
+AS_STRICT = 1.25  # it sleeps unless the state asks for more than this multiple of its proposal
+AT_REST = log(1e-7)  # the level at which the state's estimate says nothing
+KINK = log(30.0)  # a rise in roughness, from one step to the next, that betrays a kink
+RELENTING = 0.7
+NEGLIGIBLE = 1e-7  # of the time elapsed: the probe never asks for less, even at a singularity
+
+
+class TangentState(NamedTuple):
+    """What the probe carries from step to step."""
+
+    tangent: Tracer
+    wakes_at: Tracer  # the step from which it looks again; zero while it is awake
+    # Steps up to this pass anyway. A tangent that has slept is out of date, which excites fast
+    # modes that the true one lacks; they die out while this shrinks from the state's own step.
+    excused: Tracer
+    roughness: Tracer  # the level of the last step, had it been of unit length
+    kink_before: Tracer  # the end of the last attempt that met a kink
+    fastest: Any  # None for a method that is stable at any step
+
+
+class Attempt(NamedTuple):
+    """A step that the probe may look at."""
+
+    turn: Tracer
+    stop: Tracer | None
+    t: Tracer
+    h: Tracer
+    u: Tracer
+    slope: Tracer
+    kept: list[Tracer]
+
+
+def _scattered(like: Tracer, seed: int) -> Tracer:
+    """Fixed numbers of size 0.5 to 1.5 and mixed sign."""
+    side = isqrt(like.size) + 1
+    rows, columns = np.random.default_rng(seed).uniform(size=(2, side)).astype(like.dtype)
+    # A traced zero keeps the table from being computed now and stored whole in the program.
+    zero = 0 * (like.reshape(-1)[0] > 0).astype(like.dtype)
+    table = ((zero + rows)[:, None] + columns).reshape(-1)[: like.size].reshape(like.shape)
+    spread = 2 * (table - np.floor(table)) - 1
+    return spread + np.copysign(0.5, spread)
+
+
+def _size(x: Tracer) -> Tracer:
+    return np.where(x > 0, x, 1.0)
+
+
+class TangentControl:
+    """The probe of a solve differentiated in the `active` ones of u0 and theta."""
+
+    def __init__(self, system: System, active: Sequence[bool], sleeps: bool) -> None:
+        self.system = System(system.plan, stop_gradient(system.inputs))
+        self.seeds_state, self.sleeps = active[0], sleeps
+        self.noise, bound = _scattered(self.system.inputs.u0, 0), system.solver.stability
+        self.stability = Stability(bound, self.noise) if bound < np.inf else None
+        self.directions = [
+            _size(abs(x)) * _scattered(x, k + 1) if moves and x.size else None
+            for k, (x, moves) in enumerate(zip(self.system.inputs.theta, active[1:]))
+        ]
+
+    def start(self, u: Tracer, t: Tracer, dt: Tracer) -> TangentState:
+        self.first_step = dt
+        fastest = self.stability.start() if self.stability else None
+        zero = np.zeros_like(dt)
+        idle = TangentState(np.zeros_like(u), zero, zero, zero + np.inf, stop_gradient(t), fastest)
+        return self.disturbed(idle, u) if self.seeds_state else idle
+
+    def disturbed(self, reading: TangentState, u: Tracer) -> TangentState:
+        """The reading after a jump in the state, which may depend on anything."""
+        kick = _size(rms(stop_gradient(u))) * self.noise
+        return self.woken(reading._replace(tangent=reading.tangent + kick))
+
+    def woken(self, reading: TangentState) -> TangentState:
+        return reading._replace(wakes_at=np.zeros_like(reading.wakes_at))
+
+    def review(
+        self, reading: TangentState, attempt: Attempt, step: Step, level: Tracer, wish: Tracer
+    ) -> tuple[TangentState, Tracer, Tracer]:
+        """The new reading, whether the step stands, and the next, given the state's `wish`."""
+        reading, attempt = stop_gradient((reading, attempt))
+        accepted, h = level <= 0, attempt.h.astype(wish.dtype)
+        silent = level < AT_REST
+        if self.stability:
+            f = self.system.field(attempt.stop)
+            fastest = self.stability.update(
+                reading.fastest, f, attempt.u, attempt.t, attempt.turn, wish
+            )
+            longest = np.maximum(self.stability.longest_step(fastest), self._negligible(attempt))
+            if self.sleeps:  # a moving state's error is tiny too where stability cuts its steps
+                silent = cond(
+                    silent & (longest < wish), lambda: self._is_still(attempt), lambda: silent
+                )
+            reading, wish = reading._replace(fastest=fastest), np.minimum(wish, longest)
+        if not self.sleeps:
+            return self._look_if(accepted, reading, attempt, accepted, wish)
+        roughness = level - ((self.system.solver.error_order or 0) + 1) * np.log(h)
+        meets_kink = roughness > reading.roughness + KINK
+        kink_before = np.where(meets_kink, attempt.t + attempt.h, reading.kink_before)
+        kinked = accepted & (attempt.t < kink_before)
+        resting = np.any((step.slope == 0) & (attempt.slope == 0)) | silent
+        due = kinked | (accepted & ((h >= reading.wakes_at) | resting))
+        reading = cond(kinked, lambda: self._facing_kink(reading, attempt), lambda: reading)
+        reading, stands, wish = self._look_if(due, reading, attempt, accepted, wish)
+        roughness = np.where(stands, roughness, reading.roughness)
+        return reading._replace(roughness=roughness, kink_before=kink_before), stands, wish
+
+    def _facing_kink(self, reading: TangentState, attempt: Attempt) -> TangentState:
+        """The slope is a tangent that is up to date, and sure to cross the kink."""
+        tangent = attempt.slope * (_size(rms(attempt.u)) / _size(rms(attempt.slope)))
+        return reading._replace(tangent=tangent, excused=np.zeros_like(reading.excused))
+
+    def _look_if(
+        self, due: Tracer, reading: TangentState, attempt: Attempt, accepted: Tracer, wish: Tracer
+    ) -> tuple[TangentState, Tracer, Tracer]:
+        h = attempt.h.astype(wish.dtype)
+        return cond(
+            due,
+            lambda: self._look(reading, attempt, h, wish),
+            lambda: (
+                reading._replace(excused=np.where(accepted, h, reading.excused)),
+                accepted,
+                wish,
+            ),
+        )
+
+    def _is_still(self, attempt: Attempt) -> Tracer:
+        """Whether the step changes no component by more than its tolerance."""
+        allowed = self.system.inputs.tolerance.allowed(abs(attempt.u))
+        return np.all(abs(attempt.h * attempt.slope) <= allowed)
+
+    def _negligible(self, attempt: Attempt) -> Tracer:
+        elapsed = (attempt.t - self.system.inputs.t0).astype(attempt.u.dtype)
+        return NEGLIGIBLE * (elapsed + self.first_step)
+
+    def _look(self, reading: TangentState, attempt: Attempt, h: Tracer, wish: Tracer) -> Any:
+        tangent, error = self._push(reading.tangent, attempt)
+        rtol, atol = self.system.inputs.tolerance
+        rtol = np.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
+        size = np.maximum(abs(tangent), rms(tangent))
+        level = level_of(error / (LOOSENESS * (atol + rtol * size)) + 0 * tangent)
+        usable = level < np.inf
+        level = np.where(usable, level, -np.inf)
+        least = np.maximum(reading.excused, self._negligible(attempt))
+        stands = (level <= 0) | (h <= 1.01 * least)
+        order = self.system.solver.error_order or 0
+        proposal = np.maximum(h * growth(level * (-1 / (order + 1))), least)
+        asleep = (level <= 0) & (wish < AS_STRICT * proposal)
+        reading = reading._replace(
+            tangent=np.where(stands & usable, tangent, reading.tangent),
+            wakes_at=np.where(asleep, OUTGROWN * proposal, 0.0),
+            excused=np.where(stands, RELENTING * reading.excused, reading.excused),
+        )
+        # A step that passed with room to spare, such as one cut short by a stop, limits nothing.
+        return reading, stands, np.where(level < AT_REST, wish, np.minimum(wish, proposal))
+
+    def _push(self, tangent: Tracer, attempt: Attempt) -> tuple[Tracer, Tracer]:
+        """The tangents of the new state and of its error estimate."""
+        stored = iter(attempt.kept)
+        with Tape(reverse=False) as tape:
+            u = tape.watch(attempt.u)
+            theta = [
+                x if direction is None else tape.watch(x)
+                for x, direction in zip(self.system.inputs.theta, self.directions)
+            ]
+            system = self.system.with_theta(theta)
+            f = system.field(attempt.stop, keep=lambda x: tape.remember(x, next(stored)))
+            slope = tape.remember(f(u, attempt.t), attempt.slope)
+            step = system.solver.step(f, u, slope, attempt.t, attempt.h)
+        return tape.push([u, *theta], [tangent, *self.directions], (step.u, step.error))
