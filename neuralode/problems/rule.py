@@ -34,7 +34,7 @@ class SolveSpec(NamedTuple):
     """All that fixes the code of a solve, beside the types of its inputs."""
 
     plan: Plan
-    structure: trees.Structure  # of the `Inputs`
+    structure: trees.TreeDef  # of the `Inputs`
     sensealg: Sensealg
     throw: bool
 
@@ -50,7 +50,7 @@ class SolveSpec(NamedTuple):
         return Outcome._make([*main, [Log(*logs[k : k + size]) for k in range(0, count, size)]])
 
 
-def flatten(inputs: Inputs) -> tuple[list[Tracer], trees.Structure]:
+def flatten(inputs: Inputs) -> tuple[list[Tracer], trees.TreeDef]:
     """The arguments of a `SolveRule`: u0, then theta, then the constants."""
     leaves, structure = trees.flatten(inputs)
     return [lift(x, weak=False) for x in leaves], structure

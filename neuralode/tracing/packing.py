@@ -22,7 +22,7 @@ class Slot(NamedTuple):
 class Layout(NamedTuple):
     """What `pack` took away. A leaf that is not numeric (a string, say) is kept here as it is."""
 
-    structure: trees.Structure
+    structure: trees.TreeDef
     slots: tuple[Any, ...]
 
 

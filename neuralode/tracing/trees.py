@@ -7,9 +7,9 @@ from typing import Any, TypeAlias, TypeVar
 Tree: TypeAlias = object  # a function that keeps a tree's structure says so with a type variable
 T = TypeVar("T")
 # None for a leaf, else (kind, keys, children). Hashable, so that it can key a cache.
-Structure = tuple[type, Any, tuple[Any, ...]] | None
+TreeDef = tuple[type, Any, tuple[Any, ...]] | None
 
-_EMPTY: Structure = (type(None), None, ())
+_EMPTY: TreeDef = (type(None), None, ())
 
 
 def _sorted_keys(tree: dict[Any, Any]) -> tuple[Any, ...]:
@@ -19,7 +19,7 @@ def _sorted_keys(tree: dict[Any, Any]) -> tuple[Any, ...]:
         return tuple(sorted(tree, key=repr))
 
 
-def _flatten(tree: Tree, found: list[Any]) -> Structure:
+def _flatten(tree: Tree, found: list[Any]) -> TreeDef:
     if tree is None:
         return _EMPTY
     if isinstance(tree, dict):
@@ -34,13 +34,13 @@ def _flatten(tree: Tree, found: list[Any]) -> Structure:
     return None
 
 
-def flatten(tree: Tree) -> tuple[list[Any], Structure]:
+def flatten(tree: Tree) -> tuple[list[Any], TreeDef]:
     """The leaves, dict keys in sorted order, and the structure that holds them."""
     found: list[Any] = []
     return found, _flatten(tree, found)
 
 
-def _build(structure: Structure, supply: Iterator[Any]) -> Tree:
+def _build(structure: TreeDef, supply: Iterator[Any]) -> Tree:
     if structure is None:
         return next(supply)
     kind, keys, children = structure
@@ -58,7 +58,7 @@ def _build(structure: Structure, supply: Iterator[Any]) -> Tree:
     return instance
 
 
-def unflatten(structure: Structure, leaves: Iterable[object]) -> Any:
+def unflatten(structure: TreeDef, leaves: Iterable[object]) -> Any:
     """The inverse of `flatten`."""
     return _build(structure, iter(leaves))
 
@@ -68,7 +68,7 @@ def leaves(tree: Tree) -> list[Any]:
     return flatten(tree)[0]
 
 
-def leaves_like(structure: Structure, tree: Tree) -> list[Any]:
+def leaves_like(structure: TreeDef, tree: Tree) -> list[Any]:
     """What stands in `tree` at each leaf of `structure`. A `None` covers every leaf below it."""
     if structure is None:
         return [tree]
@@ -96,7 +96,7 @@ def map_leaves(function: Callable[..., Any], tree: T, *others: Tree) -> T:
     return unflatten(structure, [function(*row) for row in zip(found, *columns)])
 
 
-def paths(structure: Structure, prefix: str = "") -> list[str]:
+def paths(structure: TreeDef, prefix: str = "") -> list[str]:
     """How Python would reach each leaf, such as `['net'][0]`."""
     if structure is None:
         return [prefix]
@@ -114,6 +114,6 @@ class _Star:
         return "*"
 
 
-def describe(structure: Structure) -> str:
+def describe(structure: TreeDef) -> str:
     """The structure as text, with `*` for each leaf."""
     return repr(unflatten(structure, [_Star()] * len(paths(structure))))

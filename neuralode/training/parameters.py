@@ -175,7 +175,7 @@ def _as_constant(leaf: Any) -> Any:
     return lift(leaf, weak=False) if is_array else leaf
 
 
-def spread(structure: trees.Structure, partial: Tree, name: str) -> list[Any]:
+def spread(structure: trees.TreeDef, partial: Tree, name: str) -> list[Any]:
     """What a partial tree says of each leaf of `structure`.
 
     Whatever is no container covers every leaf below it, and a missing key says `None`.
