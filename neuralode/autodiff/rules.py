@@ -1,11 +1,11 @@
 """Forward and reverse rules of the array primitives, written with the same primitives.
 
-A `Applied` is an operation with the values it had. `None` stands for a zero derivative.
+`None` stands for a zero derivative.
 """
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,8 +15,12 @@ from neuralode.tracing.primitives.elementwise import PARTIALS, SCALE, SELECT
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind
 
+Derivative: TypeAlias = Value | None  # a tangent or a cotangent
+
 
 class Applied(NamedTuple):
+    """An operation with the values it had."""
+
     primitive: Primitive
     args: Sequence[Value]
     params: dict[str, Any]
@@ -38,13 +42,13 @@ def add(x: Value, y: Value) -> Value:
     return bind(Primitive.registry["add"], x, y)
 
 
-def total(terms: Sequence[Value]) -> Value:
+def total(terms: Sequence[Derivative]) -> Derivative:
     """The sum of the terms that are not `None`, or `None`."""
     present = [term for term in terms if term is not None]
     return reduce(add, present) if present else None
 
 
-def _times_partial(step: Applied, position: int, seed: Value) -> Value:
+def _times_partial(step: Applied, position: int, seed: Value) -> Derivative:
     """`seed` times the derivative of an elementwise step in one operand."""
     name, zero = step.primitive.name, seed.dtype.type(0)
     if name == "select":
@@ -72,7 +76,7 @@ def _extreme_weights(step: Applied) -> tuple[Value, tuple[int, ...]]:
     return (hits / hits.sum(axis=axes, keepdims=True)).value, kept
 
 
-def push(step: Applied, tangents: Sequence[Value]) -> Value:
+def push(step: Applied, tangents: Sequence[Derivative]) -> Derivative:
     """The tangent of a step's result."""
     primitive, args, params, out = step
     name = primitive.name
@@ -84,13 +88,15 @@ def push(step: Applied, tangents: Sequence[Value]) -> Value:
         elif dy is not None:
             dy = arrays.contract(dy, x, (right, left, result), guard=True)
         return total([None if dx is None else arrays.contract(dx, y, params["labels"], True), dy])
-    if name == "reduce" and params["kind"] != "sum":
-        return arrays.reduce(bind(SCALE, _extreme_weights(step)[0], tangents[0]), params["axes"])
     if name == "place":
         pieces = [zeros_like(x) if t is None else t for x, t in zip(args, tangents)]
         return bind(primitive, *pieces, **params)
     if name == "cast" or not primitive.elementwise:  # linear in the first operand
-        return bind(primitive, tangents[0], *args[1:], **params)
+        if (first := tangents[0]) is None:
+            return None
+        if name == "reduce" and params["kind"] != "sum":
+            return arrays.reduce(bind(SCALE, _extreme_weights(step)[0], first), params["axes"])
+        return bind(primitive, first, *args[1:], **params)
     terms = [_times_partial(step, k, t) for k, t in enumerate(tangents) if t is not None]
     tangent = total(terms)
     return None if tangent is None else arrays.broadcast(tangent, out.shape)
@@ -112,7 +118,7 @@ def _pull_reduce(step: Applied, position: int, cotangent: Value) -> Value:
     return bind(SELECT, (Tracer(weights) == 0).value, product.dtype.type(0), product)
 
 
-def _pull_place(step: Applied, wanted: Sequence[bool], cotangent: Value) -> list[Value]:
+def _pull_place(step: Applied, wanted: Sequence[bool], cotangent: Value) -> list[Derivative]:
     pieces = list(zip(step.args, step.params["windows"]))
     overwrites = step.params["mode"] == "set"
     covered = np.zeros(cotangent.shape if overwrites else (), bool)
@@ -128,7 +134,7 @@ def _pull_place(step: Applied, wanted: Sequence[bool], cotangent: Value) -> list
     return results[::-1]
 
 
-_TRANSPOSES: dict[str, Callable[[Applied, int, Value], Any]] = {
+_TRANSPOSES: dict[str, Callable[[Applied, int, Value], Derivative | Block]] = {
     "cast": lambda step, _, ct: arrays.cast(ct, step.args[0].dtype),
     "broadcast": lambda step, _, ct: arrays.unbroadcast(ct, step.args[0].shape),
     "reshape": lambda step, _, ct: arrays.reshape(ct, step.args[0].shape),
@@ -141,23 +147,23 @@ _TRANSPOSES: dict[str, Callable[[Applied, int, Value], Any]] = {
 }
 
 
-def _pull_elementwise(step: Applied, position: int, cotangent: Value) -> Value:
+def _pull_elementwise(step: Applied, position: int, cotangent: Value) -> Derivative:
     term = _times_partial(step, position, cotangent)
     return None if term is None else arrays.unbroadcast(term, step.args[position].shape)
 
 
-def pull(step: Applied, wanted: Sequence[bool], cotangent: Value) -> list[Any]:
-    """The cotangents of the `wanted` operands of a step: values, `Block`s or `None`."""
+def pull(step: Applied, wanted: Sequence[bool], cotangent: Value) -> Sequence[Derivative | Block]:
+    """The cotangents of the `wanted` operands of a step."""
     if step.primitive.name == "place":
         return _pull_place(step, wanted, cotangent)
     rule = _TRANSPOSES.get(step.primitive.name, _pull_elementwise)
     return [rule(step, k, cotangent) if needed else None for k, needed in enumerate(wanted)]
 
 
-def sum_cotangents(terms: Sequence[Any], like: Value) -> Value:
-    """The sum of values and `Block`s, as a value."""
+def sum_cotangents(terms: Sequence[Value | Block], like: Value) -> Derivative:
+    """The sum of values and `Block`s, as a value, or `None` if there are none."""
     blocks = [term for term in terms if type(term) is Block]
-    dense = [term for term in terms if type(term) is not Block]
+    dense = [term for term in terms if not isinstance(term, Block)]
     if blocks:
         windows, pieces = zip(*blocks)
         dense.append(arrays.place(pieces, windows, like.shape, "add"))

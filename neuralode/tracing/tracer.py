@@ -19,6 +19,7 @@ from neuralode.tracing.traces import ROOT, concrete, current, is_uniform
 
 Parts = tuple[Value, ...]  # one real value, or the real and the imaginary part
 Operand: TypeAlias = Union["Tracer", np.ndarray, np.generic, complex]  # `complex`: any number
+ArrayLike: TypeAlias = Operand | Sequence["ArrayLike"]
 Axis: TypeAlias = int | Sequence[int] | None
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 COMPLEX: dict[np.dtype, np.dtype] = {

@@ -3,13 +3,13 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 
 from neuralode.errors import NeedsValues, TraceError, user_line
 from neuralode.tracing.devices import to_host
-from neuralode.tracing.ir import Constant, Graph, Op, Primitive, Type, Value, Var, type_of
+from neuralode.tracing.ir import Concrete, Constant, Graph, Op, Primitive, Type, Value, Var, type_of
 
 MAX_OPERATIONS = 200_000
 MAX_DECISIONS = 48
@@ -112,7 +112,7 @@ def on_host(value: Value) -> np.ndarray:
     return np.asarray(to_host(concrete(value)))
 
 
-def is_uniform(value: Value) -> bool:
+def is_uniform(value: Value) -> TypeGuard[Concrete]:
     """Whether `value` is a host constant that repeats one stored number."""
     return isinstance(value, np.generic) or (
         type(value) is np.ndarray and value.size > 0 and not any(value.strides)

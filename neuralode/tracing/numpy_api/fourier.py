@@ -1,8 +1,7 @@
 """Discrete Fourier transforms, factored into products with small constant matrices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from neuralode.tracing.numpy_api.arithmetic import astype, inexact
 from neuralode.tracing.numpy_api.joining import concatenate, pad, roll
 from neuralode.tracing.numpy_api.reductions import axes_of
 from neuralode.tracing.numpy_api.shapes import moveaxis
-from neuralode.tracing.tracer import HANDLERS, Tracer, implements, lift
+from neuralode.tracing.tracer import HANDLERS, ArrayLike, Axis, Tracer, implements, lift
 
 RADIX = 16
 MAX_DIRECT_PRIME = 127
@@ -79,7 +78,9 @@ _KERNELS: dict[str, Callable[[Tracer, int], Tracer]] = {
 }
 
 
-def _one_axis(name: str, a: Any, n: Any = None, axis: int = -1, norm: Any = None) -> Tracer:
+def _one_axis(
+    name: str, a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = None
+) -> Tracer:
     x = moveaxis(inexact(a), axis, -1)
     if n is None:
         n = 2 * (x.shape[-1] - 1) if name == "irfft" else x.shape[-1]
@@ -93,8 +94,13 @@ def _one_axis(name: str, a: Any, n: Any = None, axis: int = -1, norm: Any = None
     return moveaxis(result * n**-power if power else result, -1, axis).copy()
 
 
-def _many_axes(name: str, default: Any) -> Callable[..., Tracer]:
-    def handler(a: Any, s: Any = None, axes: Any = default, norm: Any = None) -> Tracer:
+def _many_axes(name: str, default: Sequence[int] | None) -> Callable[..., Tracer]:
+    def handler(
+        a: ArrayLike,
+        s: Sequence[int] | None = None,
+        axes: Sequence[int] | None = default,
+        norm: str | None = None,
+    ) -> Tracer:
         x = lift(a)
         if axes is None:
             axes = range(x.ndim) if s is None else range(-len(s), 0)
@@ -115,10 +121,10 @@ for _name in _KERNELS:
 
 
 @implements(np.fft.fftshift)
-def _fftshift(x: Tracer, axes: Any = None) -> Tracer:
+def _fftshift(x: Tracer, axes: Axis = None) -> Tracer:
     return roll(x, [x.shape[k] // 2 for k in axes_of(x, axes)], axes_of(x, axes))
 
 
 @implements(np.fft.ifftshift)
-def _ifftshift(x: Tracer, axes: Any = None) -> Tracer:
+def _ifftshift(x: Tracer, axes: Axis = None) -> Tracer:
     return roll(x, [-(x.shape[k] // 2) for k in axes_of(x, axes)], axes_of(x, axes))

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from neuralode.tracing.devices import on_one_device
-from neuralode.tracing.ir import Primitive, Shape, Type, Value, Var
+from neuralode.tracing.ir import Concrete, Primitive, Shape, Type, Value, Var
 from neuralode.tracing.primitives.elementwise import CAST
 from neuralode.tracing.traces import Stage, bind, current, is_uniform
 
@@ -40,7 +39,7 @@ def _fits(window: Window, block: Shape, shape: Shape) -> bool:
     )
 
 
-def _plain(array: Value) -> Value:
+def _plain(array: Concrete) -> Concrete:
     return array[()] if type(array) is np.ndarray and not array.shape else array
 
 
@@ -73,7 +72,7 @@ def _place_type(*pieces: Type, shape: Shape, windows: tuple[Window, ...], mode: 
     return Type(shape, pieces[0].dtype)
 
 
-def _place(*pieces: Value, shape: Shape, windows: tuple[Window, ...], mode: str) -> Value:
+def _place(*pieces: Concrete, shape: Shape, windows: tuple[Window, ...], mode: str) -> Concrete:
     xp, pieces = on_one_device(pieces)
     result = xp.zeros(shape, pieces[0].dtype)
     for piece, window in zip(pieces, windows):
@@ -84,12 +83,12 @@ def _place(*pieces: Value, shape: Shape, windows: tuple[Window, ...], mode: str)
     return _plain(result)
 
 
-def _gather(x: Value, index: Value) -> Value:
+def _gather(x: np.ndarray, index: np.ndarray) -> Concrete:
     _, (x, index) = on_one_device((x, index))
     return _plain(x[index])
 
 
-def _scatter_add(updates: Value, index: Value, rows: int) -> Value:
+def _scatter_add(updates: Concrete, index: Concrete, rows: int) -> np.ndarray:
     xp, (updates, index) = on_one_device((updates, index))
     result = xp.zeros((rows, *updates.shape[index.ndim :]), updates.dtype)
     xp.add.at(result, index, updates)
@@ -101,7 +100,7 @@ def _reduce_type(x: Type, axes: Shape, kind: str) -> Type:
     return Type(tuple(n for axis, n in enumerate(x.shape) if axis not in axes), x.dtype)
 
 
-def _reduce(x: Value, axes: Shape, kind: str) -> Value:
+def _reduce(x: np.ndarray, axes: Shape, kind: str) -> Concrete:
     return x.sum(axes, dtype=x.dtype) if kind == "sum" else getattr(x, kind)(axes)
 
 
@@ -112,7 +111,7 @@ def _contract_type(x: Type, y: Type, labels: tuple[str, str, str], guard: bool) 
     return Type(tuple(extents[label] for label in labels[2]), x.dtype)
 
 
-def _contract(x: Value, y: Value, labels: tuple[str, str, str], guard: bool) -> Value:
+def _contract(x: np.ndarray, y: np.ndarray, labels: tuple[str, str, str], guard: bool) -> Concrete:
     xp, (x, y) = on_one_device((x, y))
     left, right, out = labels
     batch = [k for k in left if k in right and k in out]
@@ -120,7 +119,7 @@ def _contract(x: Value, y: Value, labels: tuple[str, str, str], guard: bool) -> 
     rows, columns = [k for k in left if k not in right], [k for k in right if k not in left]
     extents = dict(zip(left + right, x.shape + y.shape))
 
-    def grouped(array: Value, names: str, *groups: list[str]) -> Value:
+    def grouped(array: np.ndarray, names: str, *groups: list[str]) -> np.ndarray:
         order = [names.index(k) for group in groups for k in group]
         return array.transpose(order).reshape([prod(extents[k] for k in g) for g in groups])
 
@@ -157,7 +156,7 @@ REDUCE = Primitive("reduce", _reduce_type, _reduce)
 CONTRACT = Primitive("contract", _contract_type, _contract)
 
 
-def full(shape: Shape, number: Any, dtype: np.dtype) -> Value:
+def full(shape: Shape, number: float | np.generic, dtype: np.dtype) -> Concrete:
     """A constant array that stores one number."""
     scalar = dtype.type(number)
     return np.broadcast_to(scalar, shape) if shape else scalar
