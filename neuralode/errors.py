@@ -5,8 +5,6 @@ import linecache
 import os
 import sys
 import sysconfig
-import threading
-import warnings
 from types import FrameType
 from typing import Any
 
@@ -70,6 +68,10 @@ class EagerRequested(NeedsValues):
     """An option asks for eager execution, inside something that is being compiled."""
 
 
+class NeedsEagerSteps(EagerRequested):
+    """The user's functions can be traced, but the loop around them cannot be compiled."""
+
+
 class CompileError(RuntimeError):
     """Generated code could not be built or loaded."""
 
@@ -80,20 +82,6 @@ class NoCompiler(CompileError):
 
 class EagerWarning(UserWarning):
     """Code that was meant to be compiled runs eagerly, and so much more slowly."""
-
-
-_warned: set[object] = set()
-_warned_lock = threading.Lock()
-
-
-def warn_eager(message: str, key: object = None) -> None:
-    """Issue an `EagerWarning` at the user's line, once for each `key` (default: the message)."""
-    key = message if key is None else key
-    with _warned_lock:
-        if key in _warned:
-            return
-        _warned.add(key)
-    warnings.warn(message, EagerWarning, stacklevel=user_stacklevel())
 
 
 def user_stacklevel() -> int:

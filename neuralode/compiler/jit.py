@@ -1,13 +1,13 @@
 """`jit`: trace a function once for each kind of arguments, and run it as native code."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Generic
 
 import numpy as np
 
+from neuralode.compiler.modes import CompiledOrEager, R, built_or_eager
 from neuralode.compiler.runtime.running import CPU, device_of, executable
-from neuralode.errors import EagerRequested, NoCompiler, warn_eager
 from neuralode.tracing import devices, trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.branching import trace_function
@@ -16,6 +16,7 @@ from neuralode.tracing.packing import Layout, Slot, export, pack, unpack
 from neuralode.tracing.tracer import join_parts
 from neuralode.tracing.traces import ROOT, current
 
+_OnValues = Callable[[list[Value]], R]
 _REAL = Slot(1, False)
 _DTYPES = frozenset(DTYPES)
 
@@ -32,11 +33,11 @@ def _pack_arguments(arguments: trees.Tree) -> tuple[list[Value], Layout]:
     return leaves, Layout(structure, (_REAL,) * len(leaves))
 
 
-class _Specialised:
+class _Specialised(Generic[R]):
     """A function compiled for one kind of arguments, with what it captured."""
 
     def __init__(
-        self, f: Callable[..., Any], values: list[Value], layout: Layout, device: int
+        self, f: Callable[..., R], values: list[Value], layout: Layout, device: int
     ) -> None:
         graph, self.captured, self.result = trace_function(f, layout, list(map(type_of, values)))
         device = device_of(self.captured) if device == CPU else device
@@ -48,7 +49,7 @@ class _Specialised:
         self.program = executable(graph, device)
         self.all_real = all(type(slot) is Slot and slot.parts == 1 for slot in self.result.slots)
 
-    def __call__(self, values: list[Value]) -> Any:
+    def __call__(self, values: list[Value]) -> R:
         leaves = self.program(self.captured + values)
         if not self.all_real:
             supply = iter(leaves)
@@ -61,13 +62,13 @@ class _Specialised:
         return trees.unflatten(self.result.structure, leaves)
 
 
-def _eagerly(f: Callable[..., Any], layout: Layout, values: list[Value]) -> Any:
+def _eagerly(f: Callable[..., R], layout: Layout, values: list[Value]) -> R:
     """Tracers over the values, so that `f` sees the same rules for dtypes and devices."""
     args, kwargs = unpack(layout, values)
     return export(adapt(f)(*args, **kwargs), devices.any_on_device(values))
 
 
-def jit(f: Callable[..., Any], *, eager_fallback: bool = True) -> Callable[..., Any]:
+def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]:
     """Compile `f`, once for each structure, shape, dtype and device of its arguments.
 
     What `f` captures is frozen when it is traced. Arguments that are not numbers, such as strings,
@@ -76,23 +77,18 @@ def jit(f: Callable[..., Any], *, eager_fallback: bool = True) -> Callable[..., 
     """
     if not callable(f):
         raise TypeError(f"jit needs a function, but got {type(f).__name__}.")
-    specialised: dict[Any, Callable[[list[Value]], Any]] = {}
+    specialised: dict[Hashable, _OnValues[R]] = {}
 
-    def specialise(
-        values: list[Value], layout: Layout, device: int
-    ) -> Callable[[list[Value]], Any]:
-        try:
+    def specialise(values: list[Value], layout: Layout, device: int) -> _OnValues[R]:
+        def build() -> _OnValues[R]:
             return _Specialised(
                 lambda args, kwargs: adapt(f)(*args, **kwargs), values, layout, device
             )
-        except (EagerRequested, NoCompiler) as error:
-            if not eager_fallback:
-                raise
-            warn_eager(f"This function runs eagerly instead of compiled. {error}")
-            return functools.partial(_eagerly, f, layout)
+
+        return built_or_eager(build, functools.partial(_eagerly, f, layout), not eager_fallback)
 
     @functools.wraps(f)
-    def compiled(*args: Any, **kwargs: Any) -> Any:
+    def compiled(*args: object, **kwargs: object) -> R:
         if current() is not ROOT:
             return adapt(f)(*args, **kwargs)
         values, layout = _pack_arguments((args, kwargs))
@@ -110,3 +106,8 @@ def jit(f: Callable[..., Any], *, eager_fallback: bool = True) -> Callable[..., 
         return function(values)
 
     return compiled
+
+
+def jit_loss(f: Callable[..., R], compile: bool | str) -> Callable[..., R]:
+    """`f` under a fit's `compile` option, by which even code that cannot be traced may run."""
+    return CompiledOrEager(jit(f, eager_fallback=False), f, compile)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from neuralode.autodiff.jacobians import jacobian
+from neuralode.compiler.jit import jit_loss
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import is_device_array, to_device, to_host
 from neuralode.tracing.packing import export, pack
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.training.objective import Compiled
 from neuralode.training.parameters import Parameters
 
 
@@ -35,7 +35,7 @@ class Residuals:
         self, function: Callable[..., Any], parameters: Parameters, compile: bool | str
     ) -> None:
         self.function, self.parameters, self.compile = function, parameters, compile
-        self._compiled = Compiled(self._evaluate, compile)
+        self._compiled = jit_loss(self._evaluate, compile)
         self.eps = float(np.finfo(float).eps)
 
     def __reduce__(self) -> tuple[Any, ...]:

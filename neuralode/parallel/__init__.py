@@ -1,1 +1,1 @@
-"""Sharing work out over an executor's workers."""
+"""Independent work: the rows of a tree in this process, or chunks of them on an executor."""

@@ -1,4 +1,4 @@
-"""An ensemble's members shared out over an executor, with their derivatives.
+"""The rows of a tree shared out in chunks over an executor, with their derivatives.
 
 A *task* is a function of real arrays, run on chunks of their rows. The derivatives of a task are
 tasks again, so any order of differentiation is shared out in the same way. Workers keep nothing
@@ -14,17 +14,15 @@ import numpy as np
 
 from neuralode.autodiff.forward import Mask, is_float, mask_of, present, spread
 from neuralode.autodiff.tape import Tape
-from neuralode.errors import NeedsValues, TraceError
 from neuralode.parallel.executors import dumps, loads, map_on
-from neuralode.problems.running import over_rows
-from neuralode.problems.untraced import Captures
+from neuralode.parallel.rows import over_rows
 from neuralode.tracing import trees
 from neuralode.tracing.branching import trace_function
 from neuralode.tracing.ir import Graph, Type
 from neuralode.tracing.packing import Layout, pack, unpack
 from neuralode.tracing.primitives.custom import Rule, Runner
 from neuralode.tracing.tracer import Tracer
-from neuralode.tracing.traces import current, interpret
+from neuralode.tracing.traces import interpret
 
 # Fixed, so that gradients are summed in the same order whatever the number of workers.
 MOST_CHUNKS = 64
@@ -34,7 +32,7 @@ Arrays = Sequence[Tracer]
 
 class _Task(NamedTuple):
     function: Callable[[Arrays], tuple[Arrays, Any]]  # gives its results, and a note on them
-    split: Mask  # the arguments that have a row for each member; the others are shared
+    split: Mask  # the arguments that are cut into chunks; the others are shared
     summed: Mask | None = None  # the results that are summed over the chunks, not joined
 
 
@@ -106,15 +104,7 @@ def _rows(payload: bytes, shared: int, layout: Layout, args: Arrays) -> tuple[Ar
     """The task that maps a pickled function over rows. Its note is the layout of the results."""
     values = [x.value for x in args]
     function, runner = loads(payload, values[:shared])
-    try:
-        results, layout = pack(over_rows(function, unpack(layout, values[shared:]), runner))
-    except Captures as captures:
-        raise TraceError(
-            f"{captures.name} runs eagerly on the executor, and captures a value that is being "
-            "differentiated.",
-            "Pass that value in p.",
-            line="",
-        ) from None
+    results, layout = pack(over_rows(function, unpack(layout, values[shared:]), runner))
     return list(map(Tracer, results)), layout
 
 
@@ -128,12 +118,7 @@ def spread_rows(
     runner: Runner | None,
     executor: Executor,
 ) -> trees.Tree:
-    """`over_rows`, on the executor's workers."""
-    if current().staging:
-        raise NeedsValues(
-            "A solve with an executor cannot be part of compiled code.",
-            "Call it outside jit, and give a fit compile=False. The workers still compile it.",
-        )
+    """`over_rows`, on the executor's workers. It cannot be staged."""
     mapped, layout = pack(rows)
     if runner is not None:  # traced here, where the user's globals have their present values
         types = [Type(x.shape[1:], x.dtype) for x in mapped]
@@ -141,7 +126,7 @@ def spread_rows(
     payload, shared = dumps((function, runner))
     count = mapped[0].shape[0]
     size = -(-count // MOST_CHUNKS)
-    # The last member fills up the last chunk, so that one program serves them all.
+    # The last row fills up the last chunk, so that one program serves them all.
     padded = np.minimum(np.arange(count + -count % size), count - 1)
     split = (False,) * len(shared) + (True,) * len(mapped)
     rule = _Distributed(_Task(partial(_rows, payload, len(shared), layout), split), size, executor)

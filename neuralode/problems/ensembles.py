@@ -3,14 +3,18 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from neuralode.compiler.modes import Mode
+from neuralode.errors import NeedsValues, TraceError
 from neuralode.parallel.chunks import spread_rows
+from neuralode.parallel.rows import over_rows
 from neuralode.problems.definitions import EnsembleProblem, ODEProblem
 from neuralode.problems.events import TimedEvent
-from neuralode.problems.job import Job, Mode
+from neuralode.problems.job import Job
 from neuralode.problems.options import Options
-from neuralode.problems.running import over_rows
 from neuralode.problems.solution import Solution
 from neuralode.problems.times import stop_times
+from neuralode.problems.traced import Prepare
+from neuralode.problems.untraced import Captures
 from neuralode.problems.values import is_watched, numbers
 from neuralode.tracing import trees
 from neuralode.tracing.traces import current
@@ -85,7 +89,9 @@ def _merged(shared: dict[Any, Any], own: dict[Any, Any]) -> dict[Any, Any]:
     return shared | own | {k: _merged(shared[k], own[k]) for k in nested}
 
 
-def solve_members(shared: ODEProblem, members: Members, options: Options, mode: Mode) -> Solution:
+def solve_members(
+    shared: ODEProblem, members: Members, options: Options, mode: Mode, prepare: Prepare
+) -> Solution:
     """The members' solutions, stacked. None of them raises for a failure."""
     moving = [name for name in ("tspan", "saveat") if is_watched(getattr(members, name))]
     if members.tstops is not None:
@@ -94,11 +100,29 @@ def solve_members(shared: ODEProblem, members: Members, options: Options, mode: 
     executor, options = options.executor, options._replace(executor=None)  # it stays behind
 
     def member(own: Members) -> Solution:
-        job = Job(own.problem(shared), own.options(options), mode, member=True, moving=moving)
+        job = Job(
+            own.problem(shared), own.options(options), mode, prepare, member=True, moving=moving
+        )
         return job.solve(job.options.saveat)
 
+    def on_worker(own: Members) -> Solution:
+        try:
+            return member(own)
+        except Captures as captures:  # a worker's copy of the value is on no tape of ours
+            raise TraceError(
+                f"{captures.name} runs eagerly on the executor, and captures a value that is being "
+                "differentiated.",
+                "Pass that value in p.",
+                line="",
+            ) from None
+
     if executor is None or current().provenance is not None:
-        solution: Solution = over_rows(member, members, mode.backend)
+        solution = over_rows(member, members, mode.backend)
+    elif current().staging:
+        raise NeedsValues(
+            "A solve with an executor cannot be part of compiled code.",
+            "Call it outside jit, and give a fit compile=False. The workers still compile it.",
+        )
     else:
-        solution = spread_rows(member, members, mode.backend, executor)
-    return replace(solution, _compiled="yes" if mode.backend and mode.backend.compiled else "no")
+        solution = spread_rows(on_worker, members, mode.backend, executor)
+    return replace(solution, _compiled="yes" if mode.compiled else "no")

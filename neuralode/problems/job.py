@@ -1,19 +1,20 @@
 """One problem, made ready for the loop and solved."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from neuralode.compiler.modes import Mode
+from neuralode.parallel.rows import over_rows
 from neuralode.problems import rule
 from neuralode.problems.definitions import ODEProblem
 from neuralode.problems.events import Event, TimedEvent
 from neuralode.problems.options import Options
 from neuralode.problems.planning import plan_solve
-from neuralode.problems.running import Backend, over_rows
 from neuralode.problems.solution import Rows, Solution
 from neuralode.problems.times import Clock, Saves, stop_times, take
-from neuralode.problems.traced import Prepared, Role
+from neuralode.problems.traced import Prepare, Role
 from neuralode.problems.values import (
     as_parameters,
     as_state,
@@ -37,14 +38,6 @@ from neuralode.tracing.traces import ROOT, current
 FIRST_CAPACITY = 16  # firings that there is room for when the user sets no limit; then more
 
 
-class Mode(NamedTuple):
-    """Compiled or eager."""
-
-    prepare: Callable[[Role, Tracer], Prepared]  # traces or wraps a function, given the first time
-    backend: Backend | None  # None: eager
-    ready: Callable[[], None] = lambda: None  # called once all the functions are prepared
-
-
 def _on_gpu(tree: trees.Tree) -> bool:
     leaves = trees.leaves(tree)
     return on_device([v for x in leaves for v in (x.parts if type(x) is Tracer else [x])])
@@ -62,10 +55,11 @@ class Job:
         problem: ODEProblem,
         options: Options,
         mode: Mode,
+        prepare: Prepare,
         member: bool = False,
         moving: Sequence[str] = (),
     ) -> None:
-        self.options, self.backend, self._prepare = options, mode.backend, mode.prepare
+        self.options, self.backend, self._prepare = options, mode.backend, prepare
         self.member, self.fixed_shapes, self.moving = member, member or current().staging, moving
         self.u0, self.clock = as_state(problem.u0), Clock(problem.tspan, "tspan" in moving)
         if self.u0.is_constant and not member and not (abs(self.u0.known()) < np.inf).all():
@@ -88,7 +82,7 @@ class Job:
             member,
             compiled=self.backend is not None,
         )
-        mode.ready()
+        mode.announce()
         self.on_gpu = _on_gpu((self.u0, self.theta))
         if not self.on_gpu and _on_gpu((self.p, self.clock.given, options.saveat, options.tstops)):
             # These reach the loop from the host or not at all, so the state takes the work there.

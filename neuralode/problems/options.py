@@ -7,6 +7,7 @@ import numpy as np
 
 from neuralode.adjoints.base import Sensealg, chosen
 from neuralode.adjoints.discrete import DiscreteAdjoint
+from neuralode.compiler.modes import check_compile_option
 from neuralode.errors import TraceError
 from neuralode.problems.events import Event, TimedEvent
 from neuralode.problems.times import Complaint, require
@@ -43,8 +44,7 @@ class Options(NamedTuple):
         if not adaptive and self.dt is None:
             who = "adaptive=False" if solver.error_order else f"{solver!r}"
             raise ValueError(f"{who} takes fixed steps, so it needs dt.")
-        if self.compile not in (True, False, "auto"):
-            raise ValueError(f'compile must be True, False or "auto", not {self.compile!r}.')
+        check_compile_option(self.compile)
         if not isinstance(self.maxiters, Real) or not self.maxiters >= 1:  # type: ignore[operator]
             raise ValueError(f"maxiters must be a number of at least 1, not {self.maxiters!r}.")
         events = self.events if isinstance(self.events, (list, tuple)) else (self.events,)

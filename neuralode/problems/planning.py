@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from neuralode.adjoints.base import Sensealg
-from neuralode.errors import EagerRequested
+from neuralode.errors import NeedsEagerSteps
 from neuralode.problems.traced import Role, trace
 from neuralode.problems.values import to_real
 from neuralode.solvers.integrate.system import Placed, Plan, Trigger
@@ -12,10 +12,6 @@ from neuralode.solvers.interface import Solver
 from neuralode.tracing.tracer import Tracer
 
 LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, for its sparsity
-
-
-class NeedsEagerSteps(EagerRequested):
-    """The user's functions can be traced, but the loop around them cannot be compiled."""
 
 
 def plan_solve(

@@ -1,17 +1,21 @@
 """`solve`."""
 
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from neuralode.adjoints.base import FiniteDiffVJP, VectorizedVJP
 from neuralode.arguments import refusing_unknown
+from neuralode.compiler.modes import Mode, in_best_mode
+from neuralode.problems import traced, untraced
 from neuralode.problems.definitions import EnsembleProblem, ODEProblem
 from neuralode.problems.ensembles import Members, solve_members
 from neuralode.problems.failures import Circumstances
-from neuralode.problems.job import Job, Mode
-from neuralode.problems.modes import solve_in_best_mode
+from neuralode.problems.job import Job
 from neuralode.problems.options import Options
 from neuralode.problems.solution import Solution, Thrower
 from neuralode.problems.steps import Steps, Unsaved, keep_steps
@@ -100,16 +104,32 @@ def solve(
         problem = problem.remake(
             problem=problem.problem.remake(**changes), u0=problem.u0 if u0 is None else u0
         )
-        return solve_in_best_mode(lambda mode: _solve_ensemble(problem, options, mode), options)
+        return _run(partial(_solve_ensemble, problem, options), options)
     if executor is not None:
         raise ValueError("An executor shares out the members of an EnsembleProblem. Leave it out.")
     changes |= {} if u0 is None else {"u0": u0}
     single = problem.remake(**changes) if changes else problem
-    return solve_in_best_mode(lambda mode: _solve_one(single, options, mode), options)
+    return _run(partial(_solve_one, single, options), options)
 
 
-def _solve_one(problem: ODEProblem, options: Options, mode: Mode) -> Solution:
-    job = Job(problem, options, mode)
+def _run(solve_in: Callable[[Mode, traced.Prepare], Solution], options: Options) -> Solution:
+    """Solve in the mode that is chosen, with the user's functions traced or wrapped to suit it."""
+    autojacvec = options.sensealg.autojacvec
+
+    def attempt(mode: Mode) -> Solution:
+        if mode.traced:
+            return solve_in(mode, traced.prepare)
+        differences = isinstance(autojacvec, FiniteDiffVJP)
+        return untraced.finding_captures(partial(solve_in, mode), differences)
+
+    needs_graphs = None if autojacvec is None else isinstance(autojacvec, VectorizedVJP)
+    return in_best_mode(attempt, options.compile, needs_graphs)
+
+
+def _solve_one(
+    problem: ODEProblem, options: Options, mode: Mode, prepare: traced.Prepare
+) -> Solution:
+    job = Job(problem, options, mode, prepare)
     if options.saveat is not None:
         return _delivered(job.solve(options.saveat), options, job.on_gpu)
     steps = None
@@ -126,12 +146,16 @@ def _solve_one(problem: ODEProblem, options: Options, mode: Mode) -> Solution:
     return _delivered(solution, options, job.on_gpu, unsaved)
 
 
-def _solve_ensemble(ensemble: EnsembleProblem, options: Options, mode: Mode) -> Solution:
-    solution = solve_members(ensemble.problem, Members.of(ensemble, options), options, mode)
+def _solve_ensemble(
+    ensemble: EnsembleProblem, options: Options, mode: Mode, prepare: traced.Prepare
+) -> Solution:
+    solution = solve_members(
+        ensemble.problem, Members.of(ensemble, options), options, mode, prepare
+    )
     gpu = on_device(pack(solution)[0])
 
     def again(saveat: Any, padded: bool) -> Solution:
-        repeated = _solve_ensemble(ensemble, options._replace(saveat=saveat), mode)
+        repeated = _solve_ensemble(ensemble, options._replace(saveat=saveat), mode, prepare)
         if current() is ROOT and not _same(repeated.u_final, solution.u_final):
             raise ValueError("The problem has changed since it was solved. Solve it with saveat.")
         return repeated

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from neuralode.compiler.modes import Untraceable
 from neuralode.errors import defined_at
 from neuralode.problems.forcing import noting_kinks
 from neuralode.problems.values import from_real, in_precision, to_real
@@ -106,6 +107,17 @@ class Prepared(NamedTuple):
     function: Any
     theta: list[Tracer]
     kinks: list[Any]  # each `Interpolated` that it calls
+
+
+Prepare = Callable[[Role, Tracer], Prepared]  # traces or wraps a function, given the first time
+
+
+def prepare(role: Role, t0: Tracer) -> Prepared:
+    """`trace`, with its errors marked as those that an eager solve may not meet."""
+    try:
+        return trace(role)
+    except Exception as error:
+        raise Untraceable(error) from error
 
 
 def trace(role: Role) -> Prepared:

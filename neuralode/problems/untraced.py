@@ -1,16 +1,16 @@
 """The user's functions called as they are, at every evaluation of an eager solve."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from neuralode.adjoints.differences import Differenced
 from neuralode.errors import TraceError
 from neuralode.problems.forcing import noting_kinks
-from neuralode.problems.traced import Prepared, Role
+from neuralode.problems.traced import Prepare, Prepared, Role
 from neuralode.problems.values import from_real, to_real
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
@@ -19,6 +19,8 @@ from neuralode.tracing.ir import Primitive, Value, Var
 from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import ROOT, Trace, bind_in, concrete, current
+
+R = TypeVar("R")
 
 
 class Captures(TraceError):
@@ -139,7 +141,7 @@ class PythonFunction:
         return self.role.apply(self.role.function, u, p, float(t), *extra)
 
 
-def prepare(role: Role, t0: Tracer, captured: Sequence[Var], differences: bool) -> Prepared:
+def _prepare(role: Role, t0: Tracer, captured: Sequence[Var], differences: bool) -> Prepared:
     """The function, called once so that its mistakes and its kinks come to light."""
     function = PythonFunction(role, captured, differences)
     args = [Tracer(concrete(x.value)) for x in (*function.theta, to_real(role.u), t0, *role.extra)]
@@ -147,3 +149,17 @@ def prepare(role: Role, t0: Tracer, captured: Sequence[Var], differences: bool) 
     with noting_kinks(args[len(function.theta) + 1], kinks), np.errstate(all="ignore"):
         function.evaluate(*args)
     return Prepared(function, function.theta, kinks)
+
+
+def finding_captures(attempt: Callable[[Prepare], R], differences: bool) -> R:
+    """Call `attempt` until every traced value that its functions capture is an argument."""
+    captured: dict[str, list[Var]] = {}
+
+    def prepare(role: Role, t0: Tracer) -> Prepared:
+        return _prepare(role, t0, captured.get(role.name, []), differences)
+
+    while True:
+        try:
+            return attempt(prepare)
+        except Captures as captures:
+            captured.setdefault(captures.name, []).extend(captures.found)

@@ -8,8 +8,7 @@ import numpy as np
 
 from neuralode.arguments import require_signature
 from neuralode.autodiff.transforms import fresh, require_real_scalar, value_and_grad
-from neuralode.compiler.jit import jit
-from neuralode.errors import NoCompiler, TraceError, warn_eager
+from neuralode.compiler.jit import jit_loss
 from neuralode.problems.failures import SolverError
 from neuralode.problems.values import is_watched
 from neuralode.tracing.adapting import adapt
@@ -33,32 +32,6 @@ class Evaluation(NamedTuple):
     value: float
     grad: Any
     extras: tuple[Any, ...]
-
-
-class Compiled:
-    """A function under the `compile` option: compiled if it can be, else eager with a warning."""
-
-    def __init__(self, function: Callable[..., Any], compile: bool | str) -> None:
-        if compile not in ("auto", True, False):
-            raise ValueError(f'compile is "auto", True or False, not {compile!r}.')
-        self._eager, self._strict = function, compile != "auto"
-        self._call = jit(function, eager_fallback=False) if compile else function
-
-    def __call__(self, *args: Any) -> Any:
-        try:
-            return self._call(*args)
-        except (TraceError, NoCompiler) as error:
-            if self._strict or self._call is self._eager:
-                raise
-            obstacle = error
-        self._call = self._eager
-        result = self._call(*args)  # first, since code that fails here too needs no warning
-        warn_eager(
-            f"The loss cannot be compiled whole, so it runs eagerly. {obstacle}\n"
-            "  Pass compile=False to accept this.",
-            key=object(),
-        )
-        return result
 
 
 class Objective:
@@ -91,7 +64,7 @@ class Objective:
             summary = np.stack([value.astype(float), np.sum(gradient - gradient)])
             return np.concatenate([summary, gradient]), rest
 
-        self._evaluate = Compiled(evaluate, compile)
+        self._evaluate = jit_loss(evaluate, compile)
 
     def place(self, array: Any) -> Any:
         """`array`, where the optimiser keeps its vectors."""

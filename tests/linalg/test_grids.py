@@ -6,8 +6,8 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import neuralode as node
+from neuralode.compiler import modes
 from neuralode.errors import NoCompiler
-from neuralode.problems import running
 from neuralode.solvers.methods.rosenbrock import Rosenbrock
 
 CELLS = 20
@@ -41,7 +41,7 @@ def test_without_a_compiler_lapack_factors_the_band(monkeypatch):
 
     options = {"dt": 0.05, "adaptive": False}
     compiled = node.grad(loss)(P, **options)
-    monkeypatch.setattr(running, "run", no_compiler)
+    monkeypatch.setattr(modes, "run", no_compiler)
     with pytest.warns(node.EagerWarning):
         np.testing.assert_allclose(node.grad(loss)(P, **options), compiled, rtol=1e-9)
 

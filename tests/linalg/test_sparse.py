@@ -6,7 +6,6 @@ from scipy import sparse
 from scipy.integrate import solve_ivp
 
 import neuralode as node
-from neuralode import errors
 from neuralode.linalg.choosing import best_structure
 from neuralode.linalg.sparse import Sparse
 from neuralode.linalg.structures import Banded, Structure
@@ -53,7 +52,7 @@ def arrow_pattern(n):
 
 @pytest.fixture(autouse=True)
 def warnings_afresh(monkeypatch):
-    monkeypatch.setattr(errors, "_warned", set())
+    monkeypatch.setattr("neuralode.compiler.modes._warned", set())
 
 
 @pytest.mark.parametrize(

@@ -196,8 +196,8 @@ def test_without_a_compiler(monkeypatch):
     def refuse(graph, values):
         raise NoCompiler("No C compiler was found.")
 
-    monkeypatch.setattr("neuralode.problems.running.run", refuse)
-    monkeypatch.setattr("neuralode.errors._warned", set())
+    monkeypatch.setattr("neuralode.compiler.modes.run", refuse)
+    monkeypatch.setattr("neuralode.compiler.modes._warned", set())
     with pytest.warns(node.EagerWarning, match="No C compiler"):
         sol = node.solve(DECAY)
     assert not sol.stats.compiled and sol(1.0) == pytest.approx(np.exp(-1), rel=1e-6)

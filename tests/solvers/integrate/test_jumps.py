@@ -7,7 +7,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import neuralode as node
-from neuralode.problems import modes
+from neuralode.compiler import modes
 from neuralode.problems.traced import Role, trace
 from neuralode.tracing.tracer import lift
 

@@ -1,38 +1,16 @@
-"""Running staged solves, and many at once, as compiled code."""
+"""A function of each row of a tree, in this process: compiled, the rows fill lanes and threads."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from neuralode.autodiff.tape import Tape
-from neuralode.compiler.runtime.running import run
-from neuralode.errors import NoCompiler, warn_eager
 from neuralode.tracing.ir import Graph, Type, Value
 from neuralode.tracing.packing import pack, unpack
 from neuralode.tracing.primitives import control
 from neuralode.tracing.primitives.custom import Rule, Runner
 from neuralode.tracing.tracer import Tracer
-from neuralode.tracing.traces import current, interpret, stage
+from neuralode.tracing.traces import current, stage
 from neuralode.tracing.trees import Tree
-
-
-class Backend:
-    """Runs graphs as native code. Unless `strict`, it interprets them if there is no compiler."""
-
-    def __init__(self, strict: bool) -> None:
-        self.strict, self.compiled = strict, True
-
-    def __call__(self, graph: Graph, values: Sequence[Value]) -> list[Value]:
-        try:
-            return run(graph, values)
-        except NoCompiler as error:
-            if self.strict:
-                raise
-            warn_eager(f"Solving eagerly, which is much slower. {error}", NoCompiler)
-        self.compiled = False
-        with np.errstate(all="ignore"):
-            return interpret(graph, values)
 
 
 class _Mapped(Rule):
