@@ -11,7 +11,7 @@ import types
 import warnings
 import zipfile
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
@@ -26,6 +26,20 @@ MAX_DEPTH = 64
 _ARRAY_KINDS = "biufcSUMm"
 _PLAIN = (type(None), bool, int, float, str)
 
+# A file names a class by its module. One that has moved keeps the name under which it was first
+# stored, so that it has one name in all files, however often it moves.
+_STORED_AS = {
+    "neuralode.problems.definitions:EnsembleProblem": "neuralode.solving.problems:EnsembleProblem",
+    "neuralode.problems.definitions:ODEProblem": "neuralode.solving.problems:ODEProblem",
+    "neuralode.problems.events:Event": "neuralode.solving.events:Event",
+    "neuralode.problems.events:TimedEvent": "neuralode.solving.events:TimedEvent",
+    "neuralode.problems.solution:Rows": "neuralode.solving.solution:Rows",
+    "neuralode.problems.solution:Solution": "neuralode.solving.solution:Solution",
+    "neuralode.problems.solution:Stats": "neuralode.solving.solution:Stats",
+    "neuralode.solvers.integrate.loop:Log": "neuralode.solvers.loop:Log",
+}
+_FOUND_AT = {stored: current for current, stored in _STORED_AS.items()}
+
 Path = str | os.PathLike[str]
 
 
@@ -36,7 +50,7 @@ def save(path: Path, tree: Tree) -> None:
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"The path comes first: save(path, tree). Got a {type(path).__name__}.")
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, np.ndarray] = {}
     root = _encode(tree, arrays, 0)
     manifest = json.dumps({"format": FORMAT, "version": VERSION, "tree": root}).encode()
     if len(manifest) > MAX_MANIFEST_BYTES:
@@ -47,7 +61,7 @@ def save(path: Path, tree: Tree) -> None:
     temporary = f"{target}.{os.urandom(4).hex()}.partial"
     try:
         with open(temporary, "xb") as file:
-            np.savez(file, **arrays)
+            np.savez(file, **arrays)  # type: ignore[arg-type]
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, target)
@@ -56,16 +70,26 @@ def save(path: Path, tree: Tree) -> None:
             os.remove(temporary)
 
 
-def _field_names(kind: Any) -> list[str] | None:
-    if not issubclass(type(kind), type):
-        return None
+def _renamed(table: dict[str, str], module: str, name: str) -> tuple[str, str]:
+    found = table.get(f"{module}:{name}")
+    if found is not None:
+        module, name = found.split(":")
+    return module, name
+
+
+def _is_class(thing: object) -> TypeGuard[type]:
+    """`isinstance` would read `__class__`, which may run code."""
+    return issubclass(type(thing), type)
+
+
+def _field_names(kind: type) -> list[str] | None:
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
     return list(kind._fields) if issubclass(kind, tuple) and hasattr(kind, "_fields") else None
 
 
-def _encode(node: Any, arrays: dict[str, Any], depth: int) -> Any:
-    def encode(child: Any) -> Any:
+def _encode(node: Tree, arrays: dict[str, np.ndarray], depth: int) -> object:
+    def encode(child: Tree) -> object:
         return _encode(child, arrays, depth + 1)
 
     kind = type(node)
@@ -73,11 +97,11 @@ def _encode(node: Any, arrays: dict[str, Any], depth: int) -> Any:
         raise ValueError(f"The tree is more than {MAX_DEPTH} levels deep, or contains itself.")
     if kind in _PLAIN:
         return node
-    if kind is complex:
+    if type(node) is complex:
         return {"complex": [node.real, node.imag]}
     if (names := _field_names(kind)) is not None:
         fields = {name: encode(getattr(node, name)) for name in names}
-        return {"record": [kind.__module__, kind.__qualname__, fields]}
+        return {"record": [*_renamed(_STORED_AS, kind.__module__, kind.__qualname__), fields]}
     if isinstance(node, dict):
         return {"dict": [[encode(_plain_key(key)), encode(value)] for key, value in node.items()]}
     if isinstance(node, (list, tuple)):
@@ -160,8 +184,8 @@ class _Reader:
         flat = np.frombuffer(data, dtype, offset=stream.tell())
         return flat.reshape(shape, order="F" if fortran else "C").copy(order="K")
 
-    def _decode(self, node: Any, depth: int) -> Any:
-        def decode(child: Any) -> Any:
+    def _decode(self, node: object, depth: int) -> Tree:
+        def decode(child: object) -> Tree:
             return self._decode(child, depth + 1)
 
         if depth > MAX_DEPTH:
@@ -185,21 +209,33 @@ class _Reader:
                 return self._record(module, name, {k: decode(v) for k, v in fields.items()})
         raise ValueError("its manifest is damaged.")
 
-    def _record(self, module: str, name: str, fields: dict[str, Any]) -> Any:
+    def _record(self, module: str, name: str, fields: dict[str, Tree]) -> Tree:
         offered = [kind for kind in self._classes if kind.__name__ == name.rpartition(".")[2]]
-        for kind in [*offered, _already_imported(module, name)]:
-            if _field_names(kind) == list(fields) and _is_inert(kind, fields):
+        for kind in [*offered, _already_imported(*_renamed(_FOUND_AT, module, name))]:
+            if not _is_class(kind):
+                continue
+            values = _with_later_fields(kind, fields) if module.startswith("neuralode.") else fields
+            if _field_names(kind) == list(values) and _is_inert(kind, values):
                 if issubclass(kind, tuple):
-                    return tuple.__new__(kind, fields.values())
+                    return tuple.__new__(kind, values.values())
                 instance = object.__new__(kind)
-                for field, value in fields.items():
+                for field, value in values.items():
                     object.__setattr__(instance, field, value)
                 return instance
         self.missing.add(f"{module}.{name}")
         return fields
 
 
-def _plain_key(key: Any) -> Any:
+def _with_later_fields(kind: type, stored: dict[str, Tree]) -> dict[str, Tree]:
+    """The stored fields, and the defaults of those that a dataclass of ours has gained since."""
+    if not dataclasses.is_dataclass(kind):
+        return stored
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    values = defaults | stored
+    return {name: value for name, value in values.items() if value is not dataclasses.MISSING}
+
+
+def _plain_key(key: object) -> object:
     """`key`, unless hashing it would run a class's own code."""
     if type(key) is tuple:
         return tuple(map(_plain_key, key))
@@ -210,9 +246,9 @@ def _plain_key(key: Any) -> Any:
     return key
 
 
-def _already_imported(module: str, name: str) -> Any:
+def _already_imported(module: str, name: str) -> object:
     """Looked up in namespaces alone: an attribute access could make a module import another."""
-    found: Any = sys.modules.get(module)
+    found: object = sys.modules.get(module)
     for part in name.split("."):
         if not issubclass(type(found), (type, types.ModuleType)):
             return None

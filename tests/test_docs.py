@@ -4,40 +4,18 @@ A page's `python` blocks run in order, in one namespace and in an empty folder. 
 is fenced as `text`, or follows the line `<!-- not run -->`.
 """
 
-import contextlib
-import linecache
 import re
-import sys
-import types
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
-from neuralode.adjoints.base import Sensealg
-from neuralode.tracing.ir import Primitive
-from neuralode.tracing.tracer import HANDLERS
+from support.pages import FENCE, program, run
 
 ROOT = Path(__file__).resolve().parents[1]
-FENCE = re.compile(
-    r"^(?P<skip> *<!-- not run -->\n+)?(?P<indent> *)```(?P<kind>\w*)\n(?P<code>.*?)^ *```$",
-    re.MULTILINE | re.DOTALL,
-)
 
 each_page = pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
-
-
-def program(page):
-    """The page with all but its examples blanked, so that tracebacks give the page's lines."""
-    text = page.read_text(encoding="utf-8")
-    lines = ["\n"] * text.count("\n")
-    for block in FENCE.finditer(text):
-        if block["kind"] == "python" and not block["skip"]:
-            start, code = text.count("\n", 0, block.start("code")), block["code"].splitlines(True)
-            lines[start : start + len(code)] = [line.removeprefix(block["indent"]) for line in code]
-    return lines
 
 
 def prose(page):
@@ -52,15 +30,7 @@ def anchors(page):
 
 @each_page
 def test_the_examples_run(page, tmp_path, monkeypatch):
-    lines, module = program(page), types.ModuleType("example")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    monkeypatch.setitem(sys.modules, module.__name__, module)  # dataclasses look for their module
-    monkeypatch.setitem(linecache.cache, str(page), (0, None, lines, str(page)))
-    with contextlib.ExitStack() as stack:
-        for table in (HANDLERS, Primitive.registry, Sensealg.by_name):  # a page may add to these
-            stack.enter_context(mock.patch.dict(table))
-        exec(compile("".join(lines), str(page), "exec"), vars(module))
+    run(program(page), str(page), tmp_path, monkeypatch)
 
 
 @each_page

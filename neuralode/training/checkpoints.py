@@ -1,21 +1,28 @@
 """Saving a run as it goes, and finding it again."""
 
 import os
+import re
 import time
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
 from neuralode.storage import load, save
+from neuralode.training.optimizer import Optimizer
 
 _KIND = "sciml_train checkpoint"
 _PATIENCE = 20  # work between two saves, in units of the time that one takes
 
 
 class Checkpoint:
-    """A file that holds the state of the run that `description` identifies."""
+    """A file that holds the state of a run of these `optimizers` over the described `leaves`."""
 
-    def __init__(self, path: str | os.PathLike[str], description: list[str]) -> None:
-        self._path, self._description = path, description
+    def __init__(
+        self, path: str | os.PathLike[str], optimizers: Sequence[Optimizer], leaves: list[str]
+    ) -> None:
+        self._path = path
+        self._description = [" then ".join(opt.describe() for opt in optimizers), *leaves]
+        self._optimizers = " then ".join(opt.pattern() for opt in optimizers)
         self._due = 0.0
 
     def read(self) -> dict[str, Any] | None:
@@ -26,7 +33,10 @@ class Checkpoint:
         remedy = "Choose another path, or delete the file to start afresh."
         if not isinstance(saved, dict) or str(saved.get("kind")) != _KIND:
             raise ValueError(f"{self._path} is no checkpoint of sciml_train. {remedy}")
-        for theirs, ours in zip_longest(saved["run"], self._description, fillvalue="nothing"):
+        run = list(saved["run"])
+        if run and re.fullmatch(self._optimizers, run[0]):
+            run[0] = self._description[0]
+        for theirs, ours in zip_longest(run, self._description, fillvalue="nothing"):
             if theirs != ours:
                 raise ValueError(
                     f"{self._path} belongs to a different fit: it has {theirs} where this one "

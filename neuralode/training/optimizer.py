@@ -1,6 +1,8 @@
 """What an optimiser owes the training loop."""
 
 import dataclasses
+import inspect
+import re
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, ClassVar, NoReturn, TypeVar
@@ -65,8 +67,25 @@ class Optimizer:
         settings = (f"{name}={_stable(value)}" for name, value in vars(self).items())
         return f"{type(self).__name__}({', '.join(settings)})"
 
+    def pattern(self) -> str:
+        """A regular expression for what `describe` gives, or gave before an option was added."""
+        return _pattern(self, _stable)
 
-def _stable(setting: Any) -> str:
+
+def _pattern(settings: object, show: Callable[[object], str]) -> str:
+    """An option may be missing if it has its default, which must do what was done without it."""
+    parameters = inspect.signature(type(settings)).parameters
+    parts = []
+    for option, value in vars(settings).items():
+        text = re.escape(show(value))
+        if dataclasses.is_dataclass(value) and type(value).__module__.startswith("neuralode."):
+            text = _pattern(value, repr)  # a schedule may gain options too
+        is_default = option in parameters and show(parameters[option].default) == show(value)
+        parts.append(f"(?:{option}={text}(?:, )?)" + "?" * is_default)
+    return rf"{type(settings).__name__}\({''.join(parts)}\)"
+
+
+def _stable(setting: object) -> str:
     if isinstance(setting, Real):
         return repr(float(setting))
     anonymous = callable(setting) and not dataclasses.is_dataclass(setting)

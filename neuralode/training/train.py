@@ -90,8 +90,8 @@ def sciml_train(
     if data is not None:
         run.batches, run.epochs = Batches(data, epochs), math.inf if epochs is None else epochs
     if checkpoint is not None:
-        optimizers = " then ".join(stage.optimizer.describe() for stage in stages)
-        run.checkpoint = Checkpoint(checkpoint, [optimizers, *parameters.describe()])
+        optimizers = [stage.optimizer for stage in stages]
+        run.checkpoint = Checkpoint(checkpoint, optimizers, parameters.describe())
     return run.fit(progress)
 
 

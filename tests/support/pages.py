@@ -1,0 +1,41 @@
+"""Finding and running the `python` blocks of a page of documentation."""
+
+import contextlib
+import linecache
+import re
+import sys
+import types
+from unittest import mock
+
+from neuralode.adjoints.base import Sensealg
+from neuralode.tracing.ir import Primitive
+from neuralode.tracing.tracer import HANDLERS
+
+FENCE = re.compile(
+    r"^(?P<skip> *<!-- not run -->\n+)?(?P<indent> *)```(?P<kind>\w*)\n(?P<code>.*?)^ *```$",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+def program(page):
+    """The page with all but its examples blanked, so that tracebacks give the page's lines."""
+    text = page.read_text(encoding="utf-8")
+    lines = ["\n"] * text.count("\n")
+    for block in FENCE.finditer(text):
+        if block["kind"] == "python" and not block["skip"]:
+            start, code = text.count("\n", 0, block.start("code")), block["code"].splitlines(True)
+            lines[start : start + len(code)] = [line.removeprefix(block["indent"]) for line in code]
+    return lines
+
+
+def run(lines, name, folder, monkeypatch):
+    """Run a `program` in `folder`. Tracebacks call it `name`."""
+    module = types.ModuleType("example")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setitem(sys.modules, module.__name__, module)  # dataclasses look for their module
+    monkeypatch.setitem(linecache.cache, name, (0, None, lines, name))
+    with contextlib.ExitStack() as stack:
+        for table in (HANDLERS, Primitive.registry, Sensealg.by_name):  # a page may add to these
+            stack.enter_context(mock.patch.dict(table))
+        exec(compile("".join(lines), name, "exec"), vars(module))
