@@ -11,6 +11,7 @@ import numpy as np
 
 from neuralode.tracing.ir import Primitive, Value
 from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives.composites import own_mirrors
 from neuralode.tracing.primitives.elementwise import PARTIALS, SCALE, SELECT
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind
@@ -76,18 +77,23 @@ def _extreme_weights(step: Applied) -> tuple[Value, tuple[int, ...]]:
     return (hits / hits.sum(axis=axes, keepdims=True)).value, kept
 
 
+def _guarded(step: Applied, x: Value, y: Value, order: tuple[int, int, int]) -> Value:
+    """A product like that of `step`, with its three terms in another `order`."""
+    labels = tuple(step.params["labels"][k] for k in order)
+    return bind(step.primitive, x, y, **step.params | {"labels": labels, "guard": True})
+
+
 def push(step: Applied, tangents: Sequence[Derivative]) -> Derivative:
     """The tangent of a step's result."""
     primitive, args, params, out = step
     name = primitive.name
-    if name == "contract":
-        (x, y), (left, right, result) = args, params["labels"]
-        dx, dy = tangents
+    if name in ("contract", "convolve"):
+        (x, y), (dx, dy) = args, tangents
         if dy is not None and params["guard"]:
-            dy = arrays.contract(x, dy, (left, right, result), guard=True)
+            dy = _guarded(step, x, dy, (0, 1, 2))
         elif dy is not None:
-            dy = arrays.contract(dy, x, (right, left, result), guard=True)
-        return total([None if dx is None else arrays.contract(dx, y, params["labels"], True), dy])
+            dy = _guarded(step, dy, x, (1, 0, 2))
+        return total([None if dx is None else _guarded(step, dx, y, (0, 1, 2)), dy])
     if name == "place":
         pieces = [zeros_like(x) if t is None else t for x, t in zip(args, tangents)]
         return bind(primitive, *pieces, **params)
@@ -102,10 +108,21 @@ def push(step: Applied, tangents: Sequence[Derivative]) -> Derivative:
     return None if tangent is None else arrays.broadcast(tangent, out.shape)
 
 
-def _pull_contract(step: Applied, position: int, cotangent: Value) -> Value:
-    labels = step.params["labels"]
-    order = (labels[2], labels[1 - position], labels[position])
-    return arrays.contract(cotangent, step.args[1 - position], order, guard=True)
+def _pull_product(step: Applied, position: int, cotangent: Value) -> Value:
+    return _guarded(step, cotangent, step.args[1 - position], (2, 1 - position, position))
+
+
+def _pull_fft(step: Applied, position: int, cotangent: Value) -> Value:
+    params = step.params | {"inverse": not step.params["inverse"]}
+    if not params["real"]:
+        return bind(step.primitive, cotangent, **params)
+    # Most frequencies of a real signal stand for their negatives too.
+    length = params["lengths"][-1]
+    counts = np.full((length // 2 + 1, 1), 2, cotangent.dtype)
+    counts[own_mirrors(length)] = 1
+    if params["inverse"]:
+        return bind(step.primitive, (Tracer(cotangent) * Tracer(1 / counts)).value, **params)
+    return (Tracer(bind(step.primitive, cotangent, **params)) * Tracer(counts)).value
 
 
 def _pull_reduce(step: Applied, position: int, cotangent: Value) -> Value:
@@ -143,7 +160,9 @@ _TRANSPOSES: dict[str, Callable[[Applied, int, Value], Derivative | Block]] = {
     "gather": lambda step, _, ct: arrays.scatter_add(ct, step.args[1], step.args[0].shape[0]),
     "scatter_add": lambda step, _, ct: arrays.gather(ct, step.args[1]),
     "reduce": _pull_reduce,
-    "contract": _pull_contract,
+    "contract": _pull_product,
+    "convolve": _pull_product,
+    "fft": _pull_fft,
 }
 
 

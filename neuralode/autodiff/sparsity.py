@@ -5,14 +5,17 @@ each element of the input, or `None` if there is none. It errs only toward too m
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from neuralode.tracing.ir import Graph, Op, Shape, Var
+from neuralode.tracing.ir import Graph, Op, Shape, Var, type_of
 from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives.composites import EXPANSIONS
 from neuralode.tracing.primitives.control import CALL
+from neuralode.tracing.traces import stage_closed
 
 Dependence = Any
 MAX_ENTRIES = 2**25  # of one dependence; beyond this the Jacobian counts as dense
@@ -100,6 +103,10 @@ def _propagate(graph: Graph, inputs: Sequence[Dependence], given: Sequence[Any])
             contents.update(zip(op.outs, [_contents(op, known)]))
         elif op.primitive is CALL:
             found.update(zip(op.outs, _propagate(op.params["graph"], sources, known)))
+        elif op.primitive in EXPANSIONS:
+            expansion = partial(EXPANSIONS[op.primitive], **op.params)
+            inner = stage_closed(lambda *x, f=expansion: [f(*x)], list(map(type_of, op.args)))
+            found.update(zip(op.outs, _propagate(inner, sources, known)))
         elif op.primitive.multiple:
             for out in op.outs:
                 found[out] = _union([_everywhere(x, out.type.size) for x in sources])

@@ -12,16 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.compiler.codegen.render import is_threaded, render
+from neuralode.compiler.graph.expanding import expand
 from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.graph.tiling import tile_rows
+from neuralode.compiler.kernels import planning, shapes, steps
+from neuralode.compiler.kernels.lowering import KernelBuilder
 from neuralode.compiler.loops import ir, products
 from neuralode.compiler.loops.barriers import order_by_phase, place_barriers
 from neuralode.compiler.loops.fusion import fuse
-from neuralode.compiler.loops.lowering import lower
+from neuralode.compiler.loops.lowering import Builder, lower
 from neuralode.compiler.loops.memory import Memory, Needs, allocate, in_total
 from neuralode.compiler.loops.serial import isolate_scalar_loops
-from neuralode.compiler.loops.teams import WARP, Team, cpu_team, gpu_team
+from neuralode.compiler.loops.teams import GRID_BLOCK, GRID_THREADS, WARP, Team, cpu_team, gpu_team
 from neuralode.compiler.runtime import cache as disk
+from neuralode.tracing.ir import Graph, Op, type_of
 
 
 class HeapOutput(NamedTuple):
@@ -40,15 +44,16 @@ class LaunchPlan(NamedTuple):
     stacks: list[HeapOutput]
     threads: int  # of a GPU block; on the CPU, 0 if the pool is not needed
     blocks: int  # the most GPU blocks that can be kept busy
+    nodes: list[steps.Node] | None = None  # if the program is many kernels
 
 
 def generate(
     prepared: Lowerable, register_bytes: int = 0, fast_bytes: int = 0
 ) -> tuple[list[str], LaunchPlan]:
     """C for vectors of `register_bytes`, or else CUDA for `fast_bytes` of shared memory."""
-    graph = prepared.graph
+    graph = expand(prepared.graph)
     team = cpu_team(graph, register_bytes) if register_bytes else gpu_team(graph)
-    program = lower(tile_rows(graph, team), team, prepared.reported)
+    program = lower(tile_rows(graph, team), team, prepared.reported, Builder)
     fuse(program)
     if team.on_gpu:
         order_by_phase(program)
@@ -59,19 +64,38 @@ def generate(
         memory.main.fast = products.FAST_BYTES
     if team.on_gpu:
         place_barriers(program)
-    stacks = [
-        HeapOutput(k, x.buffer.offset, [dict(x.strides).get(axis, 0) for axis in range(len(shape))])
-        for k, x in program.stacks.items()
-        for shape in [graph.output_types[k].shape]
-    ]
     plan = LaunchPlan(
         memory,
         program.constants,
-        stacks,
+        _stacks(program, graph),
         team.threads if team.on_gpu else int(is_threaded(program)),
         _useful_blocks(program, team),
     )
     return render(program, needs, register_bytes), plan
+
+
+def generate_kernels(prepared: Lowerable, fast_bytes: int) -> tuple[list[str], LaunchPlan]:
+    """The source of each kernel, for the schedule that launches many."""
+    graph, team = expand(prepared.graph, _is_large), Team("kernels", threads=GRID_BLOCK)
+    program = lower(tile_rows(graph, team), team, prepared.reported, KernelBuilder)
+    sources, nodes, memory = planning.plan(program, fast_bytes)
+    blocks = GRID_THREADS // GRID_BLOCK
+    return sources, LaunchPlan(memory, program.constants, _stacks(program, graph), 0, blocks, nodes)
+
+
+def _is_large(op: Op) -> bool:
+    """Whether a composite operation deserves a kernel of its own."""
+    sizes = [type_of(x).size for x in (*op.args, *op.outs)]
+    trivial = min(op.params.get("lengths", [2])) == 1 or min(sizes) <= 1
+    return max(sizes) >= shapes.LEAST_COMPOSITE and not trivial
+
+
+def _stacks(program: ir.Program, graph: Graph) -> list[HeapOutput]:
+    return [
+        HeapOutput(k, x.buffer.offset, [dict(x.strides).get(axis, 0) for axis in range(len(shape))])
+        for k, x in program.stacks.items()
+        for shape in [graph.output_types[k].shape]
+    ]
 
 
 def _useful_blocks(program: ir.Program, team: Team) -> int:
@@ -130,4 +154,5 @@ def _decode(stored: bytes) -> tuple[bytes, LaunchPlan]:
     facts["memory"] = Memory(*(Needs(**needs) for needs in facts["memory"]))
     facts["constants"] = [np.load(file) for _ in range(facts["constants"])]
     facts["stacks"] = [HeapOutput(*stack) for stack in facts["stacks"]]
+    facts["nodes"] = facts["nodes"] and steps.from_json(facts["nodes"])
     return file.read(), LaunchPlan(**facts)

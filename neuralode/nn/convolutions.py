@@ -1,4 +1,4 @@
-"""Convolutions, channels last, as a sum of shifted slices times matrices."""
+"""Convolutions, channels last."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,12 @@ from typing import Any
 import numpy as np
 
 from neuralode.nn.layers import Activation, Affine, activate, checked_size, naming_unknown
-from neuralode.tracing import trees
+from neuralode.tracing.ir import Value
+from neuralode.tracing.numpy_api.products import in_floats
+from neuralode.tracing.packing import export
+from neuralode.tracing.primitives.composites import CONVOLVE, Stencil
+from neuralode.tracing.tracer import ArrayLike, Tracer, lift
+from neuralode.tracing.traces import ROOT, bind, running_in
 
 _PADDINGS = ("same", "valid", "periodic")
 
@@ -38,33 +43,37 @@ class _Convolution(Affine):
             raise ValueError(f"{name} needs one integer or {self.dimensions}, not {sizes}.")
         return tuple(checked_size(name, size) for size in sizes)
 
-    def _extents(self, x: Any) -> tuple[int, ...]:
-        return x.shape[-1 - self.dimensions : -1]
-
-    def _pad(self, x: Any) -> Any:
-        if self.padding == "valid":
-            return x
-        widths = [(0, 0)] * (x.ndim - 1 - self.dimensions)
-        for n, kernel, stride in zip(self._extents(x), self.kernel, self.stride):
-            total = max((n - 1) // stride * stride + kernel - n, 0)
-            widths.append((total // 2, total - total // 2))
-        widths.append((0, 0))
-        return np.pad(x, widths, mode="wrap") if self.padding == "periodic" else np.pad(x, widths)
-
-    def apply(self, weights: trees.Tree, x: Any) -> Any:
+    def apply(self, weights: Any, x: Any) -> Any:
         self.check(weights, x)
-        x = self._pad(x)
-        reach = [n - kernel + 1 for n, kernel in zip(self._extents(x), self.kernel)]
-        if min(reach) < 1:
+        leading, extents = x.shape[: -1 - self.dimensions], x.shape[-1 - self.dimensions : -1]
+        sizes = list(zip(extents, self.kernel, self.stride))
+        zeros = [
+            0 if self.padding == "valid" else max((n - 1) // stride * stride + kernel - n, 0)
+            for n, kernel, stride in sizes
+        ]
+        points = [(n + z - kernel) // stride + 1 for (n, kernel, stride), z in zip(sizes, zeros)]
+        if min(points) < 1:
             raise ValueError(
-                f"The kernel {self.kernel} is larger than the input's {self._extents(x)} points. "
+                f"The kernel {self.kernel} is larger than the input's {extents} points. "
                 'Use a smaller one, or padding="same".'
             )
-        total = weights["b"]
-        for tap in np.ndindex(self.kernel):
-            window = [slice(k, k + n, stride) for k, n, stride in zip(tap, reach, self.stride)]
-            total = total + x[(..., *window, slice(None))] @ weights["w"][tap]
-        return activate(self.activation, total)
+        before = tuple(z // 2 for z in zeros)
+        if self.padding == "periodic":
+            widths = [(0, 0)] * len(leading) + [(z // 2, z - z // 2) for z in zeros] + [(0, 0)]
+            x, before = np.pad(x, widths, mode="wrap"), (0,) * self.dimensions
+        shape = (*leading, *points, self.shape[-1])
+        stencil = Stencil(x.shape, self.shape, shape, self.stride, before)
+        return activate(self.activation, _convolved(x, weights["w"], stencil) + weights["b"])
+
+
+def _convolved(x: ArrayLike, w: ArrayLike, stencil: Stencil) -> ArrayLike:
+    def on_values(x: Value, w: Value) -> Value:
+        return bind(CONVOLVE, x, w, labels=("x", "w", "y"), guard=False, stencil=stencil)
+
+    if isinstance(x, Tracer):
+        return in_floats(on_values, x, lift(w))
+    with running_in(ROOT):
+        return export(in_floats(on_values, lift(x, weak=False), lift(w, weak=False)))
 
 
 class Conv1d(_Convolution):

@@ -16,7 +16,8 @@ from neuralode.tracing.ir import Primitive, Value
 from neuralode.tracing.traces import Trace, bind_in, concrete, on_host
 
 _MOVES = ("broadcast", "reshape", "transpose", "slice", "place", "gather")
-_KNOWN_AS = {"contract": "a matrix product", "scale": "multiply", "cast": "astype"}
+_KNOWN_AS = {"contract": "a matrix product", "convolve": "a convolution"}
+_KNOWN_AS |= {"scale": "multiply", "cast": "astype"}
 
 
 class Site(NamedTuple):

@@ -1,5 +1,8 @@
 """Every first-order primitive: its value against NumPy, its derivatives against differences."""
 
+from functools import partial
+from itertools import permutations, product
+
 import numpy as np
 import pytest
 import scipy.special
@@ -8,6 +11,7 @@ from numpy.testing import assert_allclose
 import neuralode as node
 from neuralode.autodiff import rules
 from neuralode.tracing.ir import Constant, Primitive, type_of
+from neuralode.tracing.primitives.composites import Stencil, spectrum_shape
 from neuralode.tracing.primitives.elementwise import PARTIALS
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind
@@ -25,6 +29,28 @@ def placed(mode):
 
     params = {"shape": (3, 3), "windows": (((0, 1), (0, 1)), ((1, 1), (0, 1))), "mode": mode}
     return (A, B[None]), params, reference
+
+
+def convolved(labels):
+    """A stride of 2 over zeros on both sides, as a sum over a table of which terms meet."""
+    stencil = Stencil((1, 4, 2), (3, 2, 1), (1, 3, 1), (2,), (1,))
+    meets = np.fromfunction(lambda j, k, i: j == 2 * i + k - 1, (4, 3, 3))
+    first, second, result = ({"x": "bjc", "w": "kcn", "y": "bin"}[k] for k in labels)
+    operands = [rng.uniform(0.1, 0.9, getattr(stencil, k)) for k in labels[:2]]
+    params = {"labels": labels, "guard": False, "stencil": stencil}
+    return operands, params, partial(np.einsum, f"jki,{first},{second}->{result}", meets)
+
+
+def transformed(lengths, inverse, real):
+    def reference(x):
+        x = x if real and not inverse else x[..., 0] + 1j * x[..., 1]
+        function = getattr(np.fft, "i" * inverse + "r" * real + "fftn")
+        y = function(x, lengths, range(len(lengths)), "forward" if inverse else "backward")
+        return y if real and inverse else np.stack([y.real, y.imag], -1)
+
+    shape = lengths if real and not inverse else spectrum_shape(lengths, real)
+    params = {"lengths": lengths, "inverse": inverse, "real": real}
+    return [rng.uniform(0.1, 0.9, shape)], params, reference
 
 
 # For each primitive, a list of (operands, parameters, the same thing in NumPy).
@@ -58,6 +84,8 @@ CASES = {
         ((A,), {"axes": (1,), "kind": kind}, lambda a, kind=kind: getattr(a, kind)(1))
         for kind in ("sum", "max", "min")
     ],
+    "convolve": [convolved(labels) for labels in permutations("xwy")],
+    "fft": [transformed(*case) for case in product([(3,), (2, 4)], [False, True], [False, True])],
     "contract": [
         ((A, B), {"labels": ("ij", "j", "i"), "guard": guard}, np.matmul) for guard in (False, True)
     ],

@@ -7,17 +7,16 @@ import os
 import platform
 import shutil
 import site
-import subprocess
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from neuralode.compiler import building
 from neuralode.compiler.graph.passes import prepare
-from neuralode.compiler.runtime import cpu, cuda
+from neuralode.compiler.runtime import cpu, cuda, graphs
 from neuralode.compiler.runtime.executable import Executable
+from neuralode.compiler.runtime.nvrtc import OPTIONS as NVRTC_OPTIONS
 from neuralode.tracing import devices
+from support.emulating import EmulatedKernels, build_for_emulator, with_everything_large
 
 FAST_BYTES = 160 * 1024
 
@@ -29,13 +28,7 @@ class Emulated(Executable):
         prepared = prepare(graph)
         (source,), plan = building.generate(prepared, fast_bytes=fast_bytes)
         super().__init__(prepared, plan)
-        header = Path(__file__).with_name("cuda_on_cpu.h")
-        with tempfile.TemporaryDirectory() as scratch:
-            code, library = Path(scratch, "kernel.cpp"), Path(scratch, "kernel.so")
-            code.write_text(source)
-            flags = "-O0 -w -shared -fPIC -fno-strict-aliasing -fwrapv -U_FORTIFY_SOURCE".split()
-            subprocess.run(["g++", *flags, "-include", header, code, "-o", library], check=True)
-            self.function = ctypes.CDLL(str(library)).emulate
+        self.function = build_for_emulator(source).emulate
         self.threads = blocks = min(plan.blocks, 3)
         self.pool = (ctypes.c_int * 3)(blocks, plan.threads, max(n.fast for n in plan.memory))
 
@@ -59,13 +52,22 @@ def with_compiler(command):
 
 
 def on_emulator(graph, values):
-    if not shutil.which("g++") or platform.system() != "Linux":
-        pytest.skip("the emulator needs g++ on Linux")
     return Emulated(graph)(values)
 
 
 def on_gpu(graph, values):
     program = cuda.CudaExecutable(prepare(graph), device=0)
+    return [x.get() for x in program([devices.cupy().asarray(x) for x in values])]
+
+
+@with_everything_large
+def as_emulated_kernels(graph, values):
+    return EmulatedKernels(graph)(values)
+
+
+@with_everything_large
+def as_gpu_kernels(graph, values):
+    program = graphs.GraphExecutable(prepare(graph), device=0)
     return [x.get() for x in program([devices.cupy().asarray(x) for x in values])]
 
 
@@ -76,13 +78,15 @@ BACKENDS = {
     "clang": with_compiler("clang"),
     "emulator": on_emulator,
     "gpu": on_gpu,
+    "kernels": as_emulated_kernels,
+    "gpu-kernels": as_gpu_kernels,
     "sanitized": with_compiler("gcc -fsanitize=address,undefined -fno-sanitize-recover=all"),
 }
 
 
 def each_backend(*names):
     names = names or [name for name in BACKENDS if name != "sanitized"]  # it needs a new process
-    marked = [pytest.param(n, marks=[pytest.mark.gpu] * (n == "gpu")) for n in names]
+    marked = [pytest.param(n, marks=[pytest.mark.gpu] * n.startswith("gpu")) for n in names]
     return pytest.mark.parametrize("backend", marked)
 
 
@@ -102,7 +106,7 @@ def compile_with_nvrtc(source, *options):
     """Whether NVRTC builds `source` for an H100, and its log. No GPU is needed."""
     nvrtc, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"program.cu", 0, None, None)
-    flags = [flag.encode() for flag in (*cuda.OPTIONS, "--gpu-architecture=sm_90", *options)]
+    flags = [flag.encode() for flag in (*NVRTC_OPTIONS, "--gpu-architecture=sm_90", *options)]
     status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)

@@ -6,6 +6,9 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <functional>
+#include <utility>
+
 #define __device__
 #define __global__
 #define __forceinline__ inline
@@ -36,7 +39,7 @@ static void meet(Meeting *meeting, int size) {
   do pause_thread(); while (meeting->round == round);
 }
 
-static void __syncthreads() { meet(blocks + blockIdx.x, blockDim.x); }
+static void __syncthreads() { meet(blocks + (running - threads) / blockDim.x, blockDim.x); }
 static void __syncwarp(unsigned mask) { // parts of a warp may be meeting at the same time
   if (!(mask >> threadIdx.x % 32 & 1)) abort();
   Meeting *const first = warps + (running - threads) / 32 * 32, *meeting = first;
@@ -71,12 +74,13 @@ static unsigned load_acquiring(unsigned *word) { return pause_thread(), *word; }
 static long long __double_as_longlong(double x) { long long b; memcpy(&b, &x, 8); return b; }
 static double __longlong_as_double(long long bits) { double x; memcpy(&x, &bits, 8); return x; }
 
-extern "C" void run(void *const *io, char *frame, char *heap, int capacity, int *status);
+static double rsqrt(double x) { return 1 / sqrt(x); }
+static float rsqrtf(float x) { return 1 / sqrtf(x); }
 
-static struct { void *const *io; char *frame, *heap; int capacity, *status; } given;
+static std::function<void()> kernel;
 
 static void thread_main() {
-  run(given.io, given.frame, given.heap, given.capacity, given.status);
+  kernel();
   running->done = true;
   _longjmp(scheduler, 1);
 }
@@ -88,16 +92,16 @@ static __attribute__((noinline)) void resume() {
   setcontext(&running->start);
 }
 
-extern "C" void emulate(void *const *io, char *frame, char *heap, int capacity, int *status,
-                        const int *launch) {
-  const long stack = 1 << 18, total = launch[0] * launch[1];
-  given = {io, frame, heap, capacity, status};
+// `count` blocks from `first` on, side by side. `launch` is the grid's blocks, threads and memory.
+static void run_blocks(const int *launch, int first, int count) {
+  const long stack = 1 << 18, total = count * launch[1];
   gridDim.x = launch[0], blockDim.x = launch[1], fast_size = launch[2];
   threads = (Thread *)calloc(total, sizeof(Thread));
   blocks = (Meeting *)calloc(total, sizeof(Meeting));
   warps = (Meeting *)calloc(total, sizeof(Meeting));
-  char *stacks = (char *)malloc(total * stack), *shared = (char *)malloc(launch[0] * fast_size);
-  memset(shared, 0xff, launch[0] * fast_size);
+  char *stacks = (char *)malloc(total * stack);
+  char *shared = (char *)malloc(count * fast_size);
+  memset(shared, 0xff, count * fast_size);
   int *order = (int *)malloc(total * sizeof(int));
   for (int i = 0; i < total; i++) {
     order[i] = i;
@@ -109,11 +113,32 @@ extern "C" void emulate(void *const *io, char *frame, char *heap, int capacity, 
     for (int i = 0; i < (int)left;) {
       const int pick = i + (seed = seed * 1664525 + 1013904223) / 256 % (left - i), k = order[pick];
       order[pick] = order[i], order[i] = k;
-      running = threads + k, threadIdx.x = k % blockDim.x, blockIdx.x = k / blockDim.x;
-      fast = shared + blockIdx.x * fast_size;
+      running = threads + k, threadIdx.x = k % blockDim.x, blockIdx.x = first + k / blockDim.x;
+      fast = shared + k / blockDim.x * fast_size;
       resume();
       if (running->done) order[i] = order[--left]; else i++;
     }
   }
   free(threads), free(blocks), free(warps), free(stacks), free(shared), free(order);
 }
+
+// One of many kernels. Its blocks run one at a time, the last first, since none may wait for another.
+template <class... T, size_t... K>
+static void launch_with(void (*run)(T...), const long *x, const int *launch, std::index_sequence<K...>) {
+  kernel = [=] { run((T)x[K]...); };
+  for (int block = launch[0]; block--;) run_blocks(launch, block, 1);
+}
+
+template <class... T> static void launch_kernel(void (*run)(T...), const long *x, const int *launch) {
+  launch_with(run, x, launch, std::index_sequence_for<T...>());
+}
+
+#ifndef MANY_KERNELS
+extern "C" void run(void *const *io, char *frame, char *heap, int capacity, int *status);
+
+extern "C" void emulate(void *const *io, char *frame, char *heap, int capacity, int *status,
+                        const int *launch) {
+  kernel = [=] { run(io, frame, heap, capacity, status); };
+  run_blocks(launch, 0, launch[0]);
+}
+#endif

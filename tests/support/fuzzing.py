@@ -25,6 +25,7 @@ from neuralode.tracing.traces import stage_closed
 from support.backends import BACKENDS
 
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 26, 33]
+PADDINGS = ["same", "valid", "periodic"]
 SMOOTH = [np.tanh, np.sin, np.cos, np.arctan, np.negative, np.arcsinh, scipy.special.erf]
 UNARY = [
     *SMOOTH,
@@ -110,6 +111,42 @@ def gathered(rng, x, y):
     return x[np.clip((np.abs(np.nan_to_num(picker)) * 2.123).astype(np.int64), 0, len(x) - 1)]
 
 
+def scattered(rng, x, _):
+    if not x.ndim:
+        return x
+    total = np.zeros_like(x, shape=(rng.choice(EXTENTS), *x.shape[1:]))
+    np.add.at(total, np.array([rng.randrange(len(total)) for _ in x], int), x)
+    return total / (1 + len(x) / len(total)) ** 0.5
+
+
+def paired(rng, x, y):
+    a, b = np.ravel(x)[:90], np.ravel(y)[:150]
+    apart = a[:, None] - b
+    force = apart * (1 + apart * apart) ** rng.choice([-0.5, -1.5, -1.2])
+    return force.sum(rng.randrange(2)) / (1 + max(force.shape)) ** 0.5
+
+
+def transformed(rng, x, y):
+    if not x.ndim or not x.size:
+        return x
+    axes = rng.sample(range(x.ndim), rng.randint(1, x.ndim))
+    lengths = [rng.choice([x.shape[k], x.shape[k], 6]) for k in axes]
+    forward, back = rng.choice([(np.fft.rfftn, np.fft.irfftn), (np.fft.fftn, np.fft.ifftn)])
+    spectrum = forward(x, lengths, axes)
+    return back(spectrum * (1 + 1j * np.tanh(fitted(rng, y, spectrum.shape))), lengths, axes).real
+
+
+def convolved(rng, x, y):
+    if x.ndim < 2 or not x.size or not y.size:
+        return x
+    kind = node.Conv2d if x.ndim > 2 and rng.random() < 0.7 else node.Conv1d
+    kernel = [rng.randint(1, min(n, 4)) for n in x.shape[-1 - kind.dimensions : -1]]
+    options = {"stride": rng.choice([1, 1, 2, 3]), "padding": rng.choice(PADDINGS)}
+    layer = kind(x.shape[-1], rng.choice([1, 3, 8, 17]), kernel, **options)
+    w = np.ravel(y)[np.arange(np.prod(layer.shape)) % y.size].reshape(layer.shape).astype(x.dtype)
+    return layer({"w": w, "b": 0}, x) / np.prod(layer.shape[:-1]).item() ** 0.5
+
+
 def rearranged(rng, x, y):
     if not x.ndim:
         return np.stack([x, np.sum(y) / (y.size or 1), x * x])
@@ -146,6 +183,7 @@ STEPS = [
     combined,
     combined,
 ]
+STEPS += [scattered, paired, transformed, convolved]
 STEPS += [lambda rng, x, _: rng.choice(UNARY)(x)] * 2
 
 

@@ -11,6 +11,8 @@ from neuralode.compiler.codegen import vector_maths
 from neuralode.compiler.codegen.text import C_TYPES, Code, literal, scalar_operation
 from neuralode.compiler.codegen.vectors import Vectors
 from neuralode.compiler.loops.ir import (
+    MEMBER,
+    POSITION,
     Apply,
     Buffer,
     Coordinate,
@@ -20,6 +22,7 @@ from neuralode.compiler.loops.ir import (
     Number,
     Reduce,
     Scalar,
+    Segment,
     Store,
     Strides,
 )
@@ -82,6 +85,10 @@ class Expressions:
             if (name, dtype) == ("tanh", FLOAT64) and self.team.on_gpu:
                 self.vectors.definitions["tanh_f64"] = vector_maths.gpu_tanh()
                 return Text(f"tanh_f64({codes[0]})", dtype)
+            if name.startswith("inverse_root"):  # adding zero makes -0 positive, as for `pow`
+                root = f"rsqrt{'f' * (dtype != FLOAT64)}({codes[0]} + 0)"
+                factors = [self._named(root, dtype, False).code] * int(name[-1])
+                return Text(" * ".join(factors), dtype)
             if name == "add_scaled":
                 return Text("{1} == 0 ? {0} : {0} + {1} * {2}".format(*codes), dtype)
             return Text(scalar_operation(name, codes, args[-1].dtype, dtype), dtype)
@@ -123,6 +130,8 @@ class Expressions:
         if isinstance(expr, Reduce):
             assert point.reduced is not None
             return point.reduced
+        if isinstance(expr, Segment):
+            return self._segment(expr, point)
         assert isinstance(expr, Apply)
         if expr.name == "inside":
             return self._inside(expr, point)
@@ -136,6 +145,16 @@ class Expressions:
             with self.code.block(header):
                 self.code.line(f"{result} = {self.value(outcome, point).code};")
         return Text(result, expr.dtype)
+
+    def _segment(self, expr: Segment, point: Point) -> Text:
+        code, (first, last, order, term) = self.code, expr.children
+        start, stop, k = self.value(first, point).code, self.value(last, point).code, code.name("k")
+        total = code.variable(C_TYPES[expr.dtype], "0")
+        code.line("#pragma unroll 4")
+        with code.block(f"for (i32 {k} = {start}; {k} < {stop}; {k} += {expr.step})"):
+            member = self.value(order, point.moved({POSITION: (k, 0)})).code
+            code.line(f"{total} += {self.value(term, point.moved({MEMBER: (member, 0)})).code};")
+        return Text(total, expr.dtype)
 
     def combined(
         self,
@@ -160,6 +179,8 @@ class Expressions:
 
     def pointer(self, buffer: Buffer) -> str:
         element = C_TYPES[buffer.dtype]
+        if buffer.is_passed:
+            return buffer.name
         if buffer.space == "io":
             return f"IO({element}, {buffer.offset})"
         own = "member_" if self.inside_map and buffer.team.member else ""
@@ -189,9 +210,9 @@ class Expressions:
             per_lane = self.operation("add", [per_lane, lanes], INT32)
         return f"({offset}) * {width}" if width > 1 else offset, per_lane
 
-    def address(self, load: Load) -> str:
-        """A pointer to the first element of an array."""
-        return f"{self.pointer(load.buffer)} + {self._address(load, Point())[0]}"
+    def address(self, load: Load, point: Point | None = None) -> str:
+        """A pointer to an element of an array, by default the first."""
+        return f"{self.pointer(load.buffer)} + {self._address(load, point or Point())[0]}"
 
     def _is_vector(self, load: Load, point: Point) -> bool:
         return load.buffer.varying or any(axis == point.vector_axis for axis, _ in load.strides)

@@ -32,7 +32,7 @@ def render(program: ir.Program, memory: dict[Team, Needs], register_bytes: int =
     `register_bytes` is the width of the CPU's vectors.
     """
     team = program.main.team
-    unit = _Unit(Vectors(team.lanes, register_bytes, {}), memory)
+    unit = Unit(Vectors(team.lanes, register_bytes, {}), memory)
     for function in program.functions:
         unit.function(function)
     if team.on_gpu:
@@ -44,10 +44,7 @@ def render(program: ir.Program, memory: dict[Team, Needs], register_bytes: int =
         header = "void run(CONTEXT)"
     with unit.definition(header, team) as writer:
         writer.block(program.main.body)
-    defines = "#define ON_GPU\n#define INDEX i32" if team.on_gpu else "#define INDEX i64"
-    shared = "\n".join(
-        [defines, _prelude(), *unit.vectors.definitions.values(), *unit.declarations]
-    )
+    shared = "\n".join([unit.start(team.on_gpu), *unit.declarations])
     groups = [unit.definitions] if team.on_gpu else _balanced(unit.definitions)
     return ["\n\n".join([shared, *group]) + "\n" for group in groups]
 
@@ -74,7 +71,7 @@ def _is_worth_threads(loop: ir.Loop) -> bool:
     return not loop.ordered and loop.work >= THREADED_WORK and max(loop.shape, default=1) > 1
 
 
-class _Unit:
+class Unit:
     """The definitions of one source file."""
 
     def __init__(self, vectors: Vectors, memory: dict[Team, Needs]) -> None:
@@ -82,6 +79,11 @@ class _Unit:
         self.declarations: list[str] = []
         self.definitions: list[str] = []
         self.outlined = 0
+
+    def start(self, on_gpu: bool) -> str:
+        """What must precede the declarations and definitions so far."""
+        defines = "#define ON_GPU\n#define INDEX i32" if on_gpu else "#define INDEX i64"
+        return "\n".join([defines, _prelude(), *self.vectors.definitions.values()])
 
     @contextmanager
     def definition(self, header: str, team: Team, inside_map: bool = False) -> Iterator["_Writer"]:
@@ -121,7 +123,7 @@ class _Unit:
 class _Writer(Expressions):
     """Writes statements."""
 
-    def __init__(self, unit: _Unit, team: Team, code: Code, inside_map: bool) -> None:
+    def __init__(self, unit: Unit, team: Team, code: Code, inside_map: bool) -> None:
         super().__init__(team, code, unit.vectors, inside_map)
         self.unit = unit
         self.busy = 0  # GPU threads that have been given work since the last barrier

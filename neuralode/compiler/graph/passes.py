@@ -21,7 +21,8 @@ _VIEWS = ("broadcast", "constant", "reshape", "slice", "transpose")  # these cos
 def _is_small(graph: Graph) -> bool:
     """Whether a call costs more than the copies of its body would."""
     return len(graph.ops) <= INLINED_OPERATIONS and not any(
-        op.primitive.multiple or op.primitive.name == "contract" for op in graph.ops
+        op.primitive.multiple or op.primitive.name in ("contract", "convolve", "fft")
+        for op in graph.ops
     )
 
 

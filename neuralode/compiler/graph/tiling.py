@@ -68,6 +68,10 @@ def _is_row_wise(op: Op, rows: int) -> bool:
     if op.primitive.multiple or op.primitive.structural or op.primitive.name == "checked":
         return False
     out = op.outs[0].shape
+    if op.primitive is arrays.GATHER:  # every tile may read the whole table
+        table, index = op.args
+        fits = prod(out[1:]) <= MAX_ROW_SIZE
+        return fits and _has_rows(index.shape, rows) and not _has_rows(table.shape, rows)
     shapes = [arg.shape for arg in op.args]
     long = [shape for shape in (*shapes, out) if _has_rows(shape, rows)]
     short = [shape for shape in (*shapes, out) if not _has_rows(shape, rows)]

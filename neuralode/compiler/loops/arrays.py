@@ -28,7 +28,8 @@ from neuralode.compiler.loops.ir import (
 from neuralode.compiler.loops.teams import GRID_THREADS, WARP, Team
 from neuralode.errors import CompileError
 from neuralode.tracing.ir import BOOL, INT32, Shape, Type
-from neuralode.tracing.primitives.arrays import Window
+from neuralode.tracing.primitives.arrays import Window, whole
+from neuralode.tracing.primitives.composites import Stencil
 from neuralode.tracing.primitives.elementwise import COSTLY
 
 MAX_WEIGHT = 96  # nodes in one expression
@@ -69,7 +70,7 @@ def dense_strides(shape: Shape) -> list[int]:
     return [prod(shape[k + 1 :]) if n != 1 else 0 for k, n in enumerate(shape)]
 
 
-def _moved(x: Array, axes: Sequence[int | None]) -> Expr:
+def moved(x: Array, axes: Sequence[int | None]) -> Expr:
     """The expression of `x` with its axis k renamed `axes[k]`."""
     if all(axis == k or n == 1 for k, (axis, n) in enumerate(zip(axes, x.shape))):
         return x.expr
@@ -162,13 +163,17 @@ class ArrayBuilder:
     def stored(self, x: Array) -> Array:
         return x if self.is_free(x) else self.copied(x)
 
+    def reused(self, x: Array, times: int) -> Array:
+        """`x`, ready for each element to be read that many times in one loop."""
+        return self.stored(x)
+
     def _without_reduction(self, x: Array) -> Array:
         return self.stored(x) if x.expr.reduction else x
 
     def broadcast(self, x: Array, shape: Shape) -> Array:
         if x.size < prod(shape):
-            x = self.stored(x)
-        return Array(_moved(x, range(len(shape) - len(x.shape), len(shape))), shape)
+            x = self.reused(x, prod(shape) // max(x.size, 1))
+        return Array(moved(x, range(len(shape) - len(x.shape), len(shape))), shape)
 
     def elementwise(self, name: str, args: Sequence[Array], result: Type) -> Array:
         # On the CPU a reduction is unrolled into a tile, and would copy costly code many times.
@@ -181,7 +186,7 @@ class ArrayBuilder:
         return self.array(Apply(name, [ready[x] for x in args], result.dtype), result.shape)
 
     def transpose(self, x: Array, axes: Shape) -> Array:
-        return Array(_moved(x, np.argsort(axes).tolist()), tuple(x.shape[k] for k in axes))
+        return Array(moved(x, np.argsort(axes).tolist()), tuple(x.shape[k] for k in axes))
 
     def slice(self, x: Array, window: Window, shape: Shape) -> Array:
         return self.array(x.expr.reindexed(_window_map(window, shape)), shape)
@@ -192,7 +197,7 @@ class ArrayBuilder:
         new = [k for k, n in enumerate(shape) if n != 1]
         if [n for n in x.shape if n != 1] == [shape[k] for k in new]:
             supply = iter(new)
-            return Array(_moved(x, [next(supply) if n != 1 else None for n in x.shape]), shape)
+            return Array(moved(x, [next(supply) if n != 1 else None for n in x.shape]), shape)
         source = x.expr
         strides = _regrouped(source, x.shape, shape) if self.is_free(x) else None
         if strides is None or not isinstance(source, Load):
@@ -273,8 +278,8 @@ class ArrayBuilder:
             # Each row sums its own updates: more comparisons, but parallel and in a fixed order.
             summed = list(range(REDUCED, REDUCED + depth))
             row = Apply("cast", [Coordinate(0, ((0, 1),) if rows > 1 else ())], index.expr.dtype)
-            mine = Apply("equal", [_moved(index, summed), row], BOOL)
-            term = _moved(updates, [*summed, *range(1, len(shape))])
+            mine = Apply("equal", [moved(index, summed), row], BOOL)
+            term = moved(updates, [*summed, *range(1, len(shape))])
             return self._reduced(
                 "add", index.shape, Apply("select", [mine, term, zero], dtype), shape
             )
@@ -286,8 +291,8 @@ class ArrayBuilder:
 
     def reduce(self, x: Array, axes: Shape, kind: str) -> Array:
         kept, summed = count(), count(REDUCED)
-        moved = [next(summed if k in axes else kept) for k in range(len(x.shape))]
-        body = _moved(self._without_reduction(x), moved)
+        renamed = [next(summed if k in axes else kept) for k in range(len(x.shape))]
+        body = moved(self._without_reduction(x), renamed)
         shape = tuple(n for k, n in enumerate(x.shape) if k not in axes)
         name = {"sum": "add", "max": "maximum", "min": "minimum"}[kind]
         return self._reduced(name, tuple(x.shape[k] for k in axes), body, shape)
@@ -297,35 +302,84 @@ class ArrayBuilder:
         summed = [label for label in labels[0] if label not in labels[2]]
         axes = {label: k for k, label in enumerate(labels[2])}
         axes |= {label: REDUCED + k for k, label in enumerate(summed)}
+        terms = prod(extents.values())
         factors = [
-            _moved(self.stored(z), [axes[label] for label in names])
+            moved(self.reused(z, terms // max(z.size, 1)), [axes[label] for label in names])
             for z, names in zip((x, y), labels)
         ]
         body = Apply("scale" if guard else "multiply", factors, x.expr.dtype)
         shape = tuple(extents[label] for label in labels[2])
         return self._reduced("add", tuple(extents[label] for label in summed), body, shape)
 
+    def convolve(
+        self, a: Array, b: Array, labels: tuple[str, str, str], guard: bool, stencil: Stencil
+    ) -> Array:
+        """One sum over taps and channels, or over all points, of an array read through a window."""
+        given, count, lead = dict(zip(labels, (a, b))), len(stencil.strides), stencil.leading
+        shape, kernel = getattr(stencil, labels[2]), stencil.w[:count]
+        summed = list(range(REDUCED, REDUCED + lead + count + 1))
+        taps, points, channel = summed[:count], list(range(lead + count)), summed[count]
+        if labels[2] == "x":  # a convolution of the dilated y with the reversed kernel
+            name, extents = "y", (*kernel, stencil.y[-1])
+            source, strides = self._dilated(given["y"], stencil), (1,) * count
+            backward = {k: (n - 1, k, -1) for k, n in enumerate(kernel)}
+            w = Array(self._in_memory(given["w"]).reindexed(backward), stencil.w)
+            factors = {"w": moved(w, [*taps, lead + count, channel])}
+        else:
+            name, strides, (padded, inside) = "x", stencil.strides, stencil.padded()
+            source = given["x"]
+            if padded != stencil.x:
+                source = self.place(source, shape=padded, windows=[inside], mode="set")
+            if labels[2] == "y":
+                extents = stencil.w[:-1]
+                w = Array(self._in_memory(given["w"]), stencil.w)
+                factors = {"w": moved(w, [*taps, channel, lead + count])}
+            else:
+                extents, points = stencil.y[:-1], summed[:-1]
+                taps, channel = list(range(count)), count
+                y = Array(self._in_memory(given["y"]), stencil.y)
+                factors = {"y": moved(y, [*points, count + 1])}
+        load = self._in_memory(source)
+        steps = [dict(load.strides).get(k, 0) for k in range(lead + count + 1)]
+        found = dict(zip(points, np.multiply(steps[:-1], (1,) * lead + strides).tolist()))
+        found |= dict(zip([*taps, channel], steps[lead:]))
+        lengths = dict(enumerate(shape)) | dict(zip(summed, extents))
+        window = tuple(sorted((k, s) for k, s in found.items() if s and lengths[k] > 1))
+        factors[name] = Load(load.buffer, load.offset, window, load.children, load.scales)
+        terms = [factors[label] for label in labels[:2]]
+        body = Apply("scale" if guard else "multiply", terms, load.dtype)
+        return self._reduced("add", extents, body, shape)
+
+    def _dilated(self, y: Array, stencil: Stencil) -> Array:
+        """`y` at the points of x from which it is read, among as many zeros as the taps need."""
+        lead = stencil.leading
+        sizes = zip(stencil.x[lead:], stencil.y[lead:], stencil.w, stencil.strides, stencil.before)
+        window, extents = list(whole(lead)), list(y.shape[:lead])
+        for n, m, k, stride, before in sizes:
+            window.append((k - 1 - before, stride))
+            extents.append(max(n + k - 1, k - before + (m - 1) * stride))
+        shape = (*extents, y.shape[-1])
+        return self.place(y, shape=shape, windows=[(*window, (0, 1))], mode="set")
+
     def _reduced(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> Array:
         terms, size = prod(extents), prod(shape)
         if terms <= 1 or not size:
             return self.array(body if terms else Number(body.dtype.type(0)), shape)
-        product = products.recognise(self.team, body, extents, shape) if kind == "add" else None
-        parts = (
-            products.parts(product, shape, terms)
-            if product
-            else self._parts(size, terms, size == 1 or runs_along(body, REDUCED + len(extents) - 1))
-        )
+        parts = self._parts(kind, extents, body, shape)
         if parts == 1:
             return self.array(Reduce(kind, extents, body), shape)
         shifted = body.reindexed({k: (0, k + 1, 1) for k in range(len(shape))})
         partial = Reduce(kind, extents, shifted, parts, Coordinate(0, ((0, 1),)))
         sums = self.copied(Array(partial, (parts, *shape)))
-        return self._reduced(kind, (parts,), _moved(sums, [REDUCED, *range(len(shape))]), shape)
+        return self._reduced(kind, (parts,), moved(sums, [REDUCED, *range(len(shape))]), shape)
 
-    def _parts(self, size: int, terms: int, contiguous: bool) -> int:
+    def _parts(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> int:
         """Into how many partial results to split a reduction that would leave threads idle."""
+        terms, size = prod(extents), prod(shape)
+        if kind == "add" and (product := products.recognise(self.team, body, extents, shape)):
+            return products.parts(product, shape, terms)
         if not self.team.cooperates or terms <= 1024:
             return 1
         threads = GRID_THREADS if self.team.kind == "grid" else self.team.threads
-        lanes = WARP if contiguous else 1
+        lanes = WARP if size == 1 or runs_along(body, REDUCED + len(extents) - 1) else 1
         return max(1, min(threads // (size * lanes), terms // max(32, 4 * lanes), 4096))

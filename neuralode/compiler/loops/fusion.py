@@ -27,9 +27,10 @@ MAX_STORES = 24
 class Footprint:
     """A statement with what it reads and writes: signatures by buffer, and scalars."""
 
-    def __init__(self, statement: Statement) -> None:
+    def __init__(self, statement: Statement, nested: bool = False) -> None:
         self.statement = statement
-        parts = list(statements([statement])) if isinstance(statement, Map) else [statement]
+        nested = nested or isinstance(statement, Map)
+        parts = list(statements([statement])) if nested else [statement]
         self.reads = self._index(x for part in parts for x in reads(part))
         self.writes = self._index(x for part in parts for x in part.targets())
 
@@ -47,6 +48,11 @@ class Footprint:
         return (self.writes.keys() & (other.reads.keys() | other.writes.keys())) | (
             self.reads.keys() & other.writes.keys()
         )
+
+    def include(self, other: "Footprint") -> None:
+        for own, more in ((self.reads, other.reads), (self.writes, other.writes)):
+            for key, signatures in more.items():
+                own[key] = own.get(key, set()) | signatures
 
     def accesses(self, key: object) -> set[object]:
         return self.reads.get(key, set()) | self.writes.get(key, set())
@@ -76,11 +82,11 @@ def _is_regular(loop: Loop) -> bool:
     ) and all(isinstance(index, Scalar) for x in loads for index in x.children)
 
 
-def _merge_block(block: Block, team: Team) -> None:
+def fuse_block(block: Block, team: Team) -> None:
     done: list[Footprint] = []
     for statement in block:
         for inner in statement.blocks():
-            _merge_block(inner, getattr(statement, "team", team))
+            fuse_block(inner, getattr(statement, "team", team))
         done.append(Footprint(statement))
         if isinstance(statement, Loop):
             _merge_last(done, team)
@@ -107,9 +113,10 @@ def _merge_last(done: list[Footprint], team: Team) -> None:
             return
 
 
-def _drop_local_buffers(block: Block) -> None:
+def drop_local_buffers(block: Block, keep: Iterable[Statement] = ()) -> None:
+    """`keep` lists statements outside the block that may use its buffers."""
     users: dict[Buffer, list[Statement]] = defaultdict(list)
-    for statement in statements(block):
+    for statement in (*statements(block), *keep):
         for buffer in set(buffers_used(statement)):
             users[buffer].append(statement)
     for buffer, (loop, *others) in users.items():
@@ -123,5 +130,5 @@ def _drop_local_buffers(block: Block) -> None:
 def fuse(program: Program) -> None:
     """Merge loops throughout `program`."""
     for function in [*program.functions, program.main]:
-        _merge_block(function.body, function.team)
-        _drop_local_buffers(function.body)
+        fuse_block(function.body, function.team)
+        drop_local_buffers(function.body)

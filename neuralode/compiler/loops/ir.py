@@ -16,6 +16,7 @@ from neuralode.tracing.ir import INT32, Shape
 from neuralode.tracing.primitives.elementwise import COSTLY
 
 REDUCED = 100
+POSITION, MEMBER = 200, 201  # the axes of a `Segment`
 Strides = tuple[tuple[int, int], ...]  # (axis, stride), sorted, without zeros
 AxisMap = dict[int, tuple[int, int | None, int]]  # old axis: (start, new axis, step)
 
@@ -43,6 +44,11 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize * (self.team.lanes if self.varying else 1)
+
+    @property
+    def is_passed(self) -> bool:
+        """Whether each kernel that uses it takes its address as an argument."""
+        return self.team.kind == "kernels" and self.space != "none"
 
 
 class Expr:
@@ -191,6 +197,21 @@ class Reduce(Expr):
         return Reduce(self.kind, self.extents, self.body.reindexed(mapping), self.parts, part)
 
 
+class Segment(Expr):
+    """The sum of `term`, with its axis `MEMBER` at `order[k]` for k in range(first, last, step).
+
+    `order` runs along the axis `POSITION`.
+    """
+
+    def __init__(self, first: Expr, last: Expr, step: int, order: Expr, term: Expr) -> None:
+        self.step, self.dtype = step, term.dtype
+        self._adopt([first, last, order, term])
+
+    def reindexed(self, mapping: AxisMap) -> Expr:
+        first, last, order, term = (x.reindexed(mapping) for x in self.children)
+        return Segment(first, last, self.step, order, term)
+
+
 def runs_along(expr: Expr, axis: int) -> bool:
     """Whether every array in `expr` that changes along `axis` is contiguous along it."""
     return all(dict(x.strides).get(axis, 0) in (0, 1) for x in expr.walk() if isinstance(x, Load))
@@ -253,10 +274,10 @@ class Loop(Statement):
         reduction = self.reduction
         terms = prod(reduction.extents) // reduction.parts if reduction else 0
         costs = (
-            24 if node.name in COSTLY else 1
+            24 if not isinstance(node, Apply) or node.name in COSTLY else 1
             for store in self.stores
             for node in store.value.walk()
-            if isinstance(node, Apply)
+            if isinstance(node, (Apply, Segment))
         )
         return prod(self.shape) * (terms + sum(costs) + len(self.stores))
 
@@ -269,7 +290,7 @@ class Loop(Statement):
 
 @dataclass(eq=False)
 class While(Statement):
-    flag: Scalar
+    flag: Expr
     body: Block
 
     def expressions(self) -> Sequence[Expr]:
@@ -349,6 +370,41 @@ class Serial(Statement):
         return (self.body,)
 
 
+@dataclass(eq=False)
+class Routine(Statement):
+    """A kernel of routines.h, on whole `arrays`."""
+
+    name: str
+    arrays: list[Load]
+    written: list[Load]
+    numbers: list[int]
+    threads: int
+
+    def expressions(self) -> Sequence[Expr]:
+        return self.arrays
+
+    def targets(self) -> Sequence[Load | Scalar]:
+        return self.written
+
+
+@dataclass(eq=False)
+class Transform(Statement):
+    """The primitive `fft`, by a library, into the first of `written`."""
+
+    source: Load
+    written: list[Load]
+    lengths: Shape
+    inverse: bool
+    real: bool
+    batch: int
+
+    def expressions(self) -> Sequence[Expr]:
+        return (self.source,)
+
+    def targets(self) -> Sequence[Load | Scalar]:
+        return self.written
+
+
 class Barrier(Statement):
     """The team waits until all its threads have got here and can see each other's stores."""
 
@@ -389,6 +445,15 @@ def reads(statement: Statement) -> list[Load | Scalar]:
     """The loads and scalars in what a statement itself evaluates."""
     nodes = (node for expression in statement.expressions() for node in expression.walk())
     return [node for node in nodes if isinstance(node, (Load, Scalar))]
+
+
+def declared(statement: Statement) -> list[Scalar]:
+    """The scalars that a statement itself brings into being."""
+    if isinstance(statement, Map):
+        return [statement.member, statement.worker]
+    if isinstance(statement, Assign):
+        return [statement.target] * statement.new
+    return statement.results if isinstance(statement, Call) else []
 
 
 def buffers_used(statement: Statement) -> list[Buffer]:

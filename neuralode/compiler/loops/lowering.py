@@ -29,7 +29,7 @@ MAX_PARTIAL_SUMS = 2**26
 
 
 @dataclass
-class _Shared:
+class Shared:
     """What the builders of one program have in common."""
 
     inputs: int
@@ -38,13 +38,13 @@ class _Shared:
     constants: dict[Constant, int] = field(default_factory=dict)
 
 
-def lower(graph: Graph, team: Team, reported: int = 0) -> ir.Program:
+def lower(graph: Graph, team: Team, reported: int, kind: type["Builder"]) -> ir.Program:
     """The loop program of a graph that `passes.prepare` has made.
 
     The `reported` outputs after the first are written only if that is true.
     """
-    shared, main = _Shared(len(graph.inputs)), Function("main", team)
-    builder = _Builder(team, main.body, shared)
+    shared, main = Shared(len(graph.inputs)), Function("main", team)
+    builder = kind(team, main.body, shared)
     inputs = [builder.array(builder.io(k, t), t.shape) for k, t in enumerate(graph.input_types)]
     results = builder.run(graph, inputs)
     first, stacks, rarely = len(inputs) + len(shared.constants), {}, builder.nested([])
@@ -90,14 +90,14 @@ def _use_of(ops: Sequence[Op], ref: Var) -> tuple[int, bool]:
     return depth, changed
 
 
-class _Builder(ArrayBuilder):
-    def __init__(self, team: Team, block: ir.Block, shared: _Shared) -> None:
+class Builder(ArrayBuilder):
+    def __init__(self, team: Team, block: ir.Block, shared: Shared) -> None:
         super().__init__(team, block, shared.names)
         self.shared = shared
         self.diverges = team.kind == "lanes"  # then whatever can change is kept for each lane
 
-    def nested(self, block: ir.Block, team: Team | None = None) -> "_Builder":
-        return _Builder(team or self.team, block, self.shared)
+    def nested(self, block: ir.Block, team: Team | None = None) -> "Builder":
+        return Builder(team or self.team, block, self.shared)
 
     def io(self, position: int, type: Type) -> Load:
         buffer = self.new_buffer(type.dtype, type.size, "io", False)

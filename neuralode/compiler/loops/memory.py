@@ -19,6 +19,7 @@ from neuralode.compiler.loops.teams import Team, round_up
 
 ALIGNMENT = 64
 BANK_BYTES = 128  # shared memory's banks repeat after this
+UNSHARED_BYTES = 2**12  # kernels that share memory cannot overlap, which costs more than this
 MARGIN = 256  # a vector may be read from the last element of any buffer
 
 
@@ -68,9 +69,14 @@ class _Scope:
         """Place the buffers of `space` from `base` on, first fit; return where they end."""
         alignment = 16 if self.team.kind == "block" else ALIGNMENT
         live: list[tuple[int, int, int]] = []  # start, end and last use
+        if self.team.kind == "kernels":
+            for buffer in self.spans:
+                if buffer.space == space and buffer.nbytes <= UNSHARED_BYTES:
+                    buffer.offset, base = base, base + round_up(buffer.nbytes, alignment)
         top = base
         for buffer, (first, last) in sorted(self.spans.items(), key=lambda item: item[1][0]):
-            if buffer.space != space:
+            apart = self.team.kind == "kernels" and buffer.nbytes <= UNSHARED_BYTES
+            if buffer.space != space or apart:
                 continue
             live = sorted(entry for entry in live if entry[2] >= first)
             size, buffer.offset = round_up(buffer.nbytes, alignment), base

@@ -10,6 +10,13 @@ from neuralode.tracing.primitives.control import MAP, WHILE
 WARP = 32
 ROW_PADDING = 4
 GRID_BLOCK = 256  # threads in each block of a team that spans the GPU
+LEAST_FOR_KERNELS = {
+    "contract": 2**22,
+    "convolve": 2**18,
+    "fft": 2**12,
+    "scatter_add": 2**13,
+    "": 2**20,
+}
 GRID_THREADS = 2**17  # about as many as a large GPU runs at once; only used to split work
 
 
@@ -20,6 +27,7 @@ class Team:
     "vector": a CPU thread with SIMD along an axis; large loops are shared among threads.
     "lanes": a CPU thread with a member of a map in each SIMD lane.
     "thread": one GPU thread.  "block": `threads` of one GPU block.  "grid": the whole GPU.
+    "kernels": the whole GPU too, with a kernel for each loop.
     """
 
     kind: str
@@ -30,12 +38,12 @@ class Team:
 
     @property
     def on_gpu(self) -> bool:
-        return self.kind in ("thread", "block", "grid")
+        return self.kind in ("thread", "block", "grid", "kernels")
 
     @property
     def cooperates(self) -> bool:
         """Whether several threads share each loop, with barriers between loops."""
-        return self.kind in ("block", "grid")
+        return self.kind in ("block", "grid", "kernels")
 
     @property
     def is_group(self) -> bool:
@@ -97,8 +105,10 @@ def _work(op: Op) -> tuple[int, int]:
     if op.primitive.name == "contract":
         labels, shapes = op.params["labels"], [arg.shape for arg in op.args]
         return size, prod(dict(zip(labels[0] + labels[1], shapes[0] + shapes[1])).values())
-    if op.primitive.name == "reduce":
-        size = type_of(op.args[0]).size
+    if op.primitive.name == "convolve":
+        return size, prod(op.params["stencil"].y[:-1]) * prod(op.params["stencil"].w)
+    if op.primitive.name in ("reduce", "scatter_add"):
+        size = max(size, type_of(op.args[0]).size)
     return size, size
 
 
@@ -126,6 +136,15 @@ def cpu_team(graph: Graph, vector_bytes: int) -> Team:
         if size > 1 and op.outs[0].dtype in totals:
             totals[op.outs[0].dtype] += work
     return Team("vector", vector_bytes // (4 if totals[FLOAT32] > totals[FLOAT64] else 8))
+
+
+def fills_a_gpu(graph: Graph) -> bool:
+    """Whether some operation gains more from a kernel of its own than the launches cost."""
+    for op, size, work in _hot_work(graph, into_maps=False):
+        least = LEAST_FOR_KERNELS.get(op.primitive.name, LEAST_FOR_KERNELS[""])
+        if (size if op.primitive.name in ("fft", "scatter_add") else work) >= least:
+            return True
+    return False
 
 
 def gpu_team(graph: Graph) -> Team:

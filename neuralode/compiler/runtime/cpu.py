@@ -1,7 +1,6 @@
 """Running generated C."""
 
 import ctypes
-import os
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
@@ -19,14 +18,6 @@ from neuralode.tracing.ir import Value
 _pool: list[tuple[ctypes.c_void_p, int]] = []
 
 
-def thread_count() -> int:
-    """The processors that this process may use, or fewer if OMP_NUM_THREADS says so."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    available = len(affinity(0)) if affinity else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return min(int(asked), available) if asked.isdigit() and int(asked) > 0 else available
-
-
 def _thread_pool() -> tuple[ctypes.c_void_p, int]:
     """The pool's entry point, and its size."""
     if not _pool:
@@ -39,7 +30,7 @@ def _thread_pool() -> tuple[ctypes.c_void_p, int]:
         if binary is None:
             disk.write(key, binary := toolchain.build([source], tools))
         library = toolchain.load(binary)
-        size = library.configure(thread_count())
+        size = library.configure(toolchain.thread_count())
         _pool.append((ctypes.cast(library.run_tasks, ctypes.c_void_p), size))
     return _pool[0]
 

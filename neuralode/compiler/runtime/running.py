@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from neuralode.compiler.graph.passes import prepare
+from neuralode.compiler.loops.teams import fills_a_gpu
 from neuralode.compiler.runtime.cpu import CpuExecutable
 from neuralode.compiler.runtime.cuda import CudaExecutable
 from neuralode.compiler.runtime.executable import Executable
+from neuralode.compiler.runtime.graphs import GraphExecutable
 from neuralode.tracing import devices
 from neuralode.tracing.ir import Graph, Value
 
@@ -31,7 +33,9 @@ def device_of(values: Sequence[Value]) -> int:
 def executable(graph: Graph, device: int) -> Executable:
     """The compiled form of `graph`."""
     prepared = prepare(graph)
-    return CpuExecutable(prepared) if device == CPU else CudaExecutable(prepared, device)
+    if device == CPU:
+        return CpuExecutable(prepared)
+    return (GraphExecutable if fills_a_gpu(prepared.graph) else CudaExecutable)(prepared, device)
 
 
 def run(graph: Graph, values: Sequence[Value]) -> list[Value]:

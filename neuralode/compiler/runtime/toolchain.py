@@ -71,6 +71,14 @@ def _find(chosen: str) -> Toolchain | None:
     return None
 
 
+def thread_count() -> int:
+    """The processors that this process may use, or fewer if OMP_NUM_THREADS says so."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    available = len(affinity(0)) if affinity else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(int(asked), available) if asked.isdigit() and int(asked) > 0 else available
+
+
 def _call(command: list[str]) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 

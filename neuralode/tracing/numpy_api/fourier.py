@@ -1,15 +1,20 @@
-"""Discrete Fourier transforms, factored into products with small constant matrices."""
+"""Discrete Fourier transforms, and their expansion in products with small constant matrices."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from math import prod
 
 import numpy as np
 
-from neuralode.tracing.numpy_api.arithmetic import astype, inexact
+from neuralode.tracing.ir import Shape, Value
+from neuralode.tracing.numpy_api.arithmetic import inexact, padded_parts
 from neuralode.tracing.numpy_api.joining import concatenate, pad, roll
 from neuralode.tracing.numpy_api.reductions import axes_of
 from neuralode.tracing.numpy_api.shapes import moveaxis
+from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives.composites import EXPANSIONS, FFT, spectrum_shape
 from neuralode.tracing.tracer import HANDLERS, ArrayLike, Axis, Tracer, implements, lift
+from neuralode.tracing.traces import bind
 
 RADIX = 16
 MAX_DIRECT_PRIME = 127
@@ -53,45 +58,66 @@ def _transform(x: Tracer, sign: int) -> Tracer:
     return _transform(twiddled.mT, sign).mT.copy().reshape(*batch, n)
 
 
-def _resized(x: Tracer, n: int) -> Tracer:
-    missing = n - x.shape[-1]
-    return x[..., :n] if missing <= 0 else pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
+def _resized(x: Tracer, n: int, axis: int = -1) -> Tracer:
+    """`x` cut or padded to `n` points along an `axis` that counts from the end."""
+    missing, behind = n - x.shape[axis], -1 - axis
+    if missing <= 0:
+        return x[(..., slice(n), *[slice(None)] * behind)]
+    return pad(x, [(0, 0)] * (x.ndim + axis) + [(0, missing)] + [(0, 0)] * behind)
 
 
-def _real_forward(x: Tracer, n: int) -> Tracer:
-    if x.is_complex:
+def _interleaved(x: Tracer) -> Value:
+    parts = padded_parts(x, 2)
+    return arrays.concatenate([arrays.reshape(part, (*x.shape, 1)) for part in parts], x.ndim)
+
+
+def _as_complex(x: Value) -> Tracer:
+    return Tracer(Tracer(x)[..., 0].value, Tracer(x)[..., 1].value)
+
+
+def _factored(value: Value, lengths: Shape, inverse: bool, real: bool) -> Value:
+    """The expansion of the primitive."""
+    x = Tracer(value) if real and not inverse else _as_complex(value)
+    n, sign = lengths[-1], 1 if inverse else -1
+    if not inverse:
+        x = _transform(x, sign)[..., : n // 2 + 1 if real else n]
+    for axis in range(-len(lengths), -1):
+        x = moveaxis(_transform(moveaxis(x, axis, -1), sign), -1, axis)
+    if inverse and real:
+        mirrored = x[..., 1 : (n + 1) // 2][..., ::-1].conj()
+        return _transform(concatenate([x, mirrored], -1), sign).real.value
+    return _interleaved(_transform(x, sign) if inverse else x)
+
+
+EXPANSIONS[FFT] = _factored
+
+
+def _along(
+    name: str, a: ArrayLike, sizes: Sequence[int | None], axes: Sequence[int], norm: str | None
+) -> Tracer:
+    """One transform over distinct axes."""
+    inverse, real, last = name.startswith("i"), "r" in name, range(-len(axes), 0)
+    x = moveaxis(inexact(a), axes, last)
+    found = [*x.shape[-len(axes) : -1], 2 * (x.shape[-1] - 1) if name == "irfft" else x.shape[-1]]
+    lengths = tuple(int(own if n is None else n) for n, own in zip(sizes, found))
+    powers = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
+    if min(lengths) < 1 or norm not in powers:
+        raise ValueError(f"np.fft.{name} cannot take {min(lengths)} points with norm={norm!r}.")
+    if name == "rfft" and x.is_complex:
         raise TypeError("np.fft.rfft takes real input. Use np.fft.fft for complex arrays.")
-    return _transform(_resized(x, n), -1)[..., : n // 2 + 1]
-
-
-def _real_inverse(x: Tracer, n: int) -> Tracer:
-    half = _resized(x, n // 2 + 1)
-    mirrored = half[..., 1 : (n + 1) // 2][..., ::-1].conj()
-    return _transform(concatenate([half, mirrored], -1), 1).real
-
-
-_KERNELS: dict[str, Callable[[Tracer, int], Tracer]] = {
-    "fft": lambda x, n: _transform(_resized(x, n), -1),
-    "ifft": lambda x, n: _transform(_resized(x, n), 1),
-    "rfft": _real_forward,
-    "irfft": _real_inverse,
-}
+    for axis, n in zip(last, spectrum_shape(lengths, name == "irfft")):
+        x = _resized(x, n, axis)
+    given = x.value if name == "rfft" else _interleaved(x)
+    value = bind(FFT, given, lengths=lengths, inverse=inverse, real=real)
+    parts = [value] if name == "irfft" else _as_complex(value).parts
+    result, power = Tracer(*parts, weak=x.weak), 1 - powers[norm] if inverse else powers[norm]
+    return moveaxis(result * prod(lengths) ** -power if power else result, last, axes).copy()
 
 
 def _one_axis(
     name: str, a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = None
 ) -> Tracer:
-    x = moveaxis(inexact(a), axis, -1)
-    if n is None:
-        n = 2 * (x.shape[-1] - 1) if name == "irfft" else x.shape[-1]
-    powers = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
-    if n < 1 or norm not in powers:
-        raise ValueError(f"np.fft.{name} cannot take {n} points with norm={norm!r}.")
-    power = 1 - powers[norm] if name.startswith("i") else powers[norm]
-    result = _KERNELS[name](x, int(n))
-    if result.real_dtype != x.real_dtype:  # a weak array has met the double-precision constants
-        result = astype(result, np.result_type(x.real_dtype, 1j if result.is_complex else 1.0))
-    return moveaxis(result * n**-power if power else result, -1, axis).copy()
+    return _along(name, a, [n], [axis], norm)
 
 
 def _many_axes(name: str, default: Sequence[int] | None) -> Callable[..., Tracer]:
@@ -106,6 +132,8 @@ def _many_axes(name: str, default: Sequence[int] | None) -> Callable[..., Tracer
             axes = range(x.ndim) if s is None else range(-len(s), 0)
         sizes = [None] * len(axes) if s is None else [None if n == -1 else n for n in s]
         *others, last = zip(sizes, axes, strict=True)
+        if len({axis % x.ndim for axis in axes}) == len(axes) <= 3:
+            return _along(name, x, sizes, axes, norm)
         steps = [(name, last), *[(name.replace("r", ""), pair) for pair in others]]
         for kind, (n, axis) in steps[::-1] if name == "irfft" else steps:
             x = _one_axis(kind, x, n, axis, norm)
@@ -114,7 +142,7 @@ def _many_axes(name: str, default: Sequence[int] | None) -> Callable[..., Tracer
     return handler
 
 
-for _name in _KERNELS:
+for _name in ("fft", "ifft", "rfft", "irfft"):
     HANDLERS[getattr(np.fft, _name)] = partial(_one_axis, _name)
     HANDLERS[getattr(np.fft, _name + "2")] = _many_axes(_name, (-2, -1))
     HANDLERS[getattr(np.fft, _name + "n")] = _many_axes(_name, None)

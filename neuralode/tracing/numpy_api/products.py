@@ -1,6 +1,6 @@
 """Products of vectors, matrices and tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from string import ascii_letters
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from neuralode.tracing.ir import FLOAT64
+from neuralode.tracing.ir import FLOAT64, Value
 from neuralode.tracing.numpy_api.arithmetic import bilinear
 from neuralode.tracing.numpy_api.creation import diagonal
 from neuralode.tracing.numpy_api.foreign import on_constants
@@ -21,16 +21,20 @@ from neuralode.tracing.tracer import HANDLERS, Tracer, common_dtype, implements,
 Term = tuple[Tracer, str]  # an operand of an einsum, and a label for each of its axes
 
 
-def contract(x: Tracer, y: Tracer, labels: tuple[str, str, str]) -> Tracer:
-    """`arrays.contract` for tracers of any dtype."""
+def in_floats(multiply: Callable[[Value, Value], Value], x: Tracer, y: Tracer) -> Tracer:
+    """A product of real floating values, for tracers of any dtype."""
     dtype, weak = common_dtype((x, y))
     working = dtype if dtype.kind == "f" else FLOAT64
 
     def product(a: Tracer, b: Tracer) -> Tracer:
         values = arrays.cast(a.value, working), arrays.cast(b.value, working)
-        return Tracer(arrays.cast(arrays.contract(*values, labels), dtype), weak=weak)
+        return Tracer(arrays.cast(multiply(*values), dtype), weak=weak)
 
     return bilinear(product, x, y)
+
+
+def contract(x: Tracer, y: Tracer, labels: tuple[str, str, str]) -> Tracer:
+    return in_floats(lambda a, b: arrays.contract(a, b, labels), x, y)
 
 
 def _require_aligned(x: Tracer, y: Tracer, left: Sequence[int], right: Sequence[int]) -> None:

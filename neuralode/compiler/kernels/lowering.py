@@ -1,0 +1,190 @@
+"""Lowering for separate kernels: calls are inlined, and large operations have their own forms."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from neuralode.compiler.kernels import shapes
+from neuralode.compiler.loops import ir
+from neuralode.compiler.loops.arrays import Array, clamp, dense_strides, integer, moved, view
+from neuralode.compiler.loops.ir import REDUCED, Apply, Buffer, Expr, Load, Number, Segment
+from neuralode.compiler.loops.lowering import Builder, Shared
+from neuralode.compiler.loops.teams import Team
+from neuralode.tracing.ir import INT32, INT64, Graph, Shape, Type
+from neuralode.tracing.primitives.composites import FFT
+
+RECOMPUTED_SIZE = 2**18  # a smaller array stays in the cache
+RECOMPUTED_GAIN = 16  # how much larger it must be than anything that it is computed from
+RECOMPUTED_WEIGHT = 2000
+SEGMENT_TERMS = 32  # for each thread, on average
+SORTED_RUN = 256
+
+
+class KernelBuilder(Builder):
+    parent: "KernelBuilder | None" = None
+
+    def __init__(self, team: Team, block: ir.Block, shared: Shared) -> None:
+        super().__init__(team, block, shared)
+        self.fixed: set[Buffer] = set()  # made in this block, and never changed again
+        self.sorted: dict[object, tuple[Load, Load]] = {}
+
+    def nested(self, block: ir.Block, team: Team | None = None) -> Builder:
+        if team is not None:
+            return Builder(team, block, self.shared)
+        inner = KernelBuilder(self.team, block, self.shared)
+        inner.parent = self
+        return inner
+
+    def io(self, position: int, type: Type) -> Load:
+        load, outermost = super().io(position, type), self
+        while outermost.parent is not None:
+            outermost = outermost.parent
+        self.fixed.discard(load.buffer)
+        outermost.fixed.add(load.buffer)
+        return load
+
+    def new_buffer(self, dtype: np.dtype, size: int, space: str, varying: bool) -> Buffer:
+        self.fixed.add(buffer := super().new_buffer(dtype, size, space, varying))
+        return buffer
+
+    def _variable(self, type: Type, first: Array | None = None) -> Array:
+        return self._changing(super()._variable(type, first))
+
+    def _new_ref(self, depth: int, type: Type, fill: float) -> Array:
+        return self._changing(super()._new_ref(depth, type, fill))
+
+    def _changing(self, x: Array) -> Array:
+        if isinstance(x.expr, Load):
+            self.fixed.discard(x.expr.buffer)
+        return x
+
+    @staticmethod
+    def _load(x: Array) -> Load:
+        assert isinstance(x.expr, Load)
+        return x.expr
+
+    def stored(self, x: Array) -> Array:
+        """A large table of small arrays, such as all their pairs, is quicker to compute again."""
+        if x.size >= RECOMPUTED_SIZE and not x.expr.reduction and x.expr.weight < RECOMPUTED_WEIGHT:
+            gains = RECOMPUTED_GAIN * shapes.footprint(x.expr, x.shape) <= x.size
+            if gains and not _has_segment(x.expr):
+                return x
+        return super().stored(x)
+
+    def reused(self, x: Array, times: int) -> Array:
+        return self.stored(x) if times <= shapes.SHORT else super().stored(x)
+
+    def _is_pinned(self, x: Array) -> bool:
+        return self.is_free(x)
+
+    def _call(self, args: list[Array], graph: Graph) -> list[Array]:
+        """A product is stored at the border, so that its kernel is the same in every call."""
+        refs = {self._load(x).buffer for x, t in zip(args, graph.input_types) if t.ref}
+
+        def reads_a_ref(x: Array) -> bool:
+            return any(isinstance(n, Load) and n.buffer in refs for n in x.expr.walk())
+
+        results = self.run(graph, [self._without_reduction(x) for x in args])
+        return [self.copied(x) if x.expr.reduction or reads_a_ref(x) else x for x in results]
+
+    def _map(self, args: list[Array], body: Graph, shared: int, summed: int) -> list[Array]:
+        """Each map is a kernel, with functions of its own."""
+        outer, self.shared = self.shared, replace(self.shared, functions={})
+        results = super()._map(args, body, shared, summed)
+        self.shared = outer
+        return results
+
+    def _reduced(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> Array:
+        if not 1 < prod(extents) <= shapes.SHORT:
+            return super()._reduced(kind, extents, body, shape)
+        terms = [
+            body.reindexed({REDUCED + k: (i, None, 1) for k, i in enumerate(index)})
+            for index in np.ndindex(extents)
+        ]
+        return self.array(reduce(lambda a, b: Apply(kind, [a, b], body.dtype), terms), shape)
+
+    def _parts(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> int:
+        return shapes.parts(ir.Reduce(kind, extents, body), shape)
+
+    def _dense(self, x: Array) -> Load:
+        whole = isinstance(x.expr, Load) and not (x.expr.offset or x.expr.children)
+        if whole and x.expr.strides == view(x.expr.buffer, dense_strides(x.shape)).strides:  # type: ignore[attr-defined]
+            return self._load(x)
+        return self._load(self.copied(x))
+
+    def fft(self, x: Array, lengths: Shape, inverse: bool, real: bool) -> Array:
+        type = FFT.infer(Type(x.shape, x.expr.dtype), lengths=lengths, inverse=inverse, real=real)
+        batch = type.size // prod(type.shape[-len(lengths) - (not (real and inverse)) :])
+        source = self._load(self.copied(x)) if real and inverse else self._dense(x)
+        target, written = self.allocate(type.shape, type.dtype, False), []
+        if real and inverse:  # cuFFT overwrites a half spectrum, and needs its edges symmetric
+            sizes, written = [*(1, 1, *lengths)[-3:]], [source]
+            threads = 2 * batch * sizes[0] * sizes[1]
+            self.block.append(ir.Routine("symmetrise", [source], written, [batch, *sizes], threads))
+        self.block.append(ir.Transform(source, [target, *written], lengths, inverse, real, batch))
+        return self.array(target, type.shape)
+
+    def scatter_add(self, updates: Array, index: Array, rows: int) -> Array:
+        """Each row sums the segment of the sorted index that names it."""
+        if index.size <= 1 or rows * updates.size <= shapes.SMALL_WORK // 2:
+            return super().scatter_add(updates, index, rows)
+        rest = updates.shape[len(index.shape) :]
+        updates = self.reshape(updates, (index.size, *rest))
+        if updates.expr.reduction or _has_segment(updates.expr):
+            updates = self.copied(updates)
+        order, starts = self._segments(self.reshape(index, (index.size,)), rows)
+        parts = max(1, index.size // rows // SEGMENT_TERMS)
+        row = ((1, 1),) if rows > 1 else ()
+        first, last = (Load(starts.buffer, k, row) for k in (0, 1))
+        if parts > 1:
+            first = Apply("add", [first, ir.Coordinate(0, ((0, 1),))], INT32)  # type: ignore[assignment]
+        term = moved(updates, [ir.MEMBER, *range(2, 2 + len(rest))])
+        sums = Array(Segment(first, last, parts, order, term), (parts, rows, *rest))
+        if parts > 1:
+            return self.reduce(self.copied(sums), (0,), "sum")
+        return self.array(moved(sums, [None, *range(1 + len(rest))]), (rows, *rest))
+
+    def _segments(self, index: Array, rows: int) -> tuple[Load, Load]:
+        """The stable order of `index`, and where each row starts in it. Sorted outside every loop
+        in which it stays the same."""
+        load, owner = self._in_memory(index), self
+        while load.buffer not in owner.fixed and owner.parent is not None:
+            owner = owner.parent
+        if load.buffer not in owner.fixed or load.children:
+            return self._sort(Array(load, index.shape), rows)
+        key = load.signature, index.size, rows
+        if key not in owner.sorted:
+            owner.sorted[key] = owner._sort(Array(load, index.shape), rows)
+        return owner.sorted[key]
+
+    def _sort(self, index: Array, rows: int) -> tuple[Load, Load]:
+        n = index.size
+        inside = self._load(self.copied(Array(clamp(index.expr, integer(rows - 1)), (n,))))
+        keys, spare = (self.allocate((n,), INT64, False) for _ in range(2))
+        self.block.append(ir.Routine("sort_runs", [inside, keys], [keys], [n], n))
+        width = SORTED_RUN
+        while width < n:
+            self.block.append(ir.Routine("merge_runs", [keys, spare], [spare], [n, width], n))
+            keys, spare, width = spare, keys, 2 * width
+        order, starts = (self.allocate((size,), INT32, False) for size in (n, rows + 1))
+        found = [order, starts]
+        self.block.append(
+            ir.Routine("segments", [keys, *found], found, [n, rows], max(n, rows + 1))
+        )
+        return Load(order.buffer, 0, ((ir.POSITION, 1),)), starts
+
+    def elementwise(self, name: str, args: Sequence[Array], result: Type) -> Array:
+        """Half-integer powers, as in forces between pairs, are products of a reciprocal root."""
+        exponent = args[-1].expr
+        halves = 2 * float(exponent.value.item()) if isinstance(exponent, Number) else 0
+        if name != "power" or halves not in (-1, -3, -5, -7):
+            return super().elementwise(name, args, result)
+        base = self.broadcast(self._without_reduction(args[0]), result.shape).expr
+        return self.array(Apply(f"inverse_root{-halves:.0f}", [base], result.dtype), result.shape)
+
+
+def _has_segment(expr: Expr) -> bool:
+    return any(isinstance(node, Segment) for node in expr.walk())

@@ -1,0 +1,109 @@
+"""The text of a product's kernel: where its factors lie, and what follows. The rest is product.h."""
+
+from math import prod
+
+from neuralode.compiler.codegen.cooperative import unravel
+from neuralode.compiler.codegen.expressions import Expressions, Point, Text
+from neuralode.compiler.codegen.text import C_TYPES
+from neuralode.compiler.kernels import shapes
+from neuralode.compiler.loops.ir import REDUCED, Apply, Load, Loop
+from neuralode.compiler.loops.teams import WARP
+
+Axes = list[tuple[int, int]]  # the length and stride of each, outermost first
+
+
+def write_product(writer: Expressions, loop: Loop, fast_bytes: int) -> tuple[int, int, int]:
+    """Returns the number of blocks, their threads, and their bytes of shared memory."""
+    code, reduction = writer.code, loop.reduction
+    assert reduction is not None and isinstance(reduction.body, Apply)
+    product = shapes.product(reduction, loop.shape)
+    assert product is not None
+    tile = min(product.tiles(fast_bytes), key=lambda x: product.microseconds(x, reduction.parts))
+    (_, rows, columns, terms), element = product.sizes, C_TYPES[reduction.dtype]
+    stage, threads = product.stage_bytes(tile), WARP * tile.warps_down * tile.warps_across
+    stages = 3 if 3 * stage <= fast_bytes else 2
+    down, across = -(-rows // tile.rows), -(-columns // tile.columns)
+
+    def place(flat: str, axes: list[int]) -> dict[int, tuple[str, int]]:
+        found = unravel(code, flat, tuple(loop.shape[k] for k in axes))
+        return {axes[k]: at for k, at in found.items()}
+
+    point = Point(place(f"(blockIdx.x / {down * across})", product.batch))
+    top = code.temporary("i32", f"blockIdx.x / {across} % {down} * {tile.rows}")
+    left = code.temporary("i32", f"blockIdx.x % {across} * {tile.columns}")
+    guarded = [
+        reduction.body.name == "scale" and factor is reduction.body.children[0]
+        for factor in (product.left, product.right)
+    ]
+    for name, factor, axes, is_guarded in zip(
+        ("Left", "Right"), (product.left, product.right), (product.rows, product.columns), guarded
+    ):
+        strides = dict(factor.strides)
+        own = [(loop.shape[k], strides[k]) for k in axes]
+        summed = [(n, strides.get(k, 0)) for k, n in enumerate(reduction.extents, REDUCED) if n > 1]
+        code.line(_factor(name, factor, own, summed, is_guarded))
+    sizes = [*tile[:4], stages, terms, reduction.parts]
+    code.line(f"typedef Product<{element}, Left, Right, {', '.join(map(str, sizes))}> P;")
+    part = writer.value(reduction.part, point).code if reduction.part else "0"
+    a, b = (writer.address(x, point) for x in (product.left, product.right))
+    code.line(f"const P product = {{{a}, {b}, {part}}};")
+    code.line(f"product.multiply({top}, {left});")
+
+    last = product.columns[-1]
+    run, n = next(k for k in (4, 2, 1) if loop.shape[last] % k == 0), code.name("n")
+    count, width = tile.rows * tile.columns // run, tile.columns // run
+    code.line("#pragma unroll 4")
+    with code.block(f"for (i32 {n} = threadIdx.x; {n} < {count}; {n} += {threads})"):
+        i, j = (code.temporary("i32", f"(unsigned){n} {x}") for x in (f"/ {width}", f"% {width}"))
+        row, column = f"({top} + {i})", f"({left} + {run} * {j})"
+        with code.block(f"if ({row} < {rows} && {column} < {columns})"):
+            shape = tuple(loop.shape[k] // (run if k == last else 1) for k in product.columns)
+            found = unravel(code, f"({left} / {run} + {j})", shape)
+            at = point.moved(place(row, product.rows))
+            at = at.moved({product.columns[k]: where for k, where in found.items()})
+            first = f"{run} * {at.axes[last][0]}" if last in at.axes else ""
+            code.line(f"{element} sums[{run}];")
+            code.line(f"product.take(sums, {i}, {run} * {j}, {row}, {column});")
+            points = [at.moved({last: (first, k)}) for k in range(run)]
+            for k, each in enumerate(points):
+                each.reduced = Text(f"sums[{k}]", reduction.dtype)
+            writer.store_all(loop, points)
+    result = tile.rows * (tile.columns + 8) * reduction.dtype.itemsize
+    return product.blocks(tile), threads, max(stages * stage, result)
+
+
+def _factor(name: str, load: Load, own: Axes, summed: Axes, guarded: bool) -> str:
+    """A struct that tells `Product` how to read a factor."""
+    own, summed = _merged(own), _merged(summed)
+    deep = abs(summed[-1][1]) <= abs(own[-1][1])
+    length, stride = (summed if deep else own)[-1]
+    steps = [s for _, s in load.strides if s != 1] + [load.offset, *load.scales]
+    single = sum(s == 1 for _, s in load.strides) == 1
+    wide = 16 // load.dtype.itemsize
+    if stride != 1 or not single or any(n % wide for n in (length, *steps)):
+        wide = 1
+    return (
+        f"struct {name} {{ enum {{ LENGTH = {prod(n for n, _ in own)}, DEEP = {int(deep)}, "
+        f"WIDE = {wide}, GUARDED = {int(guarded)} }}; "
+        f"INLINE i32 own(unsigned i) {{ return {_offset(own)}; }} "
+        f"INLINE i32 summed(unsigned i) {{ return {_offset(summed)}; }} }};"
+    )
+
+
+def _merged(axes: Axes) -> Axes:
+    """Neighbouring axes that act as one become one."""
+    merged = axes[:1]
+    for n, stride in axes[1:]:
+        if merged[-1][1] == n * stride:
+            merged[-1] = merged[-1][0] * n, stride
+        else:
+            merged.append((n, stride))
+    return merged
+
+
+def _offset(axes: Axes) -> str:
+    terms = []
+    for k, (n, stride) in enumerate(axes):
+        index = f"i / {prod(m for m, _ in axes[k + 1 :])}u" + (f" % {n}u" if k else "")
+        terms.append(f"(i32)({index}) * {stride}")
+    return " + ".join(terms)

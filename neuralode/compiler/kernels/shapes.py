@@ -1,0 +1,168 @@
+"""How a kernel's threads share out a product or a reduction. It depends on shapes alone, so that
+results are the same on every run."""
+
+from collections.abc import Iterator
+from math import inf, prod
+from typing import NamedTuple
+
+from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Reduce, Scalar
+from neuralode.tracing.ir import Shape
+
+BLOCK = 256
+PROCESSORS = 132  # of an H100, on which the costs below were measured
+BUSY_THREADS = 2**17
+SHORT = 4  # an axis of up to this length is unrolled within a thread
+SMALL_WORK = 2**14  # less than this does not pay for a kernel of its own
+MANY_ROWS = 2048
+LEAST_PRODUCT, LEAST_COMPOSITE = 2**18, 2**8
+
+
+class Tile(NamedTuple):
+    """The part of a product that a block computes, and how its warps are arranged over it."""
+
+    rows: int
+    columns: int
+    warps_down: int
+    warps_across: int
+    speed: float  # relative to the best
+
+
+TILES = (
+    Tile(128, 128, 2, 4, 1.0),
+    Tile(128, 64, 2, 2, 0.95),
+    Tile(64, 128, 1, 4, 0.95),
+    Tile(64, 64, 2, 2, 0.8),
+    Tile(64, 32, 2, 2, 0.6),
+    Tile(32, 64, 2, 2, 0.6),
+    Tile(32, 32, 2, 2, 0.45),
+    Tile(128, 16, 4, 1, 0.5),
+    Tile(16, 128, 1, 4, 0.5),
+)
+TERMS_PER_MICROSECOND = 250_000  # of one multiprocessor
+SLICE_BYTES = 128  # of the summed axis, in shared memory at a time
+
+
+class Product(NamedTuple):
+    """A sum of `left * right`, with the axes of its result in three groups."""
+
+    left: Load
+    right: Load
+    batch: list[int]
+    rows: list[int]
+    columns: list[int]
+    sizes: tuple[int, int, int, int]  # of those groups, and the number of terms
+
+    @property
+    def depth(self) -> int:
+        return SLICE_BYTES // self.left.dtype.itemsize
+
+    def stage_bytes(self, tile: Tile) -> int:
+        return (tile.rows + tile.columns) * (self.depth + 8) * self.left.dtype.itemsize
+
+    def tiles(self, fast_bytes: float = inf) -> Iterator[Tile]:
+        """Those that fit the registers, and twice into shared memory."""
+        for tile in TILES:
+            narrow = self.left.dtype.itemsize == 4 or tile.rows * tile.columns <= 64 * 64
+            if narrow and 2 * self.stage_bytes(tile) <= fast_bytes:
+                yield tile
+
+    def blocks(self, tile: Tile) -> int:
+        batch, rows, columns, _ = self.sizes
+        return batch * -(-rows // tile.rows) * -(-columns // tile.columns)
+
+    def microseconds(self, tile: Tile, parts: int, repeats: int = 1) -> float:
+        rounds, terms = -(-self.blocks(tile) * repeats // PROCESSORS), self.sizes[3] / parts + 64
+        return rounds * tile.rows * tile.columns * terms / tile.speed / TERMS_PER_MICROSECOND
+
+
+def product(reduction: Reduce, shape: Shape) -> Product | None:
+    """The matrix product that `reduction` is, if it is one worth tiling."""
+    body = reduction.body
+    if reduction.kind != "add" or not isinstance(body, Apply) or body.dtype.kind != "f":
+        return None
+    factors = [
+        x
+        for x in body.children
+        if isinstance(x, Load) and all(isinstance(index, Scalar) for index in x.children)
+    ]
+    if body.name not in ("multiply", "scale") or len(factors) != 2:
+        return None
+    axes = [axis for axis, n in enumerate(shape) if n > 1]
+    a, b = ({axis for axis, _ in x.strides} for x in factors)
+    rows, columns = [k for k in axes if k in a - b], [k for k in axes if k in b - a]
+    if rows > columns or (rows and columns and rows[-1] > columns[-1]):
+        factors, rows, columns = factors[::-1], columns, rows
+    batch = [k for k in axes if k not in rows + columns]
+    count, m, n = (prod(shape[k] for k in group) for group in (batch, rows, columns))
+    terms = prod(reduction.extents)
+    if min(m, n, terms) < 8 or max(m, n) < 16 or count * m * n * terms < LEAST_PRODUCT:
+        return None
+    return Product(factors[0], factors[1], batch, rows, columns, (count, m, n, terms))
+
+
+def _touched(load: Load, extents: dict[int, int]) -> int:
+    axes = {axis for x in load.walk() if isinstance(x, Load) for axis, _ in x.strides}
+    return prod(extents.get(axis, 1) for axis in axes)
+
+
+def _loads(expr: Expr) -> list[Load]:
+    return [x for x in expr.walk() if isinstance(x, Load)]
+
+
+def footprint(expr: Expr, shape: Shape) -> int:
+    """The most elements that `expr` reads of any one array."""
+    return max((_touched(x, dict(enumerate(shape))) for x in _loads(expr)), default=1)
+
+
+class Split(NamedTuple):
+    """How the threads of a block share out a reduction."""
+
+    axes: tuple[int, ...]  # the axes of the result that are spread over threads
+    extents: Shape  # their lengths
+    rows: int  # how many points of the last of them a thread takes
+    run: int  # how many neighbouring terms it takes at a time
+    lanes: int  # how many threads share a result
+    adjacent: bool  # whether those are neighbours
+
+
+def split(reduction: Reduce, shape: Shape) -> Split:
+    parted = reduction.parts > 1
+    axes = tuple(k for k, n in enumerate(shape) if n > SHORT or (parted and k == 0))
+    if prod(n for k, n in enumerate(shape) if k not in axes) > SHORT**2:
+        axes = tuple(k for k, n in enumerate(shape) if n > 1)
+    extents, terms = tuple(shape[k] for k in axes), prod(reduction.extents) // reduction.parts
+    lengths = dict(enumerate(shape)) | dict(enumerate(reduction.extents, REDUCED))
+    last = max(axis for axis, n in lengths.items() if n > 1)
+    loads = _loads(reduction.body)
+    largest = max(loads, key=lambda x: _touched(x, lengths), default=None)
+    strides, points = dict(largest.strides if largest else ()), prod(extents)
+    # Among pairs every load serves many terms, so several rows share each.
+    pairs = largest is not None and 64 * _touched(largest, lengths) <= points * terms
+    across = abs(strides.get(axes[-1], 0)) if axes else 0
+    adjacent = pairs or not across or 0 < abs(strides.get(last, 0)) < across
+    rows = 4 if pairs and extents and extents[-1] >= MANY_ROWS else 1
+    run = 4 if adjacent and not pairs and lengths[last] % 4 == 0 and terms >= 128 else 1
+    lanes, most = 1, BLOCK if adjacent else BLOCK // 8
+    while lanes < most and terms >= 4 * lanes * run:
+        coalesces = adjacent and not pairs and lanes < 32
+        if not coalesces and points // rows * lanes >= BUSY_THREADS:
+            break
+        lanes *= 2
+    return Split(axes, extents, rows, run, lanes, adjacent)
+
+
+def parts(reduction: Reduce, shape: Shape) -> int:
+    """Into how many partial results to split a reduction that would leave the GPU idle."""
+    terms = prod(reduction.extents)
+    if found := product(reduction, shape):
+
+        def microseconds(count: int) -> float:
+            again = 2.5 + count * prod(shape) * 8 / 2e6 if count > 1 else 0
+            return again + min(found.microseconds(tile, count, count) for tile in found.tiles())
+
+        return min(range(1, min(max(terms // 64, 1), 2 * PROCESSORS) + 1), key=microseconds)
+    if prod(shape) == 1:  # the last sum to one number is the work of a warp
+        return 1 if terms <= 1024 else min(-(-terms // 2048), 512)
+    own = split(reduction, shape)
+    each, threads = terms // (own.lanes * own.run), prod(own.extents) // own.rows * own.lanes
+    return 1 if each <= 64 else max(1, min(BUSY_THREADS // threads, each // 8, 512))

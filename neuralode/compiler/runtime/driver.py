@@ -1,0 +1,141 @@
+"""The part of the CUDA driver that CuPy does not wrap: building a graph with loops and branches."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from functools import cache
+from typing import NamedTuple
+
+CONDITIONALS_SINCE = 12080  # the first driver whose graphs have branches with an `else`
+_OUT_OF_MEMORY, _MAX_DYNAMIC_SHARED_BYTES, _CONDITIONAL_NODE = 2, 8, 13
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if code := getattr(_library(), name)(*arguments):
+        text = ctypes.c_char_p()
+        _library().cuGetErrorString(code, byref(text))
+        kind = MemoryError if code == _OUT_OF_MEMORY else RuntimeError
+        raise kind(f"The CUDA driver failed in {name}: {(text.value or b'').decode()}.")
+
+
+def _made(name: str, *arguments: object) -> c_void_p:
+    """The handle that a function returns through its first argument."""
+    _call(name, byref(handle := c_void_p()), *arguments)
+    return handle
+
+
+def _own(owner: object, release: str, handle: c_void_p) -> None:
+    weakref.finalize(owner, getattr(_library(), release), handle).atexit = False
+
+
+@cache
+def version() -> int:
+    _call("cuDriverGetVersion", byref(found := c_int()))
+    return found.value
+
+
+class LoadedKernel:
+    """The function `run` of a binary, in the current context."""
+
+    def __init__(self, binary: bytes, fast_bytes: int) -> None:
+        module = _made("cuModuleLoadData", binary)
+        _own(self, "cuModuleUnload", module)
+        self.function = _made("cuModuleGetFunction", module, b"run")
+        _call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED_BYTES, fast_bytes)
+
+
+class _KernelParameters(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("sizes", c_uint * 7),  # of the grid, a block and its shared memory
+        ("arguments", c_void_p),
+        ("extra", c_void_p),
+    )
+
+
+class _ConditionalParameters(ctypes.Structure):
+    _fields_ = (
+        ("node_type", c_int * 4),
+        ("handle", c_void_p),
+        ("repeats", c_int),
+        ("size", c_uint),
+        ("bodies", ctypes.POINTER(c_void_p)),
+        ("context", c_void_p),
+        ("reserved", c_uint64 * 26),
+    )
+
+
+class KernelCall(NamedTuple):
+    """Each argument is an address or a small positive number."""
+
+    kernel: LoadedKernel
+    blocks: int
+    threads: int
+    fast_bytes: int
+    arguments: Sequence[int]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.blocks, 1, 1, self.threads, 1, 1, self.fast_bytes
+
+    def pointers(self) -> "ctypes.Array[c_uint64]":
+        """The address of each argument, and behind those the arguments themselves."""
+        count = len(self.arguments)
+        table = (c_uint64 * (2 * count))()
+        start = ctypes.addressof(table) + 8 * count
+        table[:] = [*range(start, start + 8 * count, 8), *self.arguments]
+        return table
+
+    def launch(self, stream: int) -> None:
+        function = self.kernel.function
+        _call("cuLaunchKernel", function, *self.sizes, c_void_p(stream), self.pointers(), None)
+
+
+class CudaGraph:
+    """A graph being built. Each `add` takes the nodes to wait for, and returns the new one."""
+
+    def __init__(self, handle: c_void_p | None = None) -> None:
+        self.handle = handle or _made("cuGraphCreate", 0)
+        if handle is None:
+            _own(self, "cuGraphDestroy", self.handle)
+
+    def _add(self, name: str, after: Sequence[c_void_p], what: object) -> c_void_p:
+        return _made(name, self.handle, (c_void_p * len(after))(*after), c_size_t(len(after)), what)
+
+    def add_kernel(self, after: Sequence[c_void_p], call: KernelCall) -> c_void_p:
+        pointers = call.pointers()
+        parameters = _KernelParameters(call.kernel.function, call.sizes, ctypes.addressof(pointers))
+        return self._add("cuGraphAddKernelNode", after, byref(parameters))
+
+    def add_graph(self, after: Sequence[c_void_p], child: int) -> c_void_p:
+        return self._add("cuGraphAddChildGraphNode", after, c_void_p(child))
+
+    def new_condition(self) -> int:
+        context = _made("cuCtxGetCurrent")
+        return _made("cuGraphConditionalHandleCreate", self.handle, context, 0, 0).value or 0
+
+    def add_conditional(
+        self, after: Sequence[c_void_p], condition: int, repeats: bool, bodies: int
+    ) -> tuple[c_void_p, list["CudaGraph"]]:
+        """Also returns the empty bodies."""
+        parameters = _ConditionalParameters((_CONDITIONAL_NODE,), condition, repeats, bodies)
+        parameters.context = _made("cuCtxGetCurrent")
+        node = self._add("cuGraphAddNode", after, byref(parameters))
+        return node, [CudaGraph(c_void_p(parameters.bodies[k])) for k in range(bodies)]
+
+
+class ReadyGraph:
+    """A graph that can be launched."""
+
+    def __init__(self, graph: CudaGraph) -> None:
+        self.handle = _made("cuGraphInstantiateWithFlags", graph.handle, c_uint64(0))
+        _own(self, "cuGraphExecDestroy", self.handle)
+
+    def launch(self, stream: int) -> None:
+        _call("cuGraphLaunch", self.handle, c_void_p(stream))

@@ -1,0 +1,189 @@
+"""Running a program that is many CUDA kernels, as one CUDA graph with its loops and branches."""
+
+import json
+from collections.abc import Sequence
+from ctypes import c_void_p
+from typing import Any
+
+import numpy as np
+
+from neuralode.compiler import building
+from neuralode.compiler.graph.passes import Lowerable
+from neuralode.compiler.kernels import steps
+from neuralode.compiler.kernels.steps import Argument, Conditional, Fourier, Launch
+from neuralode.compiler.runtime import driver, nvrtc
+from neuralode.compiler.runtime.driver import CudaGraph, KernelCall
+from neuralode.compiler.runtime.executable import Executable
+from neuralode.compiler.runtime.gpu_memory import GpuWorkspace, packed
+from neuralode.tracing import devices
+from neuralode.tracing.ir import Value
+from neuralode.tracing.primitives.composites import spectrum_shape
+
+SET_CONDITION = """
+extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
+extern "C" __global__ void run(unsigned long long condition, const unsigned char *flag) {
+  cudaGraphSetConditional(condition, *flag);
+}
+"""
+
+
+class GraphExecutable(Executable):
+    def __init__(self, prepared: Lowerable, device: int) -> None:
+        gpu = nvrtc.target(device)
+
+        def make() -> tuple[bytes, building.LaunchPlan]:
+            sources, plan = building.generate_kernels(prepared, gpu.fast_bytes)
+            return json.dumps(sources).encode(), plan
+
+        listed, plan = building.cached(gpu.key("kernels", *building.identity(prepared)), make)
+        super().__init__(prepared, plan)
+        # An older driver has no graph for the whole program, and the host launches each kernel.
+        self.whole = driver.version() >= driver.CONDITIONALS_SINCE
+        binaries = nvrtc.build_each(json.loads(listed) + [SET_CONDITION] * self.whole, gpu)
+        devices.cupy().cuda.runtime.free(0)  # makes the device's context current in this thread
+        self.kernels = [driver.LoadedKernel(binary, gpu.fast_bytes) for binary in binaries]
+
+    def new_workspace(self) -> "_GraphWorkspace":
+        return _GraphWorkspace(self)
+
+
+class _GraphWorkspace(GpuWorkspace):
+    """A graph holds addresses, so arguments and results are copied to and from fixed places."""
+
+    def __init__(self, program: GraphExecutable) -> None:
+        super().__init__(program, program.plan.blocks)
+        self.kernels, self.whole = program.kernels, program.whole
+        self.plans: dict[str, Any] = {}
+        given, small = program.types[: program.first_output], self.arena.offsets
+        offsets, size = packed([t._replace(ref=k is not None) for t, k in zip(given, small)])
+        self.large = self.cupy.cuda.alloc(size + self.output_bytes)
+        self.fixed_output = self.large + size
+        self.places = [
+            self.large + offset if staged is None else self.uploaded.data + staged
+            for offset, staged in zip(offsets, small)
+        ]
+        self.addresses = [x.ptr for x in self.places] + self.output_addresses(self.fixed_output.ptr)
+        self.arena.table[:] = self.addresses
+        self._copy_in(len(program.input_types), self.plan.constants)
+
+    def grow(self, capacity: int) -> None:
+        self.ready: driver.ReadyGraph | None = None
+        super().grow(capacity)
+
+    def _copy_in(self, first: int, values: Sequence[Value]) -> None:
+        pending = []
+        for value, view, place in zip(values, self.arena.views[first:], self.places[first:]):
+            if view is None or isinstance(value, self.cupy.ndarray):
+                pending.append((place, self.contiguous(value)))
+            else:
+                view[...] = value
+        self.upload()
+        for place, array in pending:
+            place.copy_from_device_async(array.data, array.nbytes, self.stream)
+
+    def bind(self, values: Sequence[Value]) -> None:
+        self._copy_in(0, values)
+        self.output = self.cupy.cuda.alloc(self.output_bytes)
+
+    def enqueue(self) -> None:
+        if self.whole and self.ready is None:
+            self._add(graph := CudaGraph(), self.plan.nodes or [])
+            self.ready = driver.ReadyGraph(graph)
+        if self.ready is not None:
+            self.ready.launch(self.stream.ptr)
+        else:
+            steps.in_order(self.plan.nodes or [], self._perform, self._is_set)
+        self.output.copy_from_device_async(self.fixed_output, self.output_bytes, self.stream)
+
+    def _perform(self, action: Launch | Fourier) -> None:
+        if isinstance(action, Launch):
+            self._call(action).launch(self.stream.ptr)
+        else:
+            self._transform(action)
+
+    def _is_set(self, flag: Argument) -> bool:
+        return bool(self._array(flag, (), np.dtype(bool)))
+
+    def _address(self, argument: Argument) -> int:
+        frame, heap = self.frame.data.ptr, self.heap.data.ptr
+        return steps.address(argument, self.addresses, frame, heap, self.capacity)
+
+    def _array(self, argument: Argument, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        cuda, size = self.cupy.cuda, int(np.prod(shape)) * dtype.itemsize
+        memory = cuda.UnownedMemory(self._address(argument), size, None, self.frame.device.id)
+        return self.cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, 0))
+
+    def _call(self, launch: Launch) -> KernelCall:
+        main = self.plan.memory.main  # a kernel's own memory lies behind the program's
+        scratch = self._address(("frame", main.frame)), self._address(("heap", main.heap))
+        context = [self.uploaded.data.ptr, *scratch, self.capacity, self.status.data.ptr]
+        blocks = min(launch.blocks, self.blocks) if launch.has_scratch else launch.blocks
+        arguments = [*context, *map(self._address, launch.arguments)]
+        return KernelCall(
+            self.kernels[launch.kernel], blocks, launch.threads, launch.fast, arguments
+        )
+
+    def _transform(self, fourier: Fourier) -> None:
+        lengths, real = tuple(fourier.lengths), np.dtype(fourier.dtype)
+        pairs = np.result_type(real, np.complex64)
+        sides = [
+            ((fourier.batch, *lengths), real if fourier.real else pairs),
+            ((fourier.batch, *spectrum_shape(lengths, fourier.real)[:-1]), pairs),
+        ]
+        source, target = (
+            self._array(argument, *side)
+            for argument, side in zip(fourier[:2], sides[::-1] if fourier.inverse else sides)
+        )
+        if (key := str(fourier[2:])) not in self.plans:
+            kind = "C2C" if not fourier.real else "C2R" if fourier.inverse else "R2C"
+            self.plans[key] = _plan(source, lengths, kind)
+        self.plans[key].fft(source, target, 1 if fourier.inverse else -1)
+
+    def _captured(self, fourier: Fourier) -> Any:
+        self._transform(fourier)  # planning allocates, which a capture forbids
+        self.stream.synchronize()
+        with self.cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            self._transform(fourier)
+            return stream.end_capture()
+
+    def _add(self, graph: CudaGraph, nodes: Sequence[steps.Node]) -> list[c_void_p]:
+        """Returns the nodes that nothing waits for."""
+        added: list[c_void_p] = []
+        for action, earlier in nodes:
+            after = [added[k] for k in earlier]
+            if isinstance(action, Launch):
+                added.append(graph.add_kernel(after, self._call(action)))
+            elif isinstance(action, Fourier):
+                captured = self._captured(action)
+                added.append(graph.add_graph(after, captured.graph))
+            else:
+                added.append(self._add_conditional(graph, after, action))
+        awaited = {k for node in nodes for k in node.after}
+        return [node for k, node in enumerate(added) if k not in awaited]
+
+    def _add_conditional(
+        self, graph: CudaGraph, after: list[c_void_p], action: Conditional
+    ) -> c_void_p:
+        condition = graph.new_condition()
+        test = KernelCall(self.kernels[-1], 1, 1, 0, [condition, self._address(action.flag)])
+        node, bodies = graph.add_conditional(
+            [graph.add_kernel(after, test)], condition, action.repeats, 1 + bool(action.otherwise)
+        )
+        for body, nodes in zip(bodies, (action.then, action.otherwise)):
+            last = self._add(body, nodes)
+            if action.repeats:
+                body.add_kernel(last, test)
+        return node
+
+
+def _plan(source: Any, lengths: tuple[int, ...], kind: str) -> Any:
+    try:
+        from cupyx.scipy.fftpack import get_fft_plan
+
+        return get_fft_plan(source, lengths, tuple(range(1, source.ndim)), kind)
+    except (ImportError, OSError, devices.cupy().cuda.runtime.CUDARuntimeError) as error:
+        raise ImportError(
+            f"Fourier transforms of this size need cuFFT, which could not be loaded ({error}). "
+            "Install nvidia-cufft for CUDA 13, or nvidia-cufft-cu12 for CUDA 12."
+        ) from error

@@ -1,0 +1,130 @@
+"""Generated CUDA on the CPU, built as C++ against cuda_on_cpu.h."""
+
+import ctypes
+import functools
+import platform
+import random
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from neuralode.compiler import building
+from neuralode.compiler.graph.passes import prepare
+from neuralode.compiler.kernels import lowering, shapes, steps
+from neuralode.compiler.runtime import cpu
+from neuralode.compiler.runtime.executable import Executable
+from neuralode.tracing.primitives.composites import FFT, spectrum_shape
+
+FLAGS = "-O0 -w -shared -fPIC -fno-strict-aliasing -fwrapv -U_FORTIFY_SOURCE".split()
+
+
+def build_for_emulator(source, *flags):
+    if not shutil.which("g++") or platform.system() != "Linux":
+        pytest.skip("the emulator needs g++ on Linux")
+    header = Path(__file__).with_name("cuda_on_cpu.h")
+    with tempfile.TemporaryDirectory() as scratch:
+        code, library = Path(scratch, "kernel.cpp"), Path(scratch, "kernel.so")
+        code.write_text(source)
+        subprocess.run(["g++", *FLAGS, *flags, "-include", header, code, "-o", library], check=True)
+        return ctypes.CDLL(str(library))
+
+
+def with_everything_large(function):
+    """Lower the sizes from which each form of kernel is used, so that small tests reach them."""
+
+    @functools.wraps(function)
+    def patched(*args, **options):
+        least = {"SMALL_WORK": 64, "LEAST_PRODUCT": 1, "LEAST_COMPOSITE": 2, "BUSY_THREADS": 2**10}
+        with (
+            mock.patch.multiple(shapes, **least, MANY_ROWS=8),
+            mock.patch.multiple(lowering, RECOMPUTED_SIZE=32, RECOMPUTED_GAIN=4, SEGMENT_TERMS=4),
+            mock.patch.object(building, "_version", lambda: "everything large"),
+        ):
+            return function(*args, **options)
+
+    return patched
+
+
+class EmulatedKernels(Executable):
+    """The schedule of many kernels. They run in a random order that their graph allows, so that a
+    missing edge shows, and NumPy stands in for cuFFT."""
+
+    def __init__(self, graph, fast_bytes=160 * 1024, flags=()):
+        prepared = prepare(graph)
+        self.sources, plan = building.generate_kernels(prepared, fast_bytes)
+        super().__init__(prepared, plan)
+        parts = [
+            f"namespace k{k} {{\n{re.sub('extern .C.', '', source)}\n}}\n"
+            f'extern "C" void launch{k}(const long *x, const int *sizes) '
+            f"{{ launch_kernel(k{k}::run, x, sizes); }}"
+            for k, source in enumerate(self.sources)
+        ]
+        self.library = build_for_emulator("\n".join(parts), "-DMANY_KERNELS", *flags)
+        self.threads, self.pool, self.function = 2, None, None
+
+    def new_workspace(self):
+        workspace = cpu._CpuWorkspace(self)
+        workspace.frame[:] = 0xFF  # a GPU's memory does not start as zeros
+        workspace.function = functools.partial(self.run, workspace.arena.table)
+        return workspace
+
+    def __call__(self, values):
+        return super().__call__([np.array(x, order="C") for x in values])  # copies are aligned
+
+    def run(self, table, io, frame, heap, capacity, status, _):
+        def address(argument):
+            return steps.address(argument, table.tolist(), frame.value, heap.value, capacity.value)
+
+        def array(argument, shape, dtype):
+            size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+            memory = (ctypes.c_char * size).from_address(address(argument))
+            return np.frombuffer(memory, dtype).reshape(shape)
+
+        def perform(action):
+            if isinstance(action, steps.Fourier):
+                return transform(action, array)
+            main = self.plan.memory.main
+            scratch = address(("frame", main.frame)), address(("heap", main.heap))
+            values = [io.value, *scratch, capacity.value, status.value]
+            values += map(address, action.arguments)
+            blocks = min(action.blocks, self.threads) if action.has_scratch else action.blocks
+            getattr(self.library, f"launch{action.kernel}")(
+                (ctypes.c_long * len(values))(*values),
+                (ctypes.c_int * 3)(blocks, action.threads, action.fast),
+            )
+
+        nodes = shuffled(self.plan.nodes, random.Random(0))
+        steps.in_order(nodes, perform, lambda flag: array(flag, (), bool))
+
+
+def transform(action, array):
+    lengths, batch = tuple(action.lengths), (action.batch,)
+    sides = [lengths if action.real else (*lengths, 2), spectrum_shape(lengths, action.real)]
+    source, target = (
+        array(argument, batch + side, action.dtype)
+        for argument, side in zip(action[:2], sides[::-1] if action.inverse else sides)
+    )
+    target[...] = FFT.evaluate(source, lengths, action.inverse, action.real)
+    if action.real and action.inverse:  # cuFFT needs a symmetric spectrum, and overwrites it
+        back = FFT.evaluate(target, lengths, False, True) / np.prod(lengths)
+        assert not np.abs(back - source).max() > 1e-3 * np.abs(source).max()
+        source[...] = np.nan
+
+
+def shuffled(nodes, rng):
+    done, result = set(), []
+    while len(done) < len(nodes):
+        k = rng.choice([k for k, x in enumerate(nodes) if k not in done and done >= set(x.after)])
+        action = nodes[k].action
+        if isinstance(action, steps.Conditional):
+            then, otherwise = shuffled(action.then, rng), shuffled(action.otherwise, rng)
+            action = action._replace(then=then, otherwise=otherwise)
+        done.add(k)
+        result.append(steps.Node(action, []))
+    return result
