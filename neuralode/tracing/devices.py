@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeGuard
 
 import numpy as np
 
 
-def is_device_array(x: object) -> bool:
-    """Whether `x` is a CuPy array."""
+def is_device_array(x: object) -> TypeGuard[np.ndarray]:
+    """Whether `x` is a CuPy array, which is typed as the NumPy one that it mimics."""
     module = sys.modules.get("cupy")
     return module is not None and isinstance(x, getattr(module, "ndarray", ()))
 
@@ -20,7 +21,7 @@ def any_on_device(values: Iterable[object]) -> bool:
 
 
 @cache
-def cupy() -> Any:
+def cupy() -> ModuleType:
     """The CuPy module, with a device that answers, or an error that says what is missing."""
     try:
         import cupy as module
@@ -39,7 +40,7 @@ def cupy() -> Any:
     return module
 
 
-def allocator() -> Any:
+def allocator() -> object:
     """What must be kept with device arrays that are cached: before CuPy 14, a memory pool that the
     user drops frees even the arrays that are in use."""
     return cupy().cuda.get_allocator()
@@ -47,10 +48,10 @@ def allocator() -> Any:
 
 def to_host(x: Any) -> Any:
     """`x` as a NumPy array if it is on the GPU, else unchanged."""
-    return x.get() if is_device_array(x) else x
+    return x.get() if any_on_device((x,)) else x
 
 
-def to_device(x: Any) -> Any:
+def to_device(x: object) -> Any:
     """`x` as a CuPy array."""
     return x if is_device_array(x) else cupy().asarray(x)
 

@@ -3,10 +3,21 @@
 Operators and NumPy functions are looked up in `HANDLERS`, which `numpy_api` fills.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, Union, final
+from types import EllipsisType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    NamedTuple,
+    NoReturn,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    Union,
+    final,
+)
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,7 +32,11 @@ Parts = tuple[Value, ...]  # one real value, or the real and the imaginary part
 Operand: TypeAlias = Union["Tracer", np.ndarray, np.generic, complex]  # `complex`: any number
 ArrayLike: TypeAlias = Operand | Sequence["ArrayLike"]
 Axis: TypeAlias = int | Sequence[int] | None
-HANDLERS: dict[Any, Callable[..., Any]] = {}
+_IndexItem: TypeAlias = ArrayLike | slice | EllipsisType | None
+Index: TypeAlias = _IndexItem | tuple[_IndexItem, ...]
+Handler = TypeVar("Handler", bound=Callable[..., object])
+Integers = TypeVar("Integers", int, np.ndarray)
+HANDLERS: dict[Hashable, Callable[..., Any]] = {}
 COMPLEX: dict[np.dtype, np.dtype] = {
     FLOAT32: np.dtype(np.complex64),
     FLOAT64: np.dtype(np.complex128),
@@ -32,10 +47,10 @@ UNTRACEABLE_REMEDY = (
 )
 
 
-def implements(*functions: Any) -> Callable[[Any], Any]:
+def implements(*functions: Hashable) -> Callable[[Handler], Handler]:
     """Register the decorated function as what these NumPy functions do to tracers."""
 
-    def register(handler: Any) -> Any:
+    def register(handler: Handler) -> Handler:
         HANDLERS.update(dict.fromkeys(functions, handler))
         return handler
 
@@ -47,7 +62,7 @@ def unsupported(name: str) -> NoReturn:
     raise TraceError(f"{name} cannot be traced.", UNTRACEABLE_REMEDY)
 
 
-def dispatch(key: Any, /, *args: Any, **options: Any) -> Any:
+def dispatch(key: Hashable, /, *args: object, **options: object) -> Any:
     """Apply a NumPy function, or the method ".name", to arguments that include tracers."""
     if options and "out" in options:
         out = options.pop("out")
@@ -84,14 +99,26 @@ def _in_place(function: np.ufunc) -> Callable[["Tracer", Operand], "Tracer"]:
     return method
 
 
-class View(NamedTuple):
-    """How an array shares the contents of `base`, a tracer or something with its `shape`,
-    `parts`, `weak`, `rebind` and `adopt`."""
+class ViewBase(Protocol):
+    """What a view needs of the array that it looks into. A `Tracer` is one."""
 
-    base: Any
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def parts(self) -> Parts: ...
+    @property
+    def weak(self) -> bool: ...
+    def rebind(self, parts: Parts) -> None: ...
+    def adopt(self, dtype: np.dtype) -> None: ...
+
+
+class View(NamedTuple):
+    """How an array shares the contents of `base`."""
+
+    base: ViewBase
     read: Callable[[Value], Value] = lambda value: value  # the view's value, from the base's
     write: Callable[[Value, Value], Value] = lambda _, new: new  # the base's, after a change
-    mimic: Callable[[Any], Any] = lambda array: array  # the same view, of a NumPy array
+    mimic: Callable[[np.ndarray], Value] = lambda array: array  # the same view, of a NumPy array
 
 
 @final
@@ -130,7 +157,12 @@ class Tracer:
         """A new array from a function that acts alike on real and imaginary parts."""
         return Tracer(*map(function, self.parts), weak=self.weak)
 
-    def make_view(self, read: Any, write: Any, mimic: Any = None) -> "Tracer":
+    def make_view(
+        self,
+        read: Callable[[Value], Value],
+        write: Callable[[Value, Value], Value],
+        mimic: Callable[[np.ndarray], Value] | None = None,
+    ) -> "Tracer":
         """An array that shares these contents. See `View`."""
         return view_of(View(self, read, write, mimic or read))
 
@@ -176,7 +208,7 @@ class Tracer:
     real = property(lambda self: HANDLERS[np.real](self), lambda self, new: self.real.fill(new))
     imag = property(lambda self: HANDLERS[np.imag](self), lambda self, new: self._set_imag(new))
 
-    def _set_imag(self, new: Any) -> None:
+    def _set_imag(self, new: ArrayLike) -> None:
         if not (self.is_complex and self.shape):
             raise TypeError("Only a complex array has an imaginary part to set.")
         self.imag[...] = new
@@ -189,21 +221,29 @@ class Tracer:
     def __iter__(self) -> Iterator["Tracer"]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, index: Any) -> "Tracer":
+    def __getitem__(self, index: Index) -> "Tracer":
         return HANDLERS["getitem"](self, index)
 
-    def __setitem__(self, index: Any, new: Any) -> None:
+    def __setitem__(self, index: Index, new: ArrayLike) -> None:
         HANDLERS["setitem"](self, index, new)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *operands: object, **options: object
+    ) -> object:
         if method == "__call__" and not options and ufunc in HANDLERS:
             return HANDLERS[ufunc](*operands)
         return HANDLERS["ufunc"](ufunc, method, *operands, **options)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object],
+        options: dict[str, object],
+    ) -> object:
         return dispatch(function, *args, **options)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: object = None) -> np.ndarray:
         return HANDLERS["array"](self, dtype)
 
     def _attribute(self, name: str) -> object:
@@ -228,6 +268,8 @@ class Tracer:
         def conj(self) -> "Tracer": ...
         def diagonal(self) -> "Tracer": ...
         def round(self, decimals: int = 0) -> "Tracer": ...
+        def clip(self, low: Operand, high: Operand) -> "Tracer": ...
+        def squeeze(self, axis: Axis = None) -> "Tracer": ...
         def argmax(self, axis: int | None = None) -> "Tracer": ...
         def sum(self, axis: Axis = None, *, keepdims: bool = False) -> "Tracer": ...
         def prod(self, axis: Axis = None, *, keepdims: bool = False) -> "Tracer": ...
@@ -245,7 +287,7 @@ class Tracer:
             return None
         return join_parts(parts)
 
-    def stepped(self, outcome: Any) -> Any:
+    def stepped(self, outcome: Integers) -> Integers:
         """`outcome`, integers worked out from the `known` contents, once the trace has heard."""
         for part in self.parts:
             if type(part) is Var:
@@ -266,7 +308,7 @@ class Tracer:
         flag = arrays.reshape((self if self.dtype == BOOL else self != 0).value, ())
         return flag.trace.decide(flag) if type(flag) is Var else bool(flag)
 
-    def _number(self, differentiable: bool) -> Any:
+    def _number(self, differentiable: bool) -> float:
         if differentiable and any(map(_is_followed, self.parts)):
             raise TraceError(
                 "A traced value was turned into a Python number, by float(), by a function that "
@@ -289,7 +331,7 @@ class Tracer:
     def __int__(self) -> int:
         return self.stepped(int(self._number(False)))
 
-    def __round__(self, ndigits: int | None = None) -> Any:
+    def __round__(self, ndigits: int | None = None) -> "Tracer":
         return HANDLERS[np.rint](self).astype(int) if ndigits is None else self.round(ndigits)
 
     def __index__(self) -> int:
@@ -310,7 +352,7 @@ class Tracer:
     def __copy__(self) -> "Tracer":
         return Tracer(*self.parts, weak=self.weak)
 
-    def __deepcopy__(self, memo: Any) -> "Tracer":
+    def __deepcopy__(self, memo: object) -> "Tracer":
         return self.__copy__()
 
     __add__, __radd__ = _operator(np.add), _operator(np.add, True)
@@ -372,7 +414,7 @@ def supported_dtype(dtype: np.dtype) -> np.dtype:
     return INT64 if dtype.kind != "f" else FLOAT32 if dtype.itemsize <= 4 else FLOAT64
 
 
-def snapshot(array: Any) -> Parts:
+def snapshot(array: np.ndarray) -> Parts:
     """The parts of a NumPy or CuPy array, copied so that later edits do not reach them."""
     if array.dtype.kind == "c":
         return (*snapshot(array.real), *snapshot(array.imag))
@@ -395,32 +437,32 @@ _PYTHON_DTYPES = {float: np.float64, int: np.int64, bool: np.bool_}
 
 def lift(x: object, weak: bool = True) -> Tracer:
     """`x` as a tracer. Constants are `weak` by default, and Python numbers always."""
-    kind = type(x)
-    if kind is Tracer:
+    if type(x) is Tracer:
         return x
+    kind = type(x)
+    if type(x) is int and abs(x) >= 2**63:
+        return Tracer(np.float64(x), weak=True)
     if kind in _PYTHON_DTYPES:
-        too_large = kind is int and abs(x) >= 2**63
-        return Tracer(np.float64(x) if too_large else _PYTHON_DTYPES[kind](x), weak=True)
+        return Tracer(_PYTHON_DTYPES[kind](x), weak=True)
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("Masked arrays lose their mask here. Use np.where(mask, 0, x.data).")
-    if not is_device_array(x):
-        if isinstance(x, (list, tuple)) and holds_arrays(x):
-            return HANDLERS[np.stack](x)
-        if kind is np.matrix:  # its `*` and its shapes are not an array's
-            raise TraceError("np.matrix cannot be traced.", "Convert it with np.asarray.")
-        if hasattr(x, "tocsr"):
-            unsupported("This operation on a sparse matrix")
-        x = np.asarray(x)
-        if x.dtype == object:
-            if x.size and all(
-                isinstance(e, (Tracer, int, float, complex, np.number)) for e in x.flat
-            ):
-                return HANDLERS[np.stack](list(x.flat)).reshape(x.shape)
-            raise TypeError(f"Expected an array or a number, but got {kind.__name__}.")
+    if is_device_array(x):
+        return Tracer(*snapshot(x), weak=weak)
+    if isinstance(x, (list, tuple)) and holds_arrays(x):
+        return HANDLERS[np.stack](x)
+    if kind is np.matrix:  # its `*` and its shapes are not an array's
+        raise TraceError("np.matrix cannot be traced.", "Convert it with np.asarray.")
+    if hasattr(x, "tocsr"):
+        unsupported("This operation on a sparse matrix")
+    x = np.asarray(x)
+    if x.dtype == object:
+        if x.size and all(isinstance(e, (Tracer, int, float, complex, np.number)) for e in x.flat):
+            return HANDLERS[np.stack](list(x.flat)).reshape(x.shape)
+        raise TypeError(f"Expected an array or a number, but got {kind.__name__}.")
     return Tracer(*snapshot(x), weak=weak or kind is complex)
 
 
-def holds_arrays(items: Sequence[Any]) -> bool:
+def holds_arrays(items: Iterable[object]) -> bool:
     """Whether nested lists hold anything that NumPy cannot make an array of."""
     return any(
         holds_arrays(x)
@@ -442,7 +484,7 @@ def common_dtype(operands: Sequence[Tracer], inexact: bool = False) -> tuple[np.
     return best.real_dtype, best.weak
 
 
-_RANKS = {
+_RANKS: dict[tuple[np.dtype, bool], tuple[int, bool, int]] = {
     (dtype, weak): ("bif".index(dtype.kind), not weak, dtype.itemsize)
     for dtype in DTYPES
     for weak in (False, True)
@@ -453,7 +495,7 @@ def _rank(x: Tracer) -> tuple[int, bool, int]:
     return _RANKS[x.parts[0].dtype, x.weak]
 
 
-def promote(*operands: Any, inexact: bool = False) -> list[Tracer]:
+def promote(*operands: ArrayLike, inexact: bool = False) -> list[Tracer]:
     """`operands` as tracers of one precision. Real ones stay real beside complex ones."""
     tracers = [lift(x) for x in operands]
     dtype, weak = common_dtype(tracers, inexact)

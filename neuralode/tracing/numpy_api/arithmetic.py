@@ -1,10 +1,11 @@
 """Arithmetic, comparisons and choices, over every dtype."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from neuralode.tracing import tnp
 from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.ir import BOOL, INT64, Primitive, Value, Var
 from neuralode.tracing.numpy_api.foreign import on_constants
@@ -12,6 +13,8 @@ from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.elementwise import SELECT
 from neuralode.tracing.tracer import (
     HANDLERS,
+    ArrayLike,
+    Operand,
     Parts,
     Tracer,
     View,
@@ -28,7 +31,7 @@ MAX_MULTIPLIED_EXPONENT = 16
 _PRIMITIVES = Primitive.registry
 
 
-def apply(name: str, *operands: Any, inexact: bool = False) -> Tracer:
+def apply(name: str, *operands: ArrayLike, inexact: bool = False) -> Tracer:
     """Apply the elementwise primitive `name` to real operands, promoting them first."""
     tracers = [lift(x) for x in operands]
     dtype, weak = common_dtype(tracers, inexact)
@@ -36,13 +39,13 @@ def apply(name: str, *operands: Any, inexact: bool = False) -> Tracer:
     return Tracer(bind(_PRIMITIVES[name], *values), weak=weak)
 
 
-def inexact(x: Any) -> Tracer:
+def inexact(x: ArrayLike) -> Tracer:
     """`x` as a floating or complex tracer."""
     x = lift(x)
     return x if x.real_dtype.kind == "f" else promote(x, inexact=True)[0]
 
 
-def make_complex(real: Any, imaginary: Any) -> Tracer:
+def make_complex(real: ArrayLike, imaginary: ArrayLike) -> Tracer:
     """The complex array with these parts."""
     x, y = promote(real, imaginary, inexact=True)
     shape = x.shape if x.shape == y.shape else np.broadcast_shapes(x.shape, y.shape)
@@ -55,7 +58,7 @@ def padded_parts(x: Tracer, count: int) -> Parts:
     return parts if len(parts) == count else (parts[0], arrays.full(x.shape, 0, parts[0].dtype))
 
 
-def across_parts(function: Callable[..., Value], *operands: Any) -> Tracer:
+def across_parts(function: Callable[..., Value], *operands: ArrayLike) -> Tracer:
     """Promote the operands, and apply a linear function to their real and imaginary parts."""
     tracers = promote(*operands)
     count = max(len(x.parts) for x in tracers)
@@ -81,7 +84,9 @@ class _Part:
 
     def __init__(self, whole: Tracer, position: int) -> None:
         self.whole, self.position, self.shape = whole, position, whole.shape
-        self.adopt = whole.adopt
+
+    def adopt(self, dtype: np.dtype) -> None:
+        self.whole.adopt(dtype)
 
     @property
     def parts(self) -> Parts:
@@ -109,23 +114,24 @@ def _real(val: Tracer) -> Tracer:
 
 @implements(np.imag)
 def _imag(val: Tracer) -> Tracer:
-    return _part(val, 1) if val.is_complex else np.zeros_like(val)  # type: ignore[return-value]
+    return _part(val, 1) if val.is_complex else tnp.zeros_like(val)
 
 
 @implements(np.conjugate, ".conj", ".conjugate")
-def _conjugate(x: Any) -> Tracer:
+def _conjugate(x: ArrayLike) -> Tracer:
     x = lift(x)
     return make_complex(x.real, -x.imag) if x.is_complex else x.copy()
 
 
-def is_python_type(dtype: Any) -> bool:
+def is_python_type(dtype: object) -> bool:
     """Whether `dtype` is `float` or `complex`, which name a kind of number and no precision."""
     return isinstance(dtype, type) and dtype in (float, complex)
 
 
 @implements(".astype", np.astype)
-def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
-    x, target = lift(x), np.dtype(dtype)
+def astype(x: ArrayLike, dtype: DTypeLike, *, copy: bool = True) -> Tracer:
+    x = lift(x)
+    target: np.dtype = np.dtype(dtype)
     weak = (x.real_dtype.kind != "f" or x.weak) and is_python_type(dtype)
     if target.kind == "c":
         real = supported_dtype(np.finfo(target).dtype)
@@ -139,10 +145,14 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
     return Tracer(arrays.cast(x.value, target), weak=weak)
 
 
-def _binary(name: str, on_complex: Any, on_booleans: Any) -> Callable[[Any, Any], Tracer]:
+def _binary(
+    name: str,
+    on_complex: Callable[[Tracer, Tracer], Tracer],
+    on_booleans: Callable[[Tracer, Tracer], Tracer],
+) -> Callable[[ArrayLike, ArrayLike], Tracer]:
     primitive = _PRIMITIVES[name]
 
-    def handler(x: Any, y: Any) -> Tracer:
+    def handler(x: ArrayLike, y: ArrayLike) -> Tracer:
         x, y = lift(x), lift(y)
         left, right = x.parts, y.parts
         if len(left) + len(right) > 2:
@@ -177,7 +187,9 @@ def _logical(name: str) -> Callable[..., Tracer]:
 
 
 _and, _or, _not = _logical("logical_and"), _logical("logical_or"), _logical("logical_not")
-_times = _binary("multiply", lambda x, y: bilinear(_times, x, y), _and)  # type: ignore[has-type]
+_times: Callable[[ArrayLike, ArrayLike], Tracer] = _binary(
+    "multiply", lambda x, y: bilinear(_times, x, y), _and
+)
 _less = _binary("less", _unordered, lambda x, y: ~x & y)
 _less_equal = _binary("less_equal", _unordered, lambda x, y: ~x | y)
 _equal = _binary(
@@ -208,7 +220,7 @@ HANDLERS.update(
 
 def _bitwise(ufunc: np.ufunc, logical: np.ufunc) -> None:
     @implements(ufunc)
-    def handler(*operands: Any) -> Tracer:
+    def handler(*operands: ArrayLike) -> Tracer:
         if all(lift(x).dtype == BOOL for x in operands):
             return HANDLERS[logical](*operands)
         return on_constants(ufunc, operands, {}, f"numpy.{ufunc.__name__} of numbers")
@@ -221,7 +233,7 @@ _bitwise(np.invert, np.logical_not)
 
 
 @implements(np.multiply)
-def _multiply(x: Any, y: Any) -> Tracer:
+def _multiply(x: ArrayLike, y: ArrayLike) -> Tracer:
     other = y if type(x) is Tracer else x
     if hasattr(type(other), "getnnz"):  # for SciPy's `spmatrix` classes, `*` means `@`
         return HANDLERS[np.matmul](x, y)
@@ -229,7 +241,7 @@ def _multiply(x: Any, y: Any) -> Tracer:
 
 
 @implements(np.negative)
-def _negative(x: Any) -> Tracer:
+def _negative(x: ArrayLike) -> Tracer:
     x = lift(x)
     if x.real_dtype == BOOL:
         return _no_boolean_minus()
@@ -237,7 +249,7 @@ def _negative(x: Any) -> Tracer:
 
 
 @implements(np.divide)
-def _divide(x: Any, y: Any) -> Tracer:
+def _divide(x: ArrayLike, y: ArrayLike) -> Tracer:
     x, y = lift(x), lift(y)
     if y.is_complex:
         x, y = promote(x, y)
@@ -249,7 +261,7 @@ def _divide(x: Any, y: Any) -> Tracer:
 
 
 @implements(np.absolute)
-def _absolute(x: Any) -> Tracer:
+def _absolute(x: ArrayLike) -> Tracer:
     x = lift(x)
     if x.is_complex:
         return apply("hypot", x.real, x.imag)
@@ -257,14 +269,14 @@ def _absolute(x: Any) -> Tracer:
 
 
 @implements(np.remainder)
-def _remainder(x: Any, y: Any) -> Tracer:
+def _remainder(x: ArrayLike, y: ArrayLike) -> Tracer:
     x, y = promote(x, y)
     rest = apply("fmod", x, y)
     return where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
 
 
 @implements(np.floor_divide)
-def _floor_divide(x: Any, y: Any) -> Tracer:
+def _floor_divide(x: ArrayLike, y: ArrayLike) -> Tracer:
     x, y = promote(x, y)
     if x.dtype.kind == "i":
         return apply("floor_divide", x, y)
@@ -272,7 +284,7 @@ def _floor_divide(x: Any, y: Any) -> Tracer:
 
 
 @implements(np.divmod)
-def _divmod(x: Any, y: Any) -> tuple[Tracer, Tracer]:
+def _divmod(x: ArrayLike, y: ArrayLike) -> tuple[Tracer, Tracer]:
     return _floor_divide(x, y), _remainder(x, y)
 
 
@@ -292,14 +304,14 @@ def _multiplied(x: Tracer, count: int) -> Tracer:
 
 
 @implements(np.power)
-def _power(x: Any, exponent: Any) -> Tracer:
+def _power(x: ArrayLike, exponent: ArrayLike) -> Tracer:
     exponent = lift(exponent)
     number = _fixed_number(exponent)
     x, exponent = promote(x, exponent)
     if x.dtype == BOOL:
         x = astype(x, INT64)
     if number == 0:
-        return np.ones_like(x)
+        return tnp.ones_like(x)
     if number == 0.5:
         return HANDLERS[np.sqrt](x)
     if number.is_integer() and abs(number) <= MAX_MULTIPLIED_EXPONENT:
@@ -312,34 +324,45 @@ def _power(x: Any, exponent: Any) -> Tracer:
     return astype(np.rint(result), x.dtype) if x.dtype.kind == "i" else result
 
 
-def where(condition: Any, chosen: Any, other: Any) -> Tracer:
+def where(condition: ArrayLike, chosen: ArrayLike, other: ArrayLike) -> Tracer:
     flag = astype(condition, BOOL).value
     return across_parts(lambda x, y: bind(SELECT, flag, x, y), chosen, other)
 
 
 @implements(np.where)
-def _where(condition: Any, *choices: Any) -> Any:
+def _where(condition: Tracer | np.ndarray, *choices: ArrayLike) -> Tracer | tuple[np.ndarray, ...]:
     return where(condition, *choices) if choices else np.nonzero(condition)
 
 
 @implements(np.select)
-def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tracer:
-    result = default
+def _select(
+    condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0
+) -> Tracer:
+    result = lift(default)
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         result = where(condition, choice, result)
     return result
 
 
 @implements(np.piecewise)
-def _piecewise(x: Any, condlist: Any, funclist: Any) -> Tracer:
+def _piecewise(
+    x: Tracer, condlist: ArrayLike, funclist: Sequence[Operand | Callable[[Tracer], Operand]]
+) -> Tracer:
     conditions = condlist if isinstance(condlist, (list, tuple)) else [condlist]
     pieces = [f(x) if callable(f) else f for f in funclist]
-    result = np.zeros_like(x) + (pieces.pop() if len(pieces) == len(conditions) + 1 else 0)
+    result = tnp.zeros_like(x) + (pieces.pop() if len(pieces) == len(conditions) + 1 else 0)
     return _select(conditions[::-1], pieces[::-1], result)
 
 
 @implements(np.clip, ".clip")
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _clip(
+    a: ArrayLike,
+    a_min: ArrayLike | None = None,
+    a_max: ArrayLike | None = None,
+    *,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
+) -> Tracer:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     result = lift(a).copy() if low is None else HANDLERS[np.maximum](a, low)
     return result if high is None else HANDLERS[np.minimum](result, high)

@@ -1,22 +1,27 @@
 """Differences, quadrature, interpolation, convolution and polynomials."""
 
-from typing import Any
-
 import numpy as np
 
+from neuralode.tracing import tnp
 from neuralode.tracing.numpy_api.arithmetic import inexact, where
 from neuralode.tracing.numpy_api.indexing import gather_rows
 from neuralode.tracing.numpy_api.joining import concatenate, pad
 from neuralode.tracing.numpy_api.ordering import searchsorted
 from neuralode.tracing.numpy_api.reductions import axes_of
 from neuralode.tracing.numpy_api.shapes import along, at_least, broadcast_to, moveaxis, on_axis
-from neuralode.tracing.tracer import Tracer, implements, lift
+from neuralode.tracing.tracer import ArrayLike, Axis, Operand, Tracer, implements, lift
 
 MAX_UNROLLED_TAPS = 32
 
 
 @implements(np.diff)
-def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tracer:
+def _diff(
+    a: ArrayLike,
+    n: int = 1,
+    axis: int = -1,
+    prepend: ArrayLike | None = None,
+    append: ArrayLike | None = None,
+) -> Tracer:
     x, k = on_axis(a, axis)
     if n < 0:
         raise ValueError(f"The order of a difference cannot be {n}.")
@@ -52,7 +57,9 @@ def _slopes(y: Tracer, spacing: Tracer, edge_order: int) -> Tracer:
 
 
 @implements(np.gradient)
-def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+def _gradient(
+    f: ArrayLike, *spacings: ArrayLike, axis: Axis = None, edge_order: int = 1
+) -> Tracer | tuple[Tracer, ...]:
     y = inexact(f)
     axes = axes_of(y, axis)
     if len(spacings) <= 1:
@@ -67,15 +74,23 @@ def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> 
 
 
 @implements(np.trapezoid)
-def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tracer:
+def _trapezoid(
+    y: ArrayLike, x: ArrayLike | None = None, dx: Operand = 1.0, axis: int = -1
+) -> Tracer:
     heights = moveaxis(y, axis, -1)
     if x is not None:
         dx = _diff(x if lift(x).ndim == 1 else moveaxis(x, axis, -1))
-    return (dx * (heights[..., 1:] + heights[..., :-1])).sum(-1) / 2
+    return (lift(dx) * (heights[..., 1:] + heights[..., :-1])).sum(-1) / 2
 
 
 @implements(np.interp)
-def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Tracer:
+def _interp(
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+) -> Tracer:
     at, knots, values = inexact(x), inexact(xp), inexact(fp)
     if knots.ndim != 1 or knots.shape != values.shape or not knots.size:
         raise ValueError(f"np.interp needs equal vectors, not {knots.shape} and {values.shape}.")
@@ -100,7 +115,7 @@ def _slide(signal: Tracer, taps: Tracer, before: int, after: int) -> Tracer:
 
 
 @implements(np.convolve)
-def _convolve(a: Any, v: Any, mode: str = "full") -> Tracer:
+def _convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Tracer:
     taps, signal = sorted((at_least(np.atleast_1d, x) for x in (v, a)), key=len)
     n = taps.size
     margins = {"full": (n - 1, n - 1), "same": (n // 2, (n - 1) // 2), "valid": (0, 0)}
@@ -110,15 +125,15 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Tracer:
 
 
 @implements(np.correlate)
-def _correlate(a: Any, v: Any, mode: str = "valid") -> Tracer:
+def _correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Tracer:
     x, y = lift(a), lift(v).conj()
     return _convolve(x, y[::-1], mode) if x.size >= y.size else _convolve(y, x[::-1], mode)[::-1]
 
 
 @implements(np.polyval)
-def _polyval(p: Any, x: Any) -> Tracer:
+def _polyval(p: ArrayLike, x: ArrayLike) -> Tracer:
     at = lift(x)
-    result: Any = np.zeros_like(at)
+    result = tnp.zeros_like(at)
     for coefficient in lift(p):
         result = result * at + coefficient
     return result

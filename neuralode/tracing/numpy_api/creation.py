@@ -1,11 +1,11 @@
 """Functions that make arrays from a model, from end points or from diagonals."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from neuralode.tracing.numpy_api.arithmetic import astype, is_python_type, where
 from neuralode.tracing.numpy_api.shapes import (
+    ShapeLike,
     as_shape,
     broadcast_arrays,
     broadcast_to,
@@ -13,11 +13,17 @@ from neuralode.tracing.numpy_api.shapes import (
     ravel,
 )
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import HANDLERS, Tracer, implements, lift, promote
+from neuralode.tracing.tracer import HANDLERS, ArrayLike, Operand, Tracer, implements, lift, promote
 
 
 @implements(np.full_like)
-def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tracer:
+def _full_like(
+    a: ArrayLike,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+) -> Tracer:
     model = lift(a)
     filled = astype(fill_value, model.dtype if dtype is None else dtype)
     filled.weak = model.weak if dtype is None else is_python_type(dtype)
@@ -25,25 +31,29 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None)
 
 
 @implements(np.zeros_like, np.empty_like)
-def _zeros_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Tracer:
+def _zeros_like(
+    a: ArrayLike, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
+) -> Tracer:
     return _full_like(a, 0, dtype, shape=shape)
 
 
 @implements(np.ones_like)
-def _ones_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Tracer:
+def _ones_like(
+    a: ArrayLike, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
+) -> Tracer:
     return _full_like(a, 1, dtype, shape=shape)
 
 
 @implements(np.result_type)
-def _result_type(*operands: Any) -> np.dtype:
+def _result_type(*operands: Tracer | DTypeLike) -> np.dtype:
     return np.result_type(*[x.dtype if type(x) is Tracer else x for x in operands])
 
 
 @implements(np.linspace)
 def _linspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False,
-    dtype: Any = None, axis: int = 0,
-) -> Any:  # fmt: skip
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, retstep: bool = False,
+    dtype: DTypeLike | None = None, axis: int = 0,
+) -> Tracer | tuple[Tracer, Tracer]:  # fmt: skip
     first, last = broadcast_arrays(*promote(start, stop, inexact=True))
     intervals = num - 1 if endpoint else num
     counts = np.arange(num).reshape(-1, *(1,) * first.ndim)
@@ -56,12 +66,14 @@ def _linspace(
 
 
 @implements(np.logspace)
-def _logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0) -> Any:
-    return base ** _linspace(start, stop, num, endpoint)
+def _logspace(
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, base: Operand = 10.0
+) -> Tracer:
+    return HANDLERS[np.power](base, _linspace(start, stop, num, endpoint))
 
 
 @implements(np.meshgrid)
-def _meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> tuple[Tracer, ...]:
+def _meshgrid(*xi: ArrayLike, sparse: bool = False, indexing: str = "xy") -> tuple[Tracer, ...]:
     if indexing not in ("xy", "ij"):
         raise ValueError(f'indexing is "xy" or "ij", not {indexing!r}.')
     axes = list(range(len(xi)))
@@ -82,7 +94,7 @@ def _diagonal_span(rows: int, columns: int, offset: int) -> slice:
 
 
 @implements(np.diagonal, ".diagonal")
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     x = moveaxis(a, (axis1, axis2), (-2, -1)).copy()
     *batch, rows, columns = x.shape
     return x.reshape(*batch, rows * columns)[..., _diagonal_span(rows, columns, offset)].copy()
@@ -100,7 +112,7 @@ def _diag(v: Tracer, k: int = 0) -> Tracer:
 
 
 @implements(np.fill_diagonal)
-def _fill_diagonal(a: Any, val: Any) -> None:
+def _fill_diagonal(a: Tracer, val: ArrayLike) -> None:
     a[(np.arange(min(a.shape)),) * a.ndim] = val
 
 

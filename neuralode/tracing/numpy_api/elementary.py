@@ -3,22 +3,20 @@
 import importlib
 from collections.abc import Callable
 from math import pi, sqrt
-from typing import Any
 
 import numpy as np
 
+from neuralode.tracing import tnp
+from neuralode.tracing.ir import Concrete
 from neuralode.tracing.numpy_api.arithmetic import apply, make_complex, where
 from neuralode.tracing.primitives.elementwise import Partial, define
-from neuralode.tracing.tracer import HANDLERS, lift
-
-# Below, `np` is applied to tracers, which its annotations do not foresee.
-Array = Any
+from neuralode.tracing.tracer import HANDLERS, ArrayLike, Tracer, lift
 
 
 def elementary(
     name: str,
     *partials: Partial,
-    on_complex: Callable[[Array], Array] | None = None,
+    on_complex: Callable[[Tracer], Tracer] | None = None,
     kinds: str = "f",
     costly: bool = True,
 ) -> None:
@@ -27,12 +25,14 @@ def elementary(
     C and CUDA must know it by that name, with "a" for "arc". It has a partial for each operand.
     """
 
-    def handler(*operands: Any) -> Array:
+    def handler(*operands: ArrayLike) -> Tracer:
         if on_complex is not None and (z := lift(operands[0])).is_complex:
             return on_complex(z)
         return apply(name, *operands, inexact="i" not in kinds)
 
-    def special(package: str, *args: Any) -> Any:  # looked up late, as SciPy is slow to import
+    def special(
+        package: str, *args: Concrete
+    ) -> Concrete:  # looked up late, as SciPy is slow to import
         return getattr(importlib.import_module(f"{package}.special"), name)(*args)
 
     if hasattr(np, name):
@@ -50,46 +50,46 @@ def elementary(
         HANDLERS[f"scipy.special.{name}"] = handler
 
 
-def _complex_sqrt(z: Array) -> Array:
-    large = np.sqrt((abs(z) + abs(z.real)) / 2)
+def _complex_sqrt(z: Tracer) -> Tracer:
+    large = tnp.sqrt((abs(z) + abs(z.real)) / 2)
     small = z.imag / (2 * where(large == 0, 1, large))
     right = z.real >= 0
-    side = np.copysign(1.0, z.imag)
+    side = tnp.copysign(1.0, z.imag)
     # |Re z| has no derivative on the imaginary axis, where the root itself is smooth.
-    large = where(z.real == 0, np.sqrt((abs(z) + z.real) / 2), large)
+    large = where(z.real == 0, tnp.sqrt((abs(z) + z.real) / 2), large)
     small = where(z.real == 0, z.imag / (2 * where(large == 0, 1, large)), small)
     return make_complex(where(right, large, side * small), where(right, small, side * large))
 
 
-def _complex_expm1(z: Array) -> Array:
-    real = np.expm1(z.real) * np.cos(z.imag) - 2 * np.sin(z.imag / 2) ** 2
-    return make_complex(real, np.exp(z.real) * np.sin(z.imag))
+def _complex_expm1(z: Tracer) -> Tracer:
+    real = tnp.expm1(z.real) * tnp.cos(z.imag) - 2 * tnp.sin(z.imag / 2) ** 2
+    return make_complex(real, tnp.exp(z.real) * tnp.sin(z.imag))
 
 
-def _complex_tanh(z: Array) -> Array:
-    real, imaginary = np.tanh(z.real), np.tan(z.imag)
+def _complex_tanh(z: Tracer) -> Tracer:
+    real, imaginary = tnp.tanh(z.real), tnp.tan(z.imag)
     return make_complex(real, imaginary) / make_complex(1.0, real * imaginary)
 
 
-def _complex_arcsinh(z: Array) -> Array:
-    side = np.copysign(1.0, z.real)  # by symmetry, so that the sum does not cancel
-    return side * np.log(side * z + np.sqrt(z * z + 1))
+def _complex_arcsinh(z: Tracer) -> Tracer:
+    side = tnp.copysign(1.0, z.real)  # by symmetry, so that the sum does not cancel
+    return side * tnp.log(side * z + tnp.sqrt(z * z + 1))
 
 
-def _turn(z: Array) -> Array:
+def _turn(z: Tracer) -> Tracer:
     return make_complex(-z.imag, z.real)
 
 
-def _turn_back(z: Array) -> Array:
+def _turn_back(z: Tracer) -> Tracer:
     return make_complex(z.imag, -z.real)
 
 
-def _polar(size: Array, angle: Array) -> Array:
-    return make_complex(size * np.cos(angle), size * np.sin(angle))
+def _polar(size: Tracer, angle: Tracer) -> Tracer:
+    return make_complex(size * tnp.cos(angle), size * tnp.sin(angle))
 
 
-def _gaussian(x: Array) -> Array:
-    return 2 / sqrt(pi) * np.exp(-x * x)
+def _gaussian(x: Tracer) -> Tracer:
+    return 2 / sqrt(pi) * tnp.exp(-x * x)
 
 
 elementary("sqrt", lambda out, x: 0.5 / out, on_complex=_complex_sqrt, costly=False)
@@ -107,23 +107,23 @@ elementary(
     lambda out, x: 1 / x,
     on_complex=lambda z: make_complex(np.log(abs(z)), np.arctan2(z.imag, z.real)),
 )
-elementary("log1p", lambda out, x: 1 / (1 + x), on_complex=lambda z: np.log(1 + z))
+elementary("log1p", lambda out, x: 1 / (1 + x), on_complex=lambda z: tnp.log(1 + z))
 
-elementary("sin", lambda out, x: np.cos(x), on_complex=lambda z: _turn_back(np.sinh(_turn(z))))
-elementary("cos", lambda out, x: -np.sin(x), on_complex=lambda z: np.cosh(_turn(z)))
-elementary("tan", lambda out, x: 1 + out * out, on_complex=lambda z: _turn_back(np.tanh(_turn(z))))
+elementary("sin", lambda out, x: np.cos(x), on_complex=lambda z: _turn_back(tnp.sinh(_turn(z))))
+elementary("cos", lambda out, x: -np.sin(x), on_complex=lambda z: tnp.cosh(_turn(z)))
+elementary("tan", lambda out, x: 1 + out * out, on_complex=lambda z: _turn_back(tnp.tanh(_turn(z))))
 elementary(
     "arcsin",
     lambda out, x: 1 / np.sqrt((1 - x) * (1 + x)),
-    on_complex=lambda z: _turn_back(np.arcsinh(_turn(z))),
+    on_complex=lambda z: _turn_back(tnp.arcsinh(_turn(z))),
 )
 elementary(
     "arccos",
     lambda out, x: -1 / np.sqrt((1 - x) * (1 + x)),
-    on_complex=lambda z: pi / 2 - np.arcsin(z),
+    on_complex=lambda z: pi / 2 - tnp.arcsin(z),
 )
 elementary(
-    "arctan", lambda out, x: 1 / (1 + x * x), on_complex=lambda z: _turn_back(np.arctanh(_turn(z)))
+    "arctan", lambda out, x: 1 / (1 + x * x), on_complex=lambda z: _turn_back(tnp.arctanh(_turn(z)))
 )
 elementary("arctan2", lambda out, y, x: x / (x * x + y * y), lambda out, y, x: -y / (x * x + y * y))
 
@@ -146,12 +146,12 @@ elementary("arcsinh", lambda out, x: 1 / np.hypot(x, 1.0), on_complex=_complex_a
 elementary(
     "arccosh",
     lambda out, x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)),
-    on_complex=lambda z: np.log(z + np.sqrt(z + 1) * np.sqrt(z - 1)),
+    on_complex=lambda z: tnp.log(z + np.sqrt(z + 1) * np.sqrt(z - 1)),
 )
 elementary(
     "arctanh",
     lambda out, x: 1 / ((1 - x) * (1 + x)),
-    on_complex=lambda z: (np.log(1 + z) - np.log(-z + 1)) / 2,
+    on_complex=lambda z: (tnp.log(1 + z) - tnp.log(-z + 1)) / 2,
 )
 
 elementary("erf", lambda out, x: _gaussian(x))

@@ -2,10 +2,12 @@
 
 import inspect
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from neuralode.errors import NeedsValues, TraceError
 from neuralode.tracing import trees
@@ -13,12 +15,15 @@ from neuralode.tracing.devices import any_on_device, is_device_array, to_device
 from neuralode.tracing.tracer import (
     HANDLERS,
     UNTRACEABLE_REMEDY,
+    ArrayLike,
     Tracer,
     dispatch,
     implements,
     lift,
     unsupported,
 )
+
+Key: TypeAlias = str | Callable[..., object]  # a function, or the name of a handler or a method
 
 # Their results are integers or booleans, so a tape can do without following them.
 _WITHOUT_DERIVATIVE = {np.nonzero, np.flatnonzero, np.argwhere, np.isin, ".nonzero"}
@@ -38,18 +43,18 @@ class StoredInConstant(TraceError):
         )
 
 
-def name_of(key: Any) -> str:
+def name_of(key: Key) -> str:
     """What a user calls a function, a ufunc or a method."""
     if isinstance(key, str):
         return "ndarray" + key if key.startswith(".") else key
-    if isinstance(getattr(key, "__self__", None), np.ufunc):
-        return f"{name_of(key.__self__)}.{key.__name__}"
+    if isinstance(owner := getattr(key, "__self__", None), np.ufunc):
+        return f"{name_of(owner)}.{key.__name__}"
     if isinstance(key, np.ufunc):
         return f"numpy.{key.__name__}" if hasattr(np, key.__name__) else key.__name__
     return f"{key.__module__}.{key.__name__}"
 
 
-def _described(key: Any, options: dict[str, Any]) -> str:
+def _described(key: Key, options: Mapping[str, object]) -> str:
     if key not in HANDLERS:
         return name_of(key)
     known = inspect.signature(HANDLERS[key]).parameters
@@ -57,7 +62,7 @@ def _described(key: Any, options: dict[str, Any]) -> str:
     return f"{name_of(key)} with {', '.join(refused) or 'these arguments'}"
 
 
-def _read_only(x: Any) -> Any:
+def _read_only(x: object) -> object:
     """Contents for foreign code, which fails rather than write to them unnoticed."""
     if type(x) is not Tracer:
         return x
@@ -69,7 +74,9 @@ def _read_only(x: Any) -> Any:
 
 
 @implements("foreign")
-def on_constants(key: Any, args: Any, options: dict[str, Any], what: str = "") -> Any:
+def on_constants(
+    key: Key, args: Sequence[object], options: Mapping[str, object], what: str = ""
+) -> Any:
     """Leave to NumPy what has no handler, provided that no trace follows the arguments."""
     leaves, structure = trees.flatten((tuple(args), options))
     tracers = [x for x in leaves if type(x) is Tracer]
@@ -88,18 +95,18 @@ def on_constants(key: Any, args: Any, options: dict[str, Any], what: str = "") -
     )
 
 
-def _call_by_name(key: str, x: Any, *args: Any, **options: Any) -> Any:
+def _call_by_name(key: str, x: object, *args: object, **options: object) -> object:
     module, _, name = key.rpartition(".")
     function = partial(getattr(sys.modules[module], name), x) if module else getattr(x, name)
     return function(*args, **options)
 
 
-def _as_tracer(x: Any, weak: bool) -> Any:
+def _as_tracer(x: object, weak: bool) -> object:
     is_array = is_device_array(x) or (type(x) is np.ndarray and x.dtype.kind in "bifc")
     return lift(x, weak) if is_array else x
 
 
-def require_values(x: Tracer, what: str) -> Any:
+def require_values(x: Tracer, what: str) -> np.ndarray:
     """The contents of `x`, for an operation whose result has no fixed shape without them."""
     if (contents := x.known()) is None:
         raise NeedsValues(
@@ -110,7 +117,7 @@ def require_values(x: Tracer, what: str) -> Any:
 
 
 @implements("attribute")
-def _attribute(x: Tracer, name: str) -> Any:
+def _attribute(x: Tracer, name: str) -> object:
     if hasattr(np.ndarray, name):
         if callable(getattr(np.ndarray, name)):
             return partial(dispatch, "." + name, x)
@@ -130,7 +137,7 @@ def _asked_by_sparse_product() -> bool:
 
 
 @implements("array")
-def _to_numpy(x: Tracer, dtype: Any) -> np.ndarray:
+def _to_numpy(x: Tracer, dtype: DTypeLike) -> np.ndarray:
     """The contents of a constant, else an array of objects that holds the traced elements."""
     if _asked_by_sparse_product():
         # SciPy defers to our `__rmatmul__` only for what converts to one opaque object.
@@ -146,7 +153,7 @@ def _to_numpy(x: Tracer, dtype: Any) -> np.ndarray:
 
 
 @implements("out")
-def store_result(out: Any, result: Any) -> Any:
+def store_result(out: Tracer | np.ndarray, result: ArrayLike) -> Tracer | np.ndarray:
     """What `out=` and the in-place operators do."""
     result = lift(result)
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):

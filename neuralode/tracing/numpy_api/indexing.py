@@ -1,7 +1,8 @@
 """Reading and assigning through an index."""
 
 from math import prod
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,18 +21,21 @@ from neuralode.tracing.numpy_api.shapes import (
 )
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.elementwise import CHECKED
-from neuralode.tracing.tracer import Tracer, implements, lift
+from neuralode.tracing.tracer import ArrayLike, Index, Operand, Tracer, implements, lift
 from neuralode.tracing.traces import bind
+
+_Rows: TypeAlias = Tracer | np.ndarray  # integers or booleans
+_Item: TypeAlias = int | slice | EllipsisType | _Rows | None  # one part of an index
 
 _BASIC = (int, slice, type(None), type(Ellipsis))
 
 
-def constant_integers(x: Any, what: str) -> np.ndarray:
+def constant_integers(x: ArrayLike, what: str) -> np.ndarray:
     """Integers that decide a shape, and so must be known now."""
     return np.asarray(to_host(require_values(lift(x), what)))
 
 
-def _item(item: Any) -> Any:
+def _item(item: Any) -> _Item:
     """One part of an index: basic, a NumPy array, or a tracer whose values are unknown."""
     if type(item) in _BASIC:
         return item
@@ -48,29 +52,30 @@ def _item(item: Any) -> Any:
     return int(contents) if not x.shape and x.dtype != BOOL else contents
 
 
-def _items(index: Any) -> list[Any]:
+def _items(index: Index) -> list[_Item]:
     return [_item(item) for item in index] if type(index) is tuple else [_item(index)]
 
 
-def _is_basic(items: list[Any]) -> bool:
+def _is_basic(items: list[_Item]) -> bool:
     return all(type(item) in _BASIC for item in items)
 
 
-def _basic(shape: Shape, items: list[Any]) -> tuple[arrays.Window, Shape, Shape]:
+def _basic(shape: Shape, items: list[_Item]) -> tuple[arrays.Window, Shape, Shape]:
     """The window of a basic index, the block's shape, and the result's."""
     result = hollow(shape)[tuple(items)].shape
     items = [item for item in items if item is not None]
     at = items.index(Ellipsis) if Ellipsis in items else len(items)
-    items[at : at + 1] = [slice(None)] * (len(shape) - len(items) + (at < len(items)))
+    steps = [item for item in items if isinstance(item, (int, slice))]
+    steps[at:at] = [slice(None)] * (len(shape) - len(steps))
     window, block = [], []
-    for item, n in zip(items, shape):
-        span = range(n)[item] if type(item) is slice else range(item % n, item % n + 1)
+    for item, n in zip(steps, shape):
+        span = range(n)[item] if isinstance(item, slice) else range(item % n, item % n + 1)
         window.append((span.start if span else 0, span.step if len(span) > 1 else 1))
         block.append(len(span))
     return tuple(window), tuple(block), result
 
 
-def _basic_view(x: Tracer, items: list[Any], scalar_too: bool = False) -> Tracer:
+def _basic_view(x: Tracer, items: list[_Item], scalar_too: bool = False) -> Tracer:
     window, block, shape = _basic(x.shape, items)
 
     def read(v: Value) -> Value:
@@ -81,7 +86,7 @@ def _basic_view(x: Tracer, items: list[Any], scalar_too: bool = False) -> Tracer
     return x.make_view(read, lambda v, new: arrays.update(v, window, arrays.reshape(new, block)))
 
 
-def _in_range(index: Any, extent: int) -> Any:
+def _in_range(index: _Item, extent: int) -> _Rows:
     """A non-negative index. One that is out of range raises, now or when the program runs."""
     if type(index) is not Tracer:
         index = np.asarray(index)
@@ -101,7 +106,7 @@ class _Selection(NamedTuple):
 
     view: Tracer  # the array under the index's slices, with the indexed axes first
     table_shape: Shape  # `view` with those axes merged
-    rows: Any  # integers in range: a NumPy array or a tracer
+    rows: _Rows  # in range
     position: int  # where the axes of `rows` stand in the result
 
     def table(self) -> Tracer:
@@ -122,26 +127,28 @@ class _Selection(NamedTuple):
         self.view.rebind(table.reshape(self.view.shape).parts)
 
 
-def _without_masks(x: Tracer, items: list[Any]) -> tuple[Tracer, list[Any]]:
+def _without_masks(x: Tracer, items: list[_Item]) -> tuple[Tracer, list[_Item]]:
     """Replace each mask by the integers that it selects. A scalar mask adds an axis to `x`."""
-    masks = {k for k, i in enumerate(items) if type(i) not in _BASIC and i.dtype == BOOL}
-    for k in masks:
-        items[k] = constant_integers(items[k], "Indexing with a mask")
+    masks = {
+        k: constant_integers(i, "Indexing with a mask")
+        for k, i in enumerate(items)
+        if isinstance(i, _Rows) and i.dtype == BOOL
+    }
     blank = [
-        i if type(i) in _BASIC or k in masks else hollow(i.shape).astype(int)
+        masks[k] if k in masks else hollow(i.shape).astype(int) if isinstance(i, _Rows) else i
         for k, i in enumerate(items)
     ]
     hollow(tuple(n or 1 for n in x.shape) if not masks else x.shape)[tuple(blank)]  # validates
-    if any(not items[k].ndim for k in masks):
+    if any(not mask.ndim for mask in masks.values()):
         if len(items) > 1:
             raise IndexError("A scalar boolean can be an index only on its own.")
-        return _basic_view(x, [None]), [np.flatnonzero(items[0])]
+        return _basic_view(x, [None]), [np.flatnonzero(masks[0])]
     return x, [
-        i for k, item in enumerate(items) for i in (item.nonzero() if k in masks else [item])
+        i for k, item in enumerate(items) for i in (masks[k].nonzero() if k in masks else [item])
     ]
 
 
-def _select(x: Tracer, items: list[Any]) -> _Selection:
+def _select(x: Tracer, items: list[_Item]) -> _Selection:
     x, items = _without_masks(x, items)
     chosen = [k for k, i in enumerate(items) if type(i) is int or type(i) not in _BASIC]
     sliced = _basic_view(x, [slice(None) if k in chosen else i for k, i in enumerate(items)])
@@ -156,7 +163,7 @@ def _select(x: Tracer, items: list[Any]) -> _Selection:
     return _Selection(view, table_shape, rows, axes[0] if together else 0)
 
 
-def _as_slice(rows: Any) -> slice | None:
+def _as_slice(rows: _Rows) -> slice | None:
     """The slice that constant, non-negative `rows` amount to, if they do."""
     if type(rows) is Tracer:
         return None
@@ -169,7 +176,7 @@ def _as_slice(rows: Any) -> slice | None:
     return slice(int(flat[0]), stop if stop >= 0 else None, step)
 
 
-def gather_rows(x: Any, rows: Any) -> Tracer:
+def gather_rows(x: ArrayLike, rows: _Rows) -> Tracer:
     """`x[rows]` for integers that are known to be in range."""
     x = lift(x)
     if (span := _as_slice(rows)) is not None:
@@ -178,13 +185,14 @@ def gather_rows(x: Any, rows: Any) -> Tracer:
     return x.map_parts(lambda v: arrays.gather(v, index))
 
 
-def _with_rows(table: Tracer, rows: Any, new: Tracer) -> Tracer:
+def _with_rows(table: Tracer, rows: _Rows, new: Tracer) -> Tracer:
     """`table` with `rows` replaced. Where they repeat, the last one stays."""
     count, spread = table.shape[0], (-1, *(1,) * (table.ndim - 1))
     if (span := _as_slice(rows)) is not None:
         table = table.copy()
         _basic_view(table, [span]).rebind(new.parts)
         return table
+    sources: _Rows
     if type(rows) is not Tracer:
         sources = np.full(count, -1)
         np.maximum.at(sources, rows.ravel(), np.arange(rows.size))
@@ -199,7 +207,7 @@ def _with_rows(table: Tracer, rows: Any, new: Tracer) -> Tracer:
 def _traced_row(selection: _Selection) -> Tracer:
     """An index of traced scalars gives a view, as one of integers does."""
     view, shape, rows, _ = selection
-    index = rows.value
+    index = lift(rows).value
 
     def write(v: Value, new: Value) -> Value:
         table = _with_rows(Tracer(arrays.reshape(v, shape)), rows, Tracer(new))
@@ -212,7 +220,7 @@ def _traced_row(selection: _Selection) -> Tracer:
 
 
 @implements("getitem")
-def _getitem(x: Tracer, index: Any) -> Tracer:
+def _getitem(x: Tracer, index: Index) -> Tracer:
     if type(index) is int and x.ndim == 1 and 0 <= index < x.shape[0]:  # the commonest by far
         return x.map_parts(lambda v: arrays.reshape(arrays.block(v, ((index, 1),), (1,)), ()))
     items = _items(index)
@@ -237,7 +245,7 @@ def _fitted(new: Tracer, shape: Shape) -> Tracer:
         raise ValueError(f"An array of shape {new.shape} does not fit in one of {shape}.") from None
 
 
-def _storable(x: Tracer, new: Any) -> Tracer:
+def _storable(x: Tracer, new: ArrayLike) -> Tracer:
     """`new` in the dtype of `x`, which may first adopt its precision."""
     new = lift(new)
     if new.is_complex and not x.is_complex:
@@ -255,19 +263,21 @@ def _storable(x: Tracer, new: Any) -> Tracer:
     return Tracer(*parts, weak=x.weak)
 
 
-def _is_traced_mask(items: list[Any]) -> bool:
-    return len(items) == 1 and type(items[0]) is Tracer and items[0].dtype == BOOL
+def _traced_mask(items: list[_Item]) -> Tracer | None:
+    """The index, if it is one mask whose values are unknown."""
+    only = items[0] if len(items) == 1 else None
+    return only if type(only) is Tracer and only.dtype == BOOL else None
 
 
 @implements("setitem")
-def _setitem(x: Tracer, index: Any, new: Any) -> None:
+def _setitem(x: Tracer, index: Index, new: ArrayLike) -> None:
     items, new = _items(index), _storable(x, new)
+    mask = _traced_mask(items)
     if _is_basic(items):
         window, block, shape = _basic(x.shape, items)
         pieces = [arrays.reshape(part, block) for part in _fitted(new, shape).parts]
         x.rebind(tuple([arrays.update(v, window, piece) for v, piece in zip(x.parts, pieces)]))
-    elif _is_traced_mask(items) and (new.size == 1 or new.ndim <= x.ndim - items[0].ndim):
-        mask = items[0]
+    elif mask is not None and (new.size == 1 or new.ndim <= x.ndim - mask.ndim):
         if mask.shape != x.shape[: mask.ndim]:
             raise IndexError(f"A mask of shape {mask.shape} does not fit an array of {x.shape}.")
         new = _fitted(new, x.shape[mask.ndim :])
@@ -278,7 +288,7 @@ def _setitem(x: Tracer, index: Any, new: Any) -> None:
 
 
 @implements(np.add.at)
-def _add_at(x: Any, index: Any, terms: Any) -> None:
+def _add_at(x: Tracer | np.ndarray, index: Index, terms: ArrayLike) -> None:
     if type(x) is not Tracer:
         raise StoredInConstant
     items, terms = _items(index), _storable(x, terms)
@@ -292,12 +302,14 @@ def _add_at(x: Any, index: Any, terms: Any) -> None:
 
 
 @implements(np.subtract.at)
-def _subtract_at(x: Any, index: Any, terms: Any) -> None:
+def _subtract_at(x: Tracer | np.ndarray, index: Index, terms: ArrayLike) -> None:
     _add_at(x, index, -lift(terms))
 
 
 @implements(np.take, ".take")
-def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Tracer:
+def take(
+    a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: str = "raise"
+) -> Tracer:
     x, k = on_axis(a, axis)
     index = astype(indices, INT64)
     if mode != "raise":
@@ -306,17 +318,17 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
 
 
 @implements(np.take_along_axis)
-def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tracer:
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Tracer:
     x, k = on_axis(arr, axis)
     grid = np.indices(x.shape, sparse=True)
     return x[(*grid[:k], indices, *grid[k + 1 :])]
 
 
 @implements(".fill")
-def _fill(x: Tracer, value: Any) -> None:
+def _fill(x: Tracer, value: ArrayLike) -> None:
     x[...] = value
 
 
 @implements(np.copyto)
-def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
+def _copyto(dst: Tracer | np.ndarray, src: Operand, *, where: Operand = True) -> None:
     dst[...] = src if where is True else np.where(where, src, dst)

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
+from neuralode.tracing.ir import Value
 from neuralode.tracing.numpy_api.arithmetic import across_parts, astype
 from neuralode.tracing.numpy_api.foreign import on_constants
 from neuralode.tracing.numpy_api.indexing import constant_integers, take
 from neuralode.tracing.numpy_api.shapes import (
+    ShapeLike,
     along,
     as_shape,
     at_least,
@@ -19,11 +22,13 @@ from neuralode.tracing.numpy_api.shapes import (
     ravel,
 )
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import HANDLERS, Tracer, implements, lift
+from neuralode.tracing.tracer import HANDLERS, ArrayLike, Axis, Tracer, implements, lift
 
 
 @implements(np.concatenate)
-def concatenate(pieces: Sequence[Any], axis: int | None = 0, *, dtype: Any = None) -> Tracer:
+def concatenate(
+    pieces: Sequence[ArrayLike], axis: int | None = 0, *, dtype: DTypeLike | None = None
+) -> Tracer:
     tracers = [ravel(x) if axis is None else lift(x) for x in pieces]
     if not all(x.shape for x in tracers):
         raise ValueError("Scalars cannot be concatenated. Put them in lists, or use np.hstack.")
@@ -32,7 +37,7 @@ def concatenate(pieces: Sequence[Any], axis: int | None = 0, *, dtype: Any = Non
         shapes = ", ".join(str(x.shape) for x in tracers)
         raise ValueError(f"Arrays of shapes {shapes} cannot be joined along axis {k}.")
 
-    def join(*values: Any) -> Any:
+    def join(*values: Value) -> Value:
         return arrays.concatenate([v for v in values if v.shape[k]] or values[:1], k)
 
     joined = across_parts(join, *tracers)
@@ -40,7 +45,7 @@ def concatenate(pieces: Sequence[Any], axis: int | None = 0, *, dtype: Any = Non
 
 
 @implements(np.stack)
-def stack(pieces: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Tracer:
+def stack(pieces: Sequence[ArrayLike], axis: int = 0, *, dtype: DTypeLike | None = None) -> Tracer:
     tracers = [lift(x) for x in pieces]
     shape = tracers[0].shape
     if any(x.shape != shape for x in tracers):
@@ -53,13 +58,13 @@ def stack(pieces: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Tracer:
 
 
 @implements(np.hstack)
-def _hstack(tup: Sequence[Any]) -> Tracer:
+def _hstack(tup: Sequence[ArrayLike]) -> Tracer:
     pieces = [at_least(np.atleast_1d, x) for x in tup]
     return concatenate(pieces, 0 if pieces[0].ndim == 1 else 1)
 
 
 @implements(np.column_stack)
-def _column_stack(tup: Sequence[Any]) -> Tracer:
+def _column_stack(tup: Sequence[ArrayLike]) -> Tracer:
     return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(lift, tup)], 1)
 
 
@@ -69,25 +74,27 @@ HANDLERS[np.append] = lambda arr, values, axis=None: concatenate([arr, values], 
 
 
 @implements(np.block)
-def _block(blocks: Any) -> Tracer:
-    def depth(x: Any) -> int:
+def _block(blocks: ArrayLike) -> Tracer:
+    def depth(x: ArrayLike) -> int:
         return 1 + depth(x[0]) if isinstance(x, list) else 0
 
-    def rank(x: Any) -> int:
+    def rank(x: ArrayLike) -> int:
         return max(map(rank, x)) if isinstance(x, list) else lift(x).ndim
 
-    def join(x: Any) -> Tracer:
+    def joined(x: ArrayLike) -> Tracer:
         if isinstance(x, list):
-            return concatenate([join(item) for item in x], -depth(x))
+            return concatenate([joined(item) for item in x], -depth(x))
         x = lift(x)
         return x.reshape((1,) * (ndim - x.ndim) + x.shape)
 
     ndim = max(depth(blocks), rank(blocks))
-    return join(blocks)
+    return joined(blocks)
 
 
 @implements(np.array_split)
-def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
+def _array_split(
+    ary: ArrayLike, indices_or_sections: int | Sequence[int], axis: int = 0
+) -> list[Tracer]:
     x, k = on_axis(ary, axis)
     cuts = constant_integers(indices_or_sections, "Splitting")
     if not cuts.ndim:
@@ -96,7 +103,7 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Trac
 
 
 @implements(np.split)
-def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
+def _split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     extent = lift(ary).shape[axis]
     if not np.ndim(indices_or_sections) and extent % indices_or_sections:
         raise ValueError(f"{extent} elements do not split into {indices_or_sections} equal parts.")
@@ -108,7 +115,7 @@ HANDLERS[np.vsplit] = lambda ary, sections: _split(ary, sections, 0)
 
 
 @implements(np.roll)
-def roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
+def roll(a: ArrayLike, shift: ArrayLike, axis: Axis = None) -> Tracer:
     x = lift(a).copy()
     if axis is None:
         return roll(ravel(x), shift, 0).reshape(x.shape)
@@ -120,7 +127,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
 
 
 @implements(np.tile)
-def _tile(A: Any, reps: Any) -> Tracer:
+def _tile(A: ArrayLike, reps: ShapeLike) -> Tracer:
     x, counts = lift(A), as_shape(reps)
     shape = (1,) * (len(counts) - x.ndim) + x.shape
     pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, shape))
@@ -129,7 +136,7 @@ def _tile(A: Any, reps: Any) -> Tracer:
 
 
 @implements(np.repeat, ".repeat")
-def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Tracer:
+def _repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Tracer:
     x, k = on_axis(a, axis)
     counts = constant_integers(repeats, "np.repeat")
     if counts.ndim:
@@ -140,14 +147,14 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Tracer:
 
 
 @implements(np.delete)
-def _delete(arr: Any, obj: Any, axis: int | None = None) -> Tracer:
+def _delete(arr: ArrayLike, obj: ArrayLike | slice, axis: int | None = None) -> Tracer:
     x, k = on_axis(arr, axis)
     chosen = obj if isinstance(obj, slice) else constant_integers(obj, "np.delete")
     return take(x, np.delete(np.arange(x.shape[k]), chosen), k)
 
 
 @implements(np.insert)
-def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tracer:
+def _insert(arr: ArrayLike, obj: ArrayLike, values: ArrayLike, axis: int | None = None) -> Tracer:
     x, k = on_axis(arr, axis)
     at = constant_integers(obj, "np.insert")
     if x.ndim > 1 or at.ndim:
@@ -156,7 +163,7 @@ def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tracer:
     return concatenate([x[: int(at)], ravel(values), x[int(at) :]], k)
 
 
-def _pad_constant(x: Tracer, axis: int, widths: Sequence[int], fills: Any) -> Tracer:
+def _pad_constant(x: Tracer, axis: int, widths: Sequence[int], fills: Tracer) -> Tracer:
     def side(k: int) -> Tracer:
         return broadcast_to(fills[k], (*x.shape[:axis], widths[k], *x.shape[axis + 1 :]))
 
@@ -171,7 +178,13 @@ def _pad_copies(x: Tracer, axis: int, widths: Sequence[int], mode: Any) -> Trace
 
 
 @implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Tracer:
+def pad(
+    array: ArrayLike,
+    pad_width: ArrayLike,
+    mode: str = "constant",
+    *,
+    constant_values: ArrayLike = 0,
+) -> Tracer:
     x = lift(array).copy()
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):
         return on_constants(np.pad, (x, pad_width, mode), {}, f"numpy.pad with mode={mode!r}")

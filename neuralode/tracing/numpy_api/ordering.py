@@ -1,7 +1,5 @@
 """Sorting and searching."""
 
-from typing import Any
-
 import numpy as np
 
 from neuralode.errors import NeedsValues
@@ -11,7 +9,7 @@ from neuralode.tracing.numpy_api.indexing import gather_rows, take_along_axis
 from neuralode.tracing.numpy_api.joining import stack
 from neuralode.tracing.numpy_api.reductions import axes_of, keeping, merged_last
 from neuralode.tracing.numpy_api.shapes import moveaxis, on_axis
-from neuralode.tracing.tracer import HANDLERS, Tracer, implements, lift, promote
+from neuralode.tracing.tracer import HANDLERS, ArrayLike, Axis, Tracer, implements, lift, promote
 
 MAX_SORTED = 1024  # a staged sort compares every pair
 MAX_SCANNED = 16  # longer tables are searched by bisection
@@ -23,7 +21,9 @@ def _precedes(x: Tracer, y: Tracer) -> Tracer:
 
 
 @implements(np.argsort, ".argsort")
-def _argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tracer:
+def _argsort(
+    a: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Tracer:
     x, k = on_axis(a, axis)
     if (contents := x.known()) is not None:
         return lift(x.stepped(np.argsort(contents, k, kind="stable")))
@@ -40,18 +40,20 @@ def _argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = N
 
 
 @implements(np.sort)
-def _sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tracer:
+def _sort(
+    a: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Tracer:
     x, k = on_axis(a, axis)
     return take_along_axis(x, _argsort(x, k), k)
 
 
 @implements(".sort")
-def _sort_in_place(x: Tracer, axis: int = -1, kind: Any = None) -> None:
+def _sort_in_place(x: Tracer, axis: int = -1, kind: str | None = None) -> None:
     x[...] = _sort(x, axis)
 
 
 @implements(np.quantile)
-def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+def _quantile(a: ArrayLike, q: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Tracer:
     x, levels = inexact(a), np.asarray(require_values(lift(q), "A quantile's level").tolist())
     if not lift(q).is_constant or levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all():
         raise ValueError(f"Quantiles take constant levels between 0 and 1, not {q}.")
@@ -70,17 +72,17 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Tr
 
 
 @implements(np.percentile)
-def _percentile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+def _percentile(a: ArrayLike, q: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Tracer:
     return _quantile(a, lift(q) / 100, axis, keepdims=keepdims)
 
 
 @implements(np.median)
-def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+def _median(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Tracer:
     return _quantile(a, 0.5, axis, keepdims=keepdims)
 
 
 @implements(np.searchsorted, ".searchsorted")
-def searchsorted(a: Any, v: Any, side: str = "left") -> Tracer:
+def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left") -> Tracer:
     table, x = promote(a, v)
     if side not in ("left", "right") or table.ndim != 1:
         raise ValueError('np.searchsorted takes a vector, and side="left" or side="right".')
@@ -90,7 +92,7 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Tracer:
 
     if table.size <= MAX_SCANNED:
         return passed(table, x[..., None]).sum(-1)
-    count: Any = lift(0)
+    count = lift(0)
     for bit in reversed(range(table.size.bit_length())):
         trial = HANDLERS[np.minimum](count + 2**bit, table.size)
         count = where(passed(gather_rows(table, trial - 1), x), trial, count)
@@ -98,7 +100,7 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Tracer:
 
 
 @implements(np.digitize)
-def _digitize(x: Any, bins: Any, right: bool = False) -> Tracer:
+def _digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tracer:
     edges = lift(bins)
     rising = searchsorted(edges, x, "left" if right else "right")
     falling = edges.size - searchsorted(edges[::-1], x, "left" if right else "right")

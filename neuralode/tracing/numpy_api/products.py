@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import reduce
 from string import ascii_letters
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -14,9 +13,9 @@ from neuralode.tracing.numpy_api.creation import diagonal
 from neuralode.tracing.numpy_api.foreign import on_constants
 from neuralode.tracing.numpy_api.joining import stack
 from neuralode.tracing.numpy_api.shapes import broadcast_to, hollow, moveaxis, ravel, transpose
-from neuralode.tracing.numpy_api.sparse import is_sparse, sparse_product
+from neuralode.tracing.numpy_api.sparse import SparseMatrix, is_sparse, sparse_product
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import HANDLERS, Tracer, common_dtype, implements, lift
+from neuralode.tracing.tracer import HANDLERS, ArrayLike, Tracer, common_dtype, implements, lift
 
 Term = tuple[Tracer, str]  # an operand of an einsum, and a label for each of its axes
 
@@ -39,7 +38,7 @@ def _require_aligned(x: Tracer, y: Tracer, left: Sequence[int], right: Sequence[
 
 
 @implements(np.matmul, np.linalg.matmul)
-def matmul(a: Any, b: Any) -> Tracer:
+def matmul(a: ArrayLike | SparseMatrix, b: ArrayLike | SparseMatrix) -> Tracer:
     if is_sparse(a):
         return sparse_product(a, lift(b))
     if is_sparse(b):
@@ -55,7 +54,9 @@ def matmul(a: Any, b: Any) -> Tracer:
 
 
 @implements(np.tensordot)
-def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tracer:
+def _tensordot(
+    a: ArrayLike, b: ArrayLike, axes: int | tuple[int | Sequence[int], int | Sequence[int]] = 2
+) -> Tracer:
     x, y = lift(a), lift(b)
     ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     ours, theirs = normalize_axis_tuple(ours, x.ndim), normalize_axis_tuple(theirs, y.ndim)
@@ -68,7 +69,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tracer:
 
 
 @implements(np.dot, ".dot")
-def _dot(a: Any, b: Any) -> Tracer:
+def _dot(a: ArrayLike, b: ArrayLike) -> Tracer:
     x, y = lift(a), lift(b)
     if not (x.ndim and y.ndim):
         return x * y
@@ -76,7 +77,7 @@ def _dot(a: Any, b: Any) -> Tracer:
 
 
 @implements(np.inner)
-def _inner(a: Any, b: Any) -> Tracer:
+def _inner(a: ArrayLike, b: ArrayLike) -> Tracer:
     x, y = lift(a), lift(b)
     return _tensordot(x, y, (-1, -1)) if x.ndim and y.ndim else x * y
 
@@ -88,7 +89,7 @@ HANDLERS[np.linalg.multi_dot] = lambda factors: reduce(matmul, factors)
 
 
 @implements(np.kron)
-def _kron(a: Any, b: Any) -> Tracer:
+def _kron(a: ArrayLike, b: ArrayLike) -> Tracer:
     x, y = lift(a), lift(b)
     left, right = (1,) * (y.ndim - x.ndim) + x.shape, (1,) * (x.ndim - y.ndim) + y.shape
     x = x.reshape([k for n in left for k in (n, 1)])
@@ -97,7 +98,7 @@ def _kron(a: Any, b: Any) -> Tracer:
 
 
 @implements(np.cross, np.linalg.cross)
-def _cross(a: Any, b: Any, *, axis: int = -1) -> Tracer:
+def _cross(a: ArrayLike, b: ArrayLike, *, axis: int = -1) -> Tracer:
     x, y = list(moveaxis(a, axis, 0)), list(moveaxis(b, axis, 0))
     if len(x) == len(y) == 2:
         return x[0] * y[1] - x[1] * y[0]
@@ -154,11 +155,11 @@ def _pair(first: Term, second: Term, needed: str) -> Term:
 
 
 @implements(np.einsum)
-def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Tracer:
+def _einsum(subscripts: str | ArrayLike, *operands: ArrayLike, optimize: object = False) -> Tracer:
     if not isinstance(subscripts, str):
         return on_constants(np.einsum, (subscripts, *operands), {}, "numpy.einsum with sublists")
     terms, out = _parse(subscripts, [lift(x) for x in operands])
-    path: list[Any] = [(0, 1)][: len(terms) - 1]
+    path: Sequence[tuple[int, ...]] = [(0, 1)][: len(terms) - 1]
     if len(terms) > 2:
         explicit = ",".join(labels for _, labels in terms) + "->" + out
         blanks = [hollow(x.shape) for x, _ in terms]

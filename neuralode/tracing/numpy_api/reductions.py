@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
+from neuralode.tracing import tnp
 from neuralode.tracing.ir import BOOL, INT32, INT64, Shape
 from neuralode.tracing.numpy_api import arithmetic
 from neuralode.tracing.numpy_api.arithmetic import astype, inexact
@@ -14,12 +15,10 @@ from neuralode.tracing.numpy_api.creation import diagonal
 from neuralode.tracing.numpy_api.joining import concatenate
 from neuralode.tracing.numpy_api.shapes import along, broadcast_to, moveaxis, on_axis
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import HANDLERS, Tracer, implements, lift
-
-Array = Any  # a tracer that is given to `np`, whose annotations do not foresee it
+from neuralode.tracing.tracer import HANDLERS, ArrayLike, Axis, Operand, Tracer, implements, lift
 
 
-def axes_of(x: Tracer, axis: Any) -> Shape:
+def axes_of(x: Tracer, axis: Axis) -> Shape:
     """The axes that an `axis` argument names."""
     return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
 
@@ -38,38 +37,40 @@ def merged_last(x: Tracer, axes: Shape) -> Tracer:
     return moved.reshape(*moved.shape[: x.ndim - len(axes)], math.prod(x.shape[k] for k in axes))
 
 
-def _reduce(kind: str, x: Tracer, axis: Any, keepdims: bool) -> Tracer:
+def _reduce(kind: str, x: Tracer, axis: Axis, keepdims: bool) -> Tracer:
     axes = axes_of(x, axis)
     return keeping(x.map_parts(lambda v: arrays.reduce(v, axes, kind)), x, axes, keepdims)
 
 
-def _countable(a: Any, dtype: Any = None) -> Tracer:
+def _countable(a: ArrayLike, dtype: DTypeLike | None = None) -> Tracer:
     x = lift(a)
     if dtype is not None:
         return astype(x, dtype)
     return astype(x, INT64) if x.real_dtype == BOOL else x
 
 
-def _masked(x: Tracer, mask: Any, neutral: Any) -> Tracer:
+def _masked(x: Tracer, mask: ArrayLike, neutral: ArrayLike) -> Tracer:
     return x if mask is True else arithmetic.where(mask, x, neutral)
 
 
 @implements(np.sum, ".sum")
 def _sum(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None,
-    where: Any = True,
+    a: ArrayLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False,
+    initial: Operand | None = None, where: ArrayLike = True,
 ) -> Tracer:  # fmt: skip
     total = _reduce("sum", _masked(_countable(a, dtype), where, 0), axis, keepdims)
     return total if initial is None else total + initial
 
 
 @implements(np.prod, ".prod")
-def _prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
+def _prod(
+    a: ArrayLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Tracer:
     x = _countable(a, dtype)
     axes = axes_of(x, axis)
-    factors: Array = merged_last(x, axes)
+    factors = merged_last(x, axes)
     if not factors.shape[-1]:
-        factors = np.ones_like(factors, shape=(*factors.shape[:-1], 1))
+        factors = HANDLERS[np.ones_like](factors, shape=(*factors.shape[:-1], 1))
     while (n := factors.shape[-1]) > 1:  # by halves, so that the derivative never divides
         half = n // 2
         products = factors[..., :half] * factors[..., half : 2 * half]
@@ -77,9 +78,14 @@ def _prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
     return keeping(factors[..., 0].copy(), x, axes, keepdims)
 
 
-def _extreme(kind: str, pairwise: np.ufunc) -> Callable[..., Tracer]:
+def _extreme(kind: str, pairwise: Callable[[Operand, Operand], Tracer]) -> Callable[..., Tracer]:
     def handler(
-        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+        a: ArrayLike,
+        axis: Axis = None,
+        *,
+        keepdims: bool = False,
+        initial: Operand | None = None,
+        where: ArrayLike = True,
     ) -> Tracer:
         x = lift(a)
         if x.is_complex:
@@ -97,31 +103,35 @@ def _extreme(kind: str, pairwise: np.ufunc) -> Callable[..., Tracer]:
     return handler
 
 
-_max = implements(np.max, np.amax, ".max")(_extreme("max", np.maximum))
-_min = implements(np.min, np.amin, ".min")(_extreme("min", np.minimum))
+_max = implements(np.max, np.amax, ".max")(_extreme("max", tnp.maximum))
+_min = implements(np.min, np.amin, ".min")(_extreme("min", tnp.minimum))
 
 
 @implements(np.ptp)
-def _ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+def _ptp(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Tracer:
     return _max(a, axis, keepdims=keepdims) - _min(a, axis, keepdims=keepdims)
 
 
 @implements(np.count_nonzero)
-def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+def _count_nonzero(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Tracer:
     return _sum(astype(a, BOOL), axis, keepdims=keepdims)
 
 
 @implements(np.any, ".any")
-def _any(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Tracer:
+def _any(
+    a: ArrayLike, axis: Axis = None, *, keepdims: bool = False, where: ArrayLike = True
+) -> Tracer:
     return _sum(_masked(astype(a, BOOL), where, False), axis, INT32, keepdims=keepdims) != 0
 
 
 @implements(np.all, ".all")
-def _all(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Tracer:
+def _all(
+    a: ArrayLike, axis: Axis = None, *, keepdims: bool = False, where: ArrayLike = True
+) -> Tracer:
     return ~_any(~astype(a, BOOL), axis, keepdims=keepdims, where=where)
 
 
-def _count(x: Tracer, axis: Any, keepdims: bool, mask: Any) -> Any:
+def _count(x: Tracer, axis: Axis, keepdims: bool, mask: ArrayLike) -> Tracer | int:
     if mask is True:
         return math.prod(x.shape[k] for k in axes_of(x, axis))
     return _sum(broadcast_to(mask, x.shape), axis, keepdims=keepdims)
@@ -129,7 +139,12 @@ def _count(x: Tracer, axis: Any, keepdims: bool, mask: Any) -> Any:
 
 @implements(np.mean, ".mean")
 def _mean(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+    a: ArrayLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = True,
 ) -> Tracer:
     x = inexact(_countable(a, dtype))
     return _sum(x, axis, keepdims=keepdims, where=where) / _count(x, axis, keepdims, where)
@@ -148,7 +163,12 @@ def root(squares: Tracer, power: float = 2) -> Tracer:
 
 @implements(np.var, ".var")
 def _var(
-    a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False, where: Any = True
+    a: ArrayLike,
+    axis: Axis = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
+    where: ArrayLike = True,
 ) -> Tracer:
     x = inexact(a)
     squares = squared_size(x - _mean(x, axis, keepdims=True, where=where))
@@ -158,13 +178,24 @@ def _var(
 
 @implements(np.std, ".std")
 def _std(
-    a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False, where: Any = True
+    a: ArrayLike,
+    axis: Axis = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
+    where: ArrayLike = True,
 ) -> Tracer:
     return root(_var(a, axis, ddof=ddof, keepdims=keepdims, where=where))
 
 
 @implements(np.average)
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tracer:
+def _average(
+    a: ArrayLike,
+    axis: int | None = None,
+    weights: ArrayLike | None = None,
+    *,
+    keepdims: bool = False,
+) -> Tracer:
     if weights is None:
         return _mean(a, axis, keepdims=keepdims)
     x, w = lift(a), lift(weights)
@@ -180,7 +211,7 @@ def _skipping_nan(handler: Callable[..., Tracer]) -> Callable[..., Tracer]:
 
 
 def _extreme_skipping_nan(handler: Callable[..., Tracer], worst: float) -> Callable[..., Tracer]:
-    def skipping(a: Tracer, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+    def skipping(a: Tracer, axis: Axis = None, *, keepdims: bool = False) -> Tracer:
         found = handler(a, axis, keepdims=keepdims, where=a == a, initial=worst)
         return arithmetic.where(_any(a == a, axis, keepdims=keepdims), found, math.nan)
 
@@ -193,17 +224,17 @@ HANDLERS[np.nanmin] = _extreme_skipping_nan(_min, math.inf)
 
 
 @implements(np.nanvar)
-def _nanvar(a: Tracer, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Tracer:
+def _nanvar(a: Tracer, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Tracer:
     return _var(a, axis, ddof=ddof, keepdims=keepdims, where=a == a)
 
 
 @implements(np.nanstd)
-def _nanstd(a: Tracer, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Tracer:
+def _nanstd(a: Tracer, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Tracer:
     return root(_nanvar(a, axis, ddof=ddof, keepdims=keepdims))
 
 
 def _position_of(extreme: Callable[..., Tracer]) -> Callable[..., Tracer]:
-    def handler(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tracer:
+    def handler(a: ArrayLike, axis: int | None = None, *, keepdims: bool = False) -> Tracer:
         x, k = on_axis(a, axis)
         x = moveaxis(_countable(x), k, -1)
         hits = (x == extreme(x, -1, keepdims=True)) | (x != x)
@@ -218,12 +249,14 @@ implements(np.argmin, ".argmin")(_position_of(_min))
 
 
 @implements(np.trace, ".trace")
-def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+def _trace(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     return _sum(diagonal(a, offset, axis1, axis2), -1)
 
 
 def _running(ufunc: np.ufunc, default_axis: int | None) -> Callable[..., Tracer]:
-    def handler(a: Any, axis: int | None = default_axis, dtype: Any = None) -> Tracer:
+    def handler(
+        a: ArrayLike, axis: int | None = default_axis, dtype: DTypeLike | None = None
+    ) -> Tracer:
         x, k = on_axis(_countable(a, dtype).copy(), axis)
         reach = 1
         while reach < x.shape[k]:  # each element so far combines `reach` of them
@@ -239,7 +272,9 @@ implements(np.cumprod, ".cumprod")(_running(np.multiply, None))
 
 
 def _over_first_axis(handler: Callable[..., Tracer]) -> Callable[..., Tracer]:
-    def reduce(array: Any, axis: Any = 0, *, dtype: Any = None, keepdims: bool = False) -> Tracer:
+    def reduce(
+        array: ArrayLike, axis: Axis = 0, *, dtype: DTypeLike | None = None, keepdims: bool = False
+    ) -> Tracer:
         return handler(array if dtype is None else astype(array, dtype), axis, keepdims=keepdims)
 
     return reduce

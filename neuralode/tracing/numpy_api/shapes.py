@@ -1,15 +1,27 @@
 """Functions that change an array's shape or the order of its axes. Most return views."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from neuralode.tracing.ir import Shape
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import HANDLERS, Tracer, implements, lift, unsupported
+from neuralode.tracing.tracer import (
+    HANDLERS,
+    ArrayLike,
+    Axis,
+    Index,
+    Tracer,
+    ViewBase,
+    implements,
+    lift,
+    unsupported,
+)
 from neuralode.tracing.traces import ROOT, running_in
+
+ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 HANDLERS[np.shape] = lambda a: a.shape
 HANDLERS[np.ndim] = lambda a: a.ndim
@@ -31,17 +43,17 @@ def hollow(shape: Shape) -> np.ndarray:
     return np.ndarray(shape, bool, b"\0", 0, (0,) * len(shape))
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
+def along(axis: int, index: ArrayLike | slice) -> Index:
     """The index that applies `index` to one axis."""
     return (*(slice(None),) * axis, index)
 
 
-def _layout(x: Any) -> np.ndarray:
+def _layout(x: ViewBase) -> np.ndarray:
     """An array with the strides that `x` would have in NumPy."""
-    if getattr(x, "shared", None) is None:
+    if (view := getattr(x, "shared", None)) is None:
         return np.empty(x.shape, bool)
     with running_in(ROOT):
-        return x.shared.mimic(_layout(x.shared.base))
+        return view.mimic(_layout(view.base))
 
 
 def _reshaped(x: Tracer, shape: Shape, shares: bool) -> Tracer:
@@ -57,7 +69,7 @@ def _is_fortran(order: str) -> bool:
 
 
 @implements(np.reshape)
-def reshape(a: Any, shape: Any, order: str = "C") -> Tracer:
+def reshape(a: ArrayLike, shape: ShapeLike, order: str = "C") -> Tracer:
     x = lift(a)
     new = hollow(x.shape).reshape(as_shape(shape)).shape
     if _is_fortran(order):
@@ -74,7 +86,7 @@ def _reshape_method(x: Tracer, *shape: Any, order: str = "C") -> Tracer:
 
 
 @implements(np.ravel, ".ravel")
-def ravel(a: Any, order: str = "C") -> Tracer:
+def ravel(a: ArrayLike, order: str = "C") -> Tracer:
     x = lift(a).T if _is_fortran(order) else lift(a)
     return _reshaped(x, (x.size,), x.shared is None or _layout(x).flags.c_contiguous)
 
@@ -95,7 +107,7 @@ def _copy(a: Tracer, order: str = "C") -> Tracer:
 
 
 @implements(np.transpose, "@T")
-def transpose(a: Any, axes: Sequence[int] | None = None) -> Tracer:
+def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> Tracer:
     x = lift(a)
     order = range(x.ndim)[::-1] if axes is None else normalize_axis_tuple(tuple(axes), x.ndim)
     if len(order) != x.ndim:
@@ -124,7 +136,7 @@ def _matrix_transpose(x: Tracer) -> Tracer:
 
 
 @implements(np.moveaxis)
-def moveaxis(a: Any, source: Any, destination: Any) -> Tracer:
+def moveaxis(a: ArrayLike, source: int | Sequence[int], destination: int | Sequence[int]) -> Tracer:
     x = lift(a)
     sources, targets = (normalize_axis_tuple(axes, x.ndim) for axes in (source, destination))
     order = [axis for axis in range(x.ndim) if axis not in sources]
@@ -134,25 +146,25 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Tracer:
 
 
 @implements(np.expand_dims)
-def expand_dims(a: Any, axis: Any) -> Tracer:
+def expand_dims(a: ArrayLike, axis: int | Sequence[int]) -> Tracer:
     x = lift(a)
     return _reshaped(x, np.expand_dims(hollow(x.shape), axis).shape, shares=True)
 
 
 @implements(np.squeeze, ".squeeze")
-def _squeeze(a: Tracer, axis: Any = None) -> Tracer:
+def _squeeze(a: Tracer, axis: int | Shape | None = None) -> Tracer:
     return _reshaped(a, hollow(a.shape).squeeze(axis).shape, shares=True)
 
 
-def at_least(function: Any, x: Any) -> Tracer:
+def at_least(function: Callable[[np.ndarray], np.ndarray], x: ArrayLike) -> Tracer:
     """One array through `np.atleast_1d` or its kin."""
     x = lift(x)
     return _reshaped(x, function(hollow(x.shape)).shape, shares=True)
 
 
-def _define_at_least(function: Any) -> None:
+def _define_at_least(function: Callable[[np.ndarray], np.ndarray]) -> None:
     @implements(function)
-    def handler(*operands: Any) -> Any:
+    def handler(*operands: ArrayLike) -> Tracer | tuple[Tracer, ...]:
         results = tuple(at_least(function, x) for x in operands)
         return results[0] if len(results) == 1 else results
 
@@ -162,21 +174,21 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Any, shape: Any) -> Tracer:
+def broadcast_to(array: ArrayLike, shape: ShapeLike) -> Tracer:
     x = lift(array)
     new = np.broadcast_to(hollow(x.shape), as_shape(shape)).shape
     return x.map_parts(lambda v: arrays.broadcast(v, new))
 
 
 @implements(np.broadcast_arrays)
-def broadcast_arrays(*operands: Any) -> tuple[Tracer, ...]:
+def broadcast_arrays(*operands: ArrayLike) -> tuple[Tracer, ...]:
     tracers = [lift(x) for x in operands]
     shape = np.broadcast_shapes(*[x.shape for x in tracers])
     return tuple(broadcast_to(x, shape) for x in tracers)
 
 
 @implements(np.flip)
-def flip(m: Tracer, axis: Any = None) -> Tracer:
+def flip(m: Tracer, axis: Axis = None) -> Tracer:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if k in axes else 1) for k in range(m.ndim))]
 
@@ -185,20 +197,20 @@ HANDLERS[np.flipud] = lambda m: flip(m, 0)
 HANDLERS[np.fliplr] = lambda m: flip(m, 1)
 
 
-def on_axis(a: Any, axis: int | None) -> tuple[Tracer, int]:
+def on_axis(a: ArrayLike, axis: int | None) -> tuple[Tracer, int]:
     """An array and a non-negative axis of it, where `None` means that it is flattened."""
     x = lift(a)
     return (ravel(x), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
 
 
 @implements(".item")
-def _item(x: Tracer) -> Any:
+def _item(x: Tracer) -> Tracer | complex:
     scalar = reshape(x, ())
     return scalar.known().item() if scalar.is_constant else scalar
 
 
 @implements(".tolist")
-def _tolist(x: Tracer) -> Any:
+def _tolist(x: Tracer) -> ArrayLike:
     if x.is_constant:
         return x.known().tolist()
     return [_tolist(row) for row in x] if x.shape else x

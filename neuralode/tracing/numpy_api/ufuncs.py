@@ -1,60 +1,68 @@
 """Ufuncs that are formulas in the elementary ones, and the calling conventions of all."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
+from neuralode.tracing import tnp
 from neuralode.tracing.numpy_api.arithmetic import apply, astype, inexact, make_complex, where
 from neuralode.tracing.numpy_api.foreign import on_constants, store_result
-from neuralode.tracing.tracer import HANDLERS, dispatch, implements, lift, promote
+from neuralode.tracing.tracer import (
+    HANDLERS,
+    ArrayLike,
+    Axis,
+    Operand,
+    Tracer,
+    dispatch,
+    implements,
+    lift,
+    promote,
+)
 
-# Below, `np` is applied to tracers, which its annotations do not foresee.
-Array = Any
 
-
-def _logaddexp(x: Array, y: Array) -> Array:
+def _logaddexp(x: Tracer, y: Tracer) -> Tracer:
     # Chosen by `where`, since at a tie `maximum` and `abs` would lose the second derivative.
     high, low = where(x > y, x, y), where(x > y, y, x)
-    return where(np.isinf(high) & (high == low), high, high + np.log1p(np.exp(low - high)))
+    return where(tnp.isinf(high) & (high == low), high, high + tnp.log1p(tnp.exp(low - high)))
 
 
-def _sinc(x: Array) -> Array:
+def _sinc(x: Tracer) -> Tracer:
     y = math.pi * x
     series = 1 - y**2 / 6 * (1 - y**2 / 20 * (1 - y**2 / 42 * (1 - y**2 / 72)))
     near = abs(y) < 0.1
-    return where(near, series, np.sin(y) / where(near, 1, y))
+    return where(near, series, tnp.sin(y) / where(near, 1, y))
 
 
-def _expit(x: Array) -> Array:
-    small = np.exp(where(x < 0, x, -x))
+def _expit(x: Tracer) -> Tracer:
+    small = tnp.exp(where(x < 0, x, -x))
     return where(x < 0, small, 1) / (1 + small)
 
 
-def _is_infinite(x: Array) -> Array:
-    return np.isinf(x.real) | np.isinf(x.imag) if x.is_complex else abs(x) == math.inf
+def _is_infinite(x: Tracer) -> Tracer:
+    return tnp.isinf(x.real) | tnp.isinf(x.imag) if x.is_complex else abs(x) == math.inf
 
 
-def _is_finite(x: Array) -> Array:
-    return np.isfinite(x.real) & np.isfinite(x.imag) if x.is_complex else abs(x) < math.inf
+def _is_finite(x: Tracer) -> Tracer:
+    return tnp.isfinite(x.real) & tnp.isfinite(x.imag) if x.is_complex else abs(x) < math.inf
 
 
-def _heaviside(x: Array, at_zero: Array) -> Array:
+def _heaviside(x: Tracer, at_zero: Tracer) -> Tracer:
     return where(x == 0, at_zero, np.maximum(np.sign(x), 0))
 
 
-def _on_floats(formula: Callable[..., Array]) -> Callable[..., Array]:
+def _on_floats(formula: Callable[..., Operand]) -> Callable[..., Operand]:
     return lambda *operands: formula(*promote(*operands, inexact=True))
 
 
-_FORMULAS: dict[Any, Callable[..., Array]] = {
+_FORMULAS: dict[Hashable, Callable[..., Operand]] = {
     np.fabs: abs,
     np.reciprocal: lambda x: 1 / x,
     np.float_power: lambda x, y: x**y,
     np.exp2: lambda x: 2.0**x,
-    np.log2: lambda x: np.log(x) / math.log(2),
-    np.log10: lambda x: np.log(x) / math.log(10),
+    np.log2: lambda x: tnp.log(x) / math.log(2),
+    np.log10: lambda x: tnp.log(x) / math.log(10),
     np.logaddexp: _logaddexp,
     np.logaddexp2: lambda x, y: _logaddexp(x * math.log(2), y * math.log(2)) / math.log(2),
     np.heaviside: _heaviside,
@@ -71,8 +79,8 @@ _FORMULAS: dict[Any, Callable[..., Array]] = {
     "scipy.special.ndtr": lambda x: apply("erfc", x * -math.sqrt(0.5)) / 2,
     "scipy.special.expit": _expit,
     "scipy.special.log_expit": lambda x: -_logaddexp(-x, lift(0.0)),
-    "scipy.special.logit": lambda x: np.log(x / (1 - x)),
-    "scipy.special.xlogy": lambda x, y: x * np.log(where((x == 0) & (y <= 0), 1, y)),
+    "scipy.special.logit": lambda x: tnp.log(x / (1 - x)),
+    "scipy.special.xlogy": lambda x, y: x * tnp.log(where((x == 0) & (y <= 0), 1, y)),
     "scipy.special.expm1": np.expm1,
     "scipy.special.log1p": np.log1p,
     "scipy.special.cbrt": np.cbrt,
@@ -86,36 +94,42 @@ HANDLERS[np.isrealobj] = lambda x: not x.is_complex
 
 
 @implements("scipy.special.logsumexp")
-def _logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
-    x: Array = inexact(a)
+def _logsumexp(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Tracer:
+    x = inexact(a)
     peak = x.max(axis, keepdims=True)
-    peak = apply("stop_gradient", where(np.isfinite(peak), peak, 0))
-    result = np.log(np.exp(x - peak).sum(axis, keepdims=True)) + peak
+    peak = apply("stop_gradient", where(tnp.isfinite(peak), peak, 0))
+    result = tnp.log(tnp.exp(x - peak).sum(axis, keepdims=True)) + peak
     return result if keepdims else result.squeeze(axis)
 
 
 @implements("scipy.special.softmax")
-def _softmax(x: Any, axis: Any = None) -> Array:
-    return np.exp(x - _logsumexp(x, axis, keepdims=True))
+def _softmax(x: ArrayLike, axis: Axis = None) -> Tracer:
+    return tnp.exp(lift(x) - _logsumexp(x, axis, keepdims=True))
 
 
 @implements(np.angle)
-def _angle(z: Array, deg: bool = False) -> Array:
-    angle = np.arctan2(z.imag, z.real)
-    return np.rad2deg(angle) if deg else angle
+def _angle(z: Tracer, deg: bool = False) -> Tracer:
+    angle = tnp.arctan2(z.imag, z.real)
+    return HANDLERS[np.rad2deg](angle) if deg else angle
 
 
 @implements(np.round, np.around, ".round")
-def _round(a: Array, decimals: int = 0) -> Array:
+def _round(a: Tracer, decimals: int = 0) -> Tracer:
     if a.dtype.kind == "i" and decimals >= 0:
         return a.copy()
     scale = 10.0 ** abs(decimals)
-    rounded = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    rounded = tnp.rint(a * scale) / scale if decimals > 0 else tnp.rint(a / scale) * scale
     return astype(rounded, a.dtype) if a.dtype.kind == "i" else rounded
 
 
 @implements(np.nan_to_num)
-def _nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+def _nan_to_num(
+    x: Tracer,
+    *,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike | None = None,
+    neginf: ArrayLike | None = None,
+) -> Tracer:
     x = inexact(x)
     if x.is_complex:
         return make_complex(
@@ -128,24 +142,28 @@ def _nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = N
 
 
 @implements(np.isclose)
-def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+def _isclose(
+    a: ArrayLike, b: ArrayLike, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
+) -> Tracer:
     x, y = promote(a, b, inexact=True)
     close = (abs(x - y) <= atol + rtol * abs(y)) & _is_finite(y) | (x == y)
     return close | (x != x) & (y != y) if equal_nan else close
 
 
 @implements(np.allclose)
-def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+def _allclose(
+    a: ArrayLike, b: ArrayLike, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
+) -> Tracer:
     return _isclose(a, b, rtol, atol, equal_nan).all()
 
 
 @implements(np.array_equal)
-def _array_equal(a1: Any, a2: Any) -> Array:
+def _array_equal(a1: ArrayLike, a2: ArrayLike) -> Tracer | bool:
     x, y = lift(a1), lift(a2)
     return x.shape == y.shape and (x == y).all()
 
 
-def _call(ufunc: np.ufunc, *operands: Any, **options: Any) -> Any:
+def _call(ufunc: np.ufunc, *operands: ArrayLike, **options: Any) -> object:
     """A ufunc with keywords, or one that is not NumPy's."""
     out, mask = options.pop("out", None), options.pop("where", True)
     key = ufunc if hasattr(np, ufunc.__name__) and ufunc in HANDLERS else None
@@ -164,7 +182,7 @@ def _call(ufunc: np.ufunc, *operands: Any, **options: Any) -> Any:
 
 
 @implements("ufunc")
-def _ufunc(ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+def _ufunc(ufunc: np.ufunc, method: str, *operands: ArrayLike, **options: Any) -> object:
     if method == "__call__":
         return _call(ufunc, *operands, **options)
     if method == "outer":
