@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -35,7 +34,7 @@ def _directions(x: np.ndarray, rng: np.random.Generator) -> Iterator[tuple[str, 
 
 
 def _compare(
-    along: Callable[[float], Any], claimed: float, floor: float, step: float, epsilon: float
+    along: Callable[[float], float], claimed: float, floor: float, step: float, epsilon: float
 ) -> tuple[float, float]:
     """The relative error of a `claimed` slope, beyond rounding, and the slope measured."""
     values = [along(k * step) for k in (1, -1, 0.5, -0.5)]
@@ -48,7 +47,7 @@ def _compare(
 
 
 @refusing_unknown({"tol": "rtol"})
-def check_gradient(f: Callable[[Any], Any], x: trees.Tree, *, rtol: float | None = None) -> float:
+def check_gradient(f: Callable[..., object], x: trees.Tree, *, rtol: float | None = None) -> float:
     """Compare `grad(f)(x)` with central differences, and return the largest relative error.
 
     Small leaves are checked element by element, and large ones along random directions. An error
@@ -59,7 +58,7 @@ def check_gradient(f: Callable[[Any], Any], x: trees.Tree, *, rtol: float | None
     if all(g is None for g in gradients):
         raise TypeError("check_gradient needs floating-point values: write 1.0 for 1.")
 
-    def value(position: int, leaf: Any) -> Any:
+    def value(position: int, leaf: np.ndarray) -> np.ndarray:
         leaf = to_device(leaf) if is_device_array(leaves[position]) else leaf
         moved = trees.unflatten(structure, [*leaves[:position], leaf, *leaves[position + 1 :]])
         with np.errstate(all="ignore"):
@@ -75,7 +74,12 @@ def check_gradient(f: Callable[[Any], Any], x: trees.Tree, *, rtol: float | None
 
 
 def _check_leaf(
-    value: Callable[[Any], Any], x: np.ndarray, slope: np.ndarray, name: str, rtol: Any, rng: Any
+    value: Callable[[np.ndarray], np.ndarray],
+    x: np.ndarray,
+    slope: np.ndarray,
+    name: str,
+    rtol: float | None,
+    rng: np.random.Generator,
 ) -> float:
     precision = max(np.finfo(x.dtype), np.finfo(value(x).dtype), key=lambda info: info.eps)
     default, steps = _SETTINGS[precision.dtype.itemsize]

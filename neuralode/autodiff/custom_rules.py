@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.autodiff.forward import is_float
+from neuralode.autodiff.forward import Mask, is_float
+from neuralode.autodiff.rules import Derivative
 from neuralode.autodiff.tape import Tape, seeded
 from neuralode.errors import NeedsValues, TraceError
 from neuralode.tracing import trees
@@ -21,9 +22,9 @@ from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.custom import Rule
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import ROOT, current, escaped, interpret, running_in
+from neuralode.tracing.trees import Tree
 
-Function = Callable[..., Any]
-Tree = trees.Tree
+Function = Callable[..., Tree]
 
 # A rule usually calls its own function, whose rule would be traced in turn, without end.
 MAX_STAGED_ORDER = 2
@@ -38,7 +39,7 @@ def _values(tracers: Sequence[Tracer]) -> list[Value]:
     return [x.value for x in tracers]
 
 
-def _zeros(types: Sequence[Any]) -> list[Tracer]:
+def _zeros(types: Sequence[Value | Type | Tracer]) -> list[Tracer]:
     return [Tracer(arrays.full(t.shape, 0, t.dtype)) for t in types]
 
 
@@ -49,13 +50,13 @@ def _captures_error() -> TraceError:
     )
 
 
-def _pair(result: Any) -> tuple[Tree, Tree]:
+def _pair(result: object) -> tuple[Tree, Tree]:
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError("The forward rule of a custom_vjp must return a pair: (value, residuals).")
     return result[0], result[1]
 
 
-def _matched(arguments: tuple[Tree, ...], cotangents: Any) -> list[Value]:
+def _matched(arguments: tuple[Tree, ...], cotangents: object) -> list[Derivative]:
     """What a backward rule returned, as a value or `None` for each value of the arguments."""
     if not isinstance(cotangents, (tuple, list)) or len(cotangents) != len(arguments):
         raise TypeError(
@@ -70,13 +71,15 @@ class _UsersRule(Rule):
 
     name = "a custom_vjp function"
 
-    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
+    def tangent(
+        self, args: Sequence[Tracer], tangents: Sequence[Tracer | None]
+    ) -> list[Tracer | None]:
         active = tuple(t is not None for t in tangents)
         results, residuals = self.forward(active, *args)
         with Tape() as tape:
             seeds = tape.watch(_zeros(results))
             pulled = self.backward(active, residuals, seeds)
-        return tape.pull(pulled, list(tangents), seeds)
+        return [*tape.pull(pulled, list(tangents), seeds)]
 
 
 class _EagerRule(_UsersRule):
@@ -120,28 +123,39 @@ class _EagerRule(_UsersRule):
         self.result = layout, [type_of(x.value) for x in results]
         return results
 
-    def primal(self, *args: Any) -> list[Tracer]:
+    def primal(self, *args: Tracer) -> list[Tracer]:
         return self._results(self._call(self.function, *unpack(self.layout, _values(args))), args)
 
-    def forward(self, active: Any, *args: Tracer) -> tuple[list[Tracer], Tree]:
+    def forward(
+        self, active: Mask | None, *args: Tracer
+    ) -> tuple[list[Tracer], tuple[Layout, list[Value]]]:
         output, kept = _pair(self._call(self.forward_rule, *unpack(self.layout, _values(args))))
         values, layout = pack(kept)
         return self._results(output, args), (layout, values)
 
-    def backward(self, active: Any, residuals: Any, cotangents: Sequence[Any]) -> list[Any]:
+    def backward(
+        self,
+        active: Mask | None,
+        residuals: tuple[Layout, list[Value]],
+        cotangents: Sequence[Tracer | None],
+    ) -> list[Tracer | None]:
         layout, types = self.result
         seeds = [zero if x is None else x for x, zero in zip(cotangents, _zeros(types))]
         found = self._call(self.backward_rule, unpack(*residuals), unpack(layout, _values(seeds)))
         matched = _matched(unpack(self.layout, self.like), found)
         return [x if x is None else Tracer(x) for x in matched]
 
-    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
+    def tangent(
+        self, args: Sequence[Tracer], tangents: Sequence[Tracer | None]
+    ) -> list[Tracer | None]:
         try:
             return super().tangent(args, tangents)
         except TraceError:
             return self._tangent_by_rows(args, tangents)
 
-    def _tangent_by_rows(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
+    def _tangent_by_rows(
+        self, args: Sequence[Tracer], tangents: Sequence[Tracer | None]
+    ) -> list[Tracer | None]:
         """For a backward rule that cannot be traced: one call for each element of the result."""
         results, residuals = self.forward(None, *args)
 
@@ -175,10 +189,10 @@ class _StagedRule(_UsersRule):
         captured = args[self.cuts[which] : self.cuts[which + 1]]
         return _tracers(interpret(self.graphs[which], _values([*captured, *inputs])))
 
-    def primal(self, *args: Any) -> list[Tracer]:
+    def primal(self, *args: Tracer) -> list[Tracer]:
         return self._run(0, args, args[: self.count])
 
-    def forward(self, active: Any, *args: Tracer) -> tuple[list[Tracer], Any]:
+    def forward(self, active: Mask, *args: Tracer) -> tuple[list[Tracer], Tree]:
         if any(active[self.count :]):
             raise _captures_error()
         if len(self.graphs) == 1:
@@ -189,7 +203,12 @@ class _StagedRule(_UsersRule):
         both, split = self._run(1, args, args[: self.count]), len(self.graphs[0].outputs)
         return both[:split], (args, both[split:])
 
-    def backward(self, active: Any, residuals: Any, cotangents: Sequence[Any]) -> list[Any]:
+    def backward(
+        self,
+        active: Mask,
+        residuals: tuple[Sequence[Tracer], list[Tracer]],
+        cotangents: Sequence[Tracer | None],
+    ) -> list[Tracer | None]:
         args, kept = residuals
         zeros = _zeros(self.graphs[0].output_types)
         seeds = [zero if x is None else x for x, zero in zip(cotangents, zeros)]
@@ -238,7 +257,7 @@ class custom_vjp:
         a cotangent, or `None` for zero, for each argument."""
         self._rules = fwd, bwd
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if current() is ROOT and Tracer not in map(type, trees.leaves((args, kwargs))):
             return self._function(*args, **kwargs)
         if not self._rules:
@@ -257,10 +276,10 @@ class custom_vjp:
         results = rule(*_tracers(values))
         return unpack(rule.result[0], _values(results))
 
-    def _with_static(self, args: Sequence[Any]) -> list[Function]:
+    def _with_static(self, args: Sequence[object]) -> list[Function]:
         """The function and both rules, without the arguments at `nondiff_argnums`."""
 
-        def merged(function: Function, *dynamic: Any) -> Any:
+        def merged(function: Function, *dynamic: object) -> Tree:
             supply = iter(dynamic)
             return function(*[x if k in self._static else next(supply) for k, x in enumerate(args)])
 

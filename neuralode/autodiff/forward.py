@@ -1,47 +1,49 @@
 """Forward mode over graphs: through loops, branches, calls, maps and refs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
 from neuralode.autodiff import rules
-from neuralode.tracing.ir import Graph, Primitive, Value, Var, type_of
-from neuralode.tracing.primitives import control, refs
+from neuralode.autodiff.rules import Derivative
+from neuralode.tracing.ir import Graph, Primitive, Type, Value, Var, type_of
+from neuralode.tracing.primitives import arrays, control, refs
 from neuralode.tracing.primitives.custom import CUSTOM, Rule, primal_graph
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind, stage_closed
+from neuralode.tracing.trees import T
 
-Pairs = tuple[list[Value], list[Value]]  # values, and their tangents or None
+Pairs = tuple[list[Value], list[Derivative]]  # values, and their tangents
 Mask = tuple[bool, ...]
 
 
-def is_float(value: Value) -> bool:
+def is_float(value: Value | Type | Tracer) -> bool:
     return bool(value.dtype.kind == "f")
 
 
-def present(values: Sequence[Value]) -> list[Value]:
+def present(values: Iterable[T | None]) -> list[T]:
     return [value for value in values if value is not None]
 
 
-def mask_of(values: Sequence[Value]) -> Mask:
+def mask_of(values: Iterable[object]) -> Mask:
     return tuple(value is not None for value in values)
 
 
-def spread(mask: Sequence[bool], values: Sequence[Value]) -> list[Value]:
+def spread(mask: Sequence[bool], values: Iterable[T]) -> list[T | None]:
     """The inverse of `present`."""
     supply = iter(values)
     return [next(supply) if here else None for here in mask]
 
 
-def _filled(values: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
+def _filled(values: Sequence[Value | Type], tangents: Sequence[Derivative]) -> list[Derivative]:
     """A tangent for every floating value, and `None` for the others."""
     return [
-        (rules.zeros_like(x) if t is None else t) if is_float(x) else None
+        (arrays.full(x.shape, 0, x.dtype) if t is None else t) if is_float(x) else None
         for x, t in zip(values, tangents)
     ]
 
 
-def _interleave(values: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
+def _interleave(values: Sequence[T], tangents: Sequence[T | None]) -> list[T]:
     return present([x for pair in zip(values, tangents) for x in pair])
 
 
@@ -51,7 +53,7 @@ def _separate(mask: Sequence[bool], mixed: Sequence[Value]) -> Pairs:
     return [x for x, _ in pairs], [t for _, t in pairs]
 
 
-def push_graph(graph: Graph, args: Sequence[Value], tangents: Sequence[Value]) -> Pairs:
+def push_graph(graph: Graph, args: Sequence[Value], tangents: Sequence[Derivative]) -> Pairs:
     """Apply `graph` and its derivative in the current trace."""
     values, slopes = dict(zip(graph.inputs, args)), dict(zip(graph.inputs, tangents))
 
@@ -83,7 +85,7 @@ def jvp_graph(graph: Graph, active: Mask) -> Graph:
 
 
 def push_operation(
-    primitive: Primitive, args: list[Value], tangents: list[Value], params: dict[str, Any]
+    primitive: Primitive, args: list[Value], tangents: list[Derivative], params: dict[str, Any]
 ) -> Pairs:
     """Apply one primitive and its derivative."""
     if primitive is refs.NEW_REF:
@@ -97,7 +99,7 @@ def push_operation(
         return _push_custom(params["rule"], args, tangents)
     if primitive in (refs.REF_WRITE, refs.REF_ADD):
         bind(primitive, *args)
-        bind(primitive, tangents[0], _filled(args[1:2], tangents[1:2])[0], *args[2:])
+        bind(primitive, *present([tangents[0], *_filled(args[1:2], tangents[1:2])]), *args[2:])
         return [], []
     if primitive.multiple:
         return _push_structure(primitive, args, tangents, params)
@@ -107,7 +109,7 @@ def push_operation(
 
 
 def _push_structure(
-    primitive: Primitive, args: list[Value], tangents: list[Value], params: dict[str, Any]
+    primitive: Primitive, args: list[Value], tangents: list[Derivative], params: dict[str, Any]
 ) -> Pairs:
     graph = next(param for param in params.values() if isinstance(param, Graph))
     floating = [is_float(t) for t in graph.output_types]
@@ -133,7 +135,7 @@ def _push_structure(
     )
 
 
-def _push_custom(rule: Rule, args: list[Value], tangents: list[Value]) -> Pairs:
+def _push_custom(rule: Rule, args: list[Value], tangents: list[Derivative]) -> Pairs:
     if rule.tangent is None:
         return push_graph(primal_graph(rule, tuple(map(type_of, args))), args, tangents)
     outs = bind(CUSTOM, *args, rule=rule)
@@ -141,8 +143,8 @@ def _push_custom(rule: Rule, args: list[Value], tangents: list[Value]) -> Pairs:
 
 
 def custom_tangents(
-    rule: Rule, args: Sequence[Value], tangents: Sequence[Value], outs: Sequence[Value]
-) -> list[Value]:
+    rule: Rule, args: Sequence[Value], tangents: Sequence[Derivative], outs: Sequence[Value]
+) -> list[Derivative]:
     """The tangents of a custom operation, as one more custom operation."""
     derived = _TangentRule(rule, mask_of(tangents), tuple(map(type_of, outs)))
     results = bind(CUSTOM, *args, *present(tangents), rule=derived)
@@ -150,11 +152,11 @@ def custom_tangents(
 
 
 class _TangentRule(Rule):
-    def __init__(self, rule: Rule, active: Mask, result_types: tuple[Any, ...]) -> None:
+    def __init__(self, rule: Rule, active: Mask, result_types: tuple[Type, ...]) -> None:
         self.rule, self.active, self.result_types = rule, active, result_types
         self.key, self.eager, self.runner = (rule, active), rule.eager, rule.runner
 
-    def primal(self, *both: Any) -> list[Any]:
+    def primal(self, *both: Tracer) -> list[Tracer]:
         args = both[: len(self.active)]
         tangents = spread(self.active, both[len(args) :])
         if self.rule.tangent is not None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import (
+    Function,
     check_transform,
     naming_unknown,
     only_inexact,
@@ -20,8 +21,6 @@ from neuralode.tracing import trees
 from neuralode.tracing.packing import export
 from neuralode.tracing.primitives.control import map_rows
 from neuralode.tracing.tracer import Tracer
-
-Function = Callable[..., Any]
 
 REVERSE_COST = 4  # of a row, counted in columns
 
@@ -74,7 +73,9 @@ def _leaf(rows: list[list[Tracer]], column: int, x: Tracer, holomorphic: bool) -
     return Tracer(*[part.astype(x.real_dtype).value for part in parts])
 
 
-def _matrix(tape: Tape, inputs: Any, output: Any, forward: bool, holomorphic: bool) -> Any:
+def _matrix(
+    tape: Tape, inputs: trees.Tree, output: trees.Tree, forward: bool, holomorphic: bool
+) -> trees.Tree:
     xs, inner = trees.flatten(only_inexact(inputs))
     ys, outer = trees.flatten(only_inexact(output))
     blocks = iter(_blocks(tape, _real_parts(xs), _real_parts(ys), forward))
@@ -89,9 +90,9 @@ def _matrix(tape: Tape, inputs: Any, output: Any, forward: bool, holomorphic: bo
 
 def _jacobian(
     f: Function, argnums: int | Sequence[int], has_aux: bool, holomorphic: bool, forward: bool
-) -> Function:
+) -> Callable[..., Any]:
     @functools.wraps(f)
-    def derivative(*args: Any, **kwargs: Any) -> Any:
+    def derivative(*args: object, **kwargs: object) -> trees.Tree:
         tape, inputs, result, gpu = record(*partial_in(f, argnums, args, kwargs), reverse=False)
         output, aux = split_aux(result, has_aux)
         chosen = inputs[0] if isinstance(argnums, int) else inputs
@@ -104,7 +105,7 @@ def _jacobian(
 @naming_unknown
 def jacobian(
     f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
-) -> Function:
+) -> Callable[..., Any]:
     """The function that gives the Jacobian of `f` in the arguments at `argnums`.
 
     It is a tree like the result of `f`, with a tree like the argument at each leaf. Each block has
@@ -118,12 +119,12 @@ def jacobian(
 @naming_unknown
 def hessian(
     f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
-) -> Function:
+) -> Callable[..., Any]:
     """The Jacobian of the Jacobian of `f`: for a scalar function, forward mode over reverse."""
     check_transform("hessian", f, argnums)
 
     @functools.wraps(f)
-    def first(*args: Any, **kwargs: Any) -> Any:
+    def first(*args: object, **kwargs: object) -> trees.Tree:
         tape, inputs, result, _ = record(*partial_in(f, argnums, args, kwargs), reverse=True)
         output, aux = split_aux(result, has_aux)
         chosen = inputs[0] if isinstance(argnums, int) else inputs

@@ -5,21 +5,24 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from neuralode.tracing import trees
+from neuralode.tracing import tnp, trees
 from neuralode.tracing.devices import cupy, is_device_array, to_device, to_host
+from neuralode.tracing.ir import Value
 from neuralode.tracing.packing import export, is_numeric, on_device
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import ArrayLike, Tracer, lift
 from neuralode.tracing.traces import ROOT, running_in
+from neuralode.tracing.trees import T
 
 Tree = trees.Tree
 
 
-def _is_inexact(leaf: Any) -> bool:
+def _is_inexact(leaf: object) -> bool:
     return is_numeric(leaf) and (leaf if hasattr(leaf, "dtype") else lift(leaf)).dtype.kind in "fcO"
 
 
-def flatten(tree: Tree) -> tuple[Any, Callable[[Any], Tree]]:
+def flatten(tree: Tree) -> tuple[Any, Callable[[ArrayLike], Any]]:
     """The floating and complex leaves as one vector, and a function that rebuilds the tree.
 
     Dict keys are taken in sorted order. Boolean and integer leaves have no gradient, so they stay
@@ -27,7 +30,7 @@ def flatten(tree: Tree) -> tuple[Any, Callable[[Any], Tree]]:
     """
     leaves, structure = trees.flatten(tree)
     chosen = {k: lift(x, weak=False) for k, x in enumerate(leaves) if _is_inexact(x)}
-    vector: Any = np.concatenate([x.reshape(-1) for x in chosen.values()] or [lift(np.zeros(0))])
+    vector = tnp.concatenate([x.reshape(-1) for x in chosen.values()] or [lift(np.zeros(0))])
     starts = [0, *accumulate(x.size for x in chosen.values())]
     # Leaves of the vector's own dtype follow that of whatever vector they are rebuilt from.
     forms = [
@@ -40,7 +43,7 @@ def flatten(tree: Tree) -> tuple[Any, Callable[[Any], Tree]]:
     ]
     others = [None if k in chosen else leaf for k, leaf in enumerate(leaves)]
 
-    def unflatten(flat: Any) -> Tree:
+    def unflatten(flat: ArrayLike) -> Tree:
         source, rebuilt = lift(flat, weak=False), list(others)
         if source.shape != (starts[-1],):
             raise ValueError(
@@ -56,7 +59,7 @@ def flatten(tree: Tree) -> tuple[Any, Callable[[Any], Tree]]:
     return _like_input(vector, tree), unflatten
 
 
-def _like_input(result: Tree, given: Tree) -> Tree:
+def _like_input(result: T, given: Tree) -> T:
     """Plain arrays for plain arrays, and tracers for tracers."""
     if Tracer in map(type, trees.leaves(given)):
         return result
@@ -64,14 +67,14 @@ def _like_input(result: Tree, given: Tree) -> Tree:
         return export(result, on_device(trees.leaves(given)))
 
 
-def _moved(leaf: Any, move: Callable[[Any], Any]) -> Any:
+def _moved(leaf: object, move: Callable[[Any], Value]) -> object:
     """A traced array stays where its trace puts it."""
     if type(leaf) is Tracer:
         return leaf.map_parts(move) if leaf.is_constant else leaf
     return move(leaf)
 
 
-def gpu(tree: Tree, dtype: Any = None) -> Tree:
+def gpu(tree: T, dtype: DTypeLike | None = None) -> Any:
     """The tree with its arrays and floating-point numbers on the GPU.
 
     `dtype` sets the precision of the floating and complex leaves; the others keep their own.
@@ -85,7 +88,7 @@ def gpu(tree: Tree, dtype: Any = None) -> Tree:
     ):
         raise TypeError(f"dtype must be float32, float64, complex64 or complex128, not {dtype}.")
 
-    def upload(leaf: Any) -> Any:
+    def upload(leaf: Any) -> object:
         if not is_numeric(leaf) or isinstance(leaf, int):
             return leaf
         if type(leaf) is not Tracer and not is_device_array(leaf):
@@ -97,6 +100,6 @@ def gpu(tree: Tree, dtype: Any = None) -> Tree:
     return trees.map_leaves(upload, tree)
 
 
-def cpu(tree: Tree) -> Tree:
+def cpu(tree: T) -> T:
     """The tree with its arrays on the host."""
     return trees.map_leaves(lambda leaf: _moved(leaf, to_host), tree)

@@ -6,12 +6,13 @@ Python control flow), code that is being staged, and code under another tape.
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 
 from neuralode.autodiff import forward, rules
 from neuralode.autodiff.forward import Mask, is_float, mask_of, present, spread
+from neuralode.autodiff.rules import Derivative
 from neuralode.errors import TraceError
 from neuralode.tracing import trees
 from neuralode.tracing.ir import Graph, Primitive, Type, Value, Var, type_of
@@ -19,6 +20,7 @@ from neuralode.tracing.packing import pack, unpack
 from neuralode.tracing.primitives import control
 from neuralode.tracing.primitives.custom import CUSTOM, Rule
 from neuralode.tracing.primitives.refs import Ref
+from neuralode.tracing.provenance import Site
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import (
     ROOT,
@@ -44,8 +46,8 @@ class _Taped(NamedTuple):
     args: list[Value]
     params: dict[str, Any]
     outs: list[Value]
-    residuals: Any = None  # a 1-tuple if a custom rule's `forward` has run
-    site: Any = None  # where it was applied, if NaNs are being followed
+    residuals: Sequence[object] | None = None  # a 1-tuple if a custom rule's `forward` has run
+    site: Site | None = None  # where it was applied, if NaNs are being followed
 
 
 class Tape(Trace):
@@ -64,11 +66,11 @@ class Tape(Trace):
         values, layout = pack(tree)
         return unpack(layout, map(self.watch_value, values))
 
-    def owns(self, value: Value) -> bool:
+    def owns(self, value: Value | None) -> TypeGuard[Var]:
         return type(value) is Var and value.trace is self
 
     def below(self, value: Value) -> Value:
-        return value.value if self.owns(value) else value
+        return value.value if self.owns(value) and value.value is not None else value
 
     def values(self, tree: T) -> T:
         """`tree` as the enclosing trace sees it: constant for this tape, and for it alone."""
@@ -88,7 +90,7 @@ class Tape(Trace):
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
         sources = [x if type(x) is Var and x.trace is self else None for x in args]
-        values = [x if source is None else source.value for x, source in zip(args, sources)]
+        values = [x if s is None or s.value is None else s.value for x, s in zip(args, sources)]
         if not any(sources):
             return bind_in(self.parent, primitive, values, params)
         if primitive.structural and any(type_of(x).ref for x in args):
@@ -97,7 +99,7 @@ class Tape(Trace):
         if primitive is CUSTOM and self._keeps_residuals(params["rule"]):
             with running_in(self.parent), np.errstate(all="ignore"):
                 results, *residuals = params["rule"].forward(mask_of(sources), *map(Tracer, values))
-                result = [lift(x).value for x in results]
+                result: Any = [lift(x).value for x in results]
         else:
             result = bind_in(self.parent, primitive, values, params)
         if primitive.name == "stop_gradient":
@@ -118,10 +120,12 @@ class Tape(Trace):
         return rule.eager or (rule.runner is None and self.parent is ROOT)
 
     def push_values(
-        self, inputs: Sequence[Value], tangents: Sequence[Value], outputs: Sequence[Value]
-    ) -> list[Value]:
+        self, inputs: Sequence[Value], tangents: Sequence[Derivative], outputs: Sequence[Value]
+    ) -> list[Derivative]:
         """The tangents of `outputs`, `None` where zero."""
-        known = {x: t for x, t in zip(inputs, tangents) if self.owns(x)}
+        known: dict[Var | None, Derivative] = {
+            x: t for x, t in zip(inputs, tangents) if self.owns(x)
+        }
         with np.errstate(all="ignore"):
             for entry in self._entries:
                 given = [known.get(source) for source in entry.sources]
@@ -133,24 +137,24 @@ class Tape(Trace):
     def pull_values(
         self,
         outputs: Sequence[Value],
-        cotangents: Sequence[Value],
+        cotangents: Sequence[Derivative],
         inputs: Sequence[Value],
         sinks: dict[Var, Ref] | None = None,
-    ) -> list[Value]:
+    ) -> list[Derivative]:
         """The cotangents of `inputs`, `None` where zero. Those of `sinks` are added to refs."""
         sinks = sinks or {}
-        terms: dict[Var, list[Any]] = {}
+        terms: dict[Var, list[Value | rules.Block]] = {}
 
-        def give(var: Value, term: Any) -> None:
+        def give(var: Value | None, term: Derivative | rules.Block) -> None:
             if term is not None and self.owns(var):
-                if var in sinks and type(term) is not rules.Block:
+                if var in sinks and not isinstance(term, rules.Block):
                     if self.provenance:
                         self.provenance.stored(term)
                     sinks[var].add(Tracer(term))
                 else:
                     terms.setdefault(var, []).append(term)
 
-        def take(var: Value) -> Value:
+        def take(var: Value) -> Derivative:
             return rules.sum_cotangents(terms.pop(var, []), var) if self.owns(var) else None
 
         with np.errstate(all="ignore"):
@@ -189,15 +193,15 @@ class Tape(Trace):
 _ALIAS = Primitive.registry["reshape"]
 
 
-def _or_zeros(values: Sequence[Value], found: Sequence[Value]) -> list[Value]:
+def _or_zeros(values: Sequence[Value], found: Sequence[Derivative]) -> list[Value]:
     return [rules.zeros_like(x) if d is None else d for x, d in zip(values, found)]
 
 
-def seeded(tree: Tree, seeds: Tree) -> tuple[list[Value], list[Value]]:
+def seeded(tree: Tree, seeds: Tree) -> tuple[list[Value], list[Derivative]]:
     """The values of `tree`, and the matching values of `seeds` in their dtypes (or `None`)."""
     leaves, structure = trees.flatten(tree)
     values: list[Value] = []
-    matched: list[Value] = []
+    matched: list[Derivative] = []
     for leaf, seed in zip(leaves, trees.leaves_like(structure, seeds)):
         parts = pack(leaf)[0]
         given = [] if seed is None or not (parts and is_float(parts[0])) else lift(seed).parts
@@ -212,7 +216,7 @@ def seeded(tree: Tree, seeds: Tree) -> tuple[list[Value], list[Value]]:
     return values, matched
 
 
-def _cross(sweep: Callable[..., Any], entry: _Taped, seeds: list[Value], *rest: Any) -> Any:
+def _cross(sweep: Callable[..., T], entry: _Taped, seeds: list[Derivative], *rest: object) -> T:
     """Apply `_push_entry` or `_pull_entry`, in sight of whoever follows NaNs."""
     if entry.site is None or (provenance := current().provenance) is None:
         return sweep(entry, seeds, *rest)
@@ -220,7 +224,7 @@ def _cross(sweep: Callable[..., Any], entry: _Taped, seeds: list[Value], *rest: 
     return provenance.differentiating(entry.site, entry.primitive is CUSTOM, seeds, run)
 
 
-def _push_entry(entry: _Taped, tangents: list[Value], outs: list[Value]) -> list[Value]:
+def _push_entry(entry: _Taped, tangents: list[Derivative], outs: list[Value]) -> list[Derivative]:
     primitive, _, args, params, *_ = entry
     if primitive is _ALIAS and not params:
         return tangents
@@ -240,12 +244,13 @@ def _push_entry(entry: _Taped, tangents: list[Value], outs: list[Value]) -> list
 
 
 def _pull_entry(
-    entry: _Taped, seeds: list[Value], outs: list[Value], sinks: dict[Var, Ref]
-) -> list[Any]:
+    entry: _Taped, seeds: list[Derivative], outs: list[Value], sinks: dict[Var, Ref]
+) -> Sequence[Derivative | rules.Block]:
     primitive, sources, args, params, _, residuals, _ = entry
     active = mask_of(sources)
     if not primitive.multiple:
-        return rules.pull(rules.Applied(primitive, args, params, outs[0]), active, seeds[0])
+        (seed,) = present(seeds)
+        return rules.pull(rules.Applied(primitive, args, params, outs[0]), active, seed)
     if primitive is control.CALL:
         targets = [sinks.get(source) if source else None for source in sources]
         graph = vjp_graph(params["graph"], active, mask_of(seeds), mask_of(targets))
@@ -265,7 +270,9 @@ def _pull_entry(
     return spread(active, bind(CUSTOM, *args, *present(seeds), rule=derived))
 
 
-def _backward(rule: Rule, active: Mask, residuals: Any, seeds: Sequence[Value]) -> list[Value]:
+def _backward(
+    rule: Rule, active: Mask, residuals: object, seeds: Sequence[Derivative]
+) -> list[Derivative]:
     found = rule.backward(active, residuals, [x if x is None else Tracer(x) for x in seeds])
     return [
         lift(x).value if a and x is not None else None for x, a in zip(found, active, strict=True)
@@ -284,7 +291,7 @@ def vjp_graph(graph: Graph, active: Mask, seeded: Mask, sunk: Mask) -> Graph:
             inputs = [tape.watch_value(x) if a else x for x, a in zip(values, active)]
             outputs = interpret(graph, inputs)
         handles = spread(sunk, values[count + given :])
-        sinks = {x: Ref(handle) for x, handle in zip(inputs, handles) if handle is not None}
+        sinks = {x: Ref(h) for x, h in zip(inputs, handles) if h is not None and tape.owns(x)}
         wanted = [x for x, a, s in zip(inputs, active, sunk) if a and not s]
         return _or_zeros(wanted, tape.pull_values(outputs, seeds, wanted, sinks))
 
@@ -294,8 +301,8 @@ def vjp_graph(graph: Graph, active: Mask, seeded: Mask, sunk: Mask) -> Graph:
 
 
 def _pull_map(
-    args: list[Value], active: Mask, seeds: list[Value], body: Graph, shared: int, summed: int
-) -> list[Value]:
+    args: list[Value], active: Mask, seeds: list[Derivative], body: Graph, shared: int, summed: int
+) -> list[Derivative]:
     """Each row runs again, and back, so that no row's residuals outlive it."""
     split = len(seeds) - summed
     common, rows = present(seeds[split:]), present(seeds[:split])
@@ -321,7 +328,7 @@ class _CotangentRule(Rule):
         self.rule, self.active, self.seeded = rule, active, seeded
         self.key, self.eager, self.runner = (rule, active, seeded), rule.eager, rule.runner
 
-    def primal(self, *both: Any) -> list[Any]:
+    def primal(self, *both: Tracer) -> list[Tracer]:
         args = both[: len(self.active)]
         seeds = spread(self.seeded, [x.value for x in both[len(args) :]])
         wanted = [x.value for x, a in zip(args, self.active) if a]
@@ -331,7 +338,9 @@ class _CotangentRule(Rule):
         return list(map(Tracer, _or_zeros(wanted, [x for x, a in zip(found, self.active) if a])))
 
 
-def _by_columns(rule: Rule, args: Sequence[Tracer], active: Mask, seeds: list[Value]) -> list[Any]:
+def _by_columns(
+    rule: Rule, args: Sequence[Tracer], active: Mask, seeds: list[Derivative]
+) -> list[Tracer]:
     """Cotangents from forward mode alone: one tangent for each element of the inputs."""
     with Tape(reverse=False) as tape:
         inputs = [tape.watch(x) if a else x for x, a in zip(args, active)]
@@ -339,7 +348,7 @@ def _by_columns(rule: Rule, args: Sequence[Tracer], active: Mask, seeds: list[Va
     watched = [x for x, a in zip(inputs, active) if a]
     starts = np.cumsum([0] + [x.size for x in watched]).tolist()
 
-    def column(index: Tracer) -> tuple[Any, None]:
+    def column(index: Tracer) -> tuple[Tracer, None]:
         basis = [
             index == start + np.arange(x.size).reshape(x.shape) for x, start in zip(watched, starts)
         ]
@@ -349,7 +358,7 @@ def _by_columns(rule: Rule, args: Sequence[Tracer], active: Mask, seeds: list[Va
             for seed, tangent in zip(seeds, tangents)
             if seed is not None
         ]
-        return sum(products), None
+        return lift(sum(products)), None
 
     flat = control.map_rows(column, np.arange(starts[-1]))[0]
     return [
@@ -359,7 +368,9 @@ def _by_columns(rule: Rule, args: Sequence[Tracer], active: Mask, seeds: list[Va
 
 
 def pushed(
-    function: Callable[..., Sequence[Tracer]], args: Sequence[Tracer], tangents: Sequence[Any]
+    function: Callable[..., Sequence[Tracer]],
+    args: Sequence[Tracer],
+    tangents: Sequence[Tracer | None],
 ) -> tuple[list[Tracer], list[Tracer | None]]:
     """The results of a `function` that may use loops and refs, and their tangents or `None`.
 

@@ -17,27 +17,30 @@ from neuralode.tracing.packing import export, on_device, pack, unpack
 from neuralode.tracing.primitives.elementwise import STOP_GRADIENT
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind
+from neuralode.tracing.trees import T
 
 Tree = trees.Tree
-Function = Callable[..., Any]
+Function = Callable[..., Tree]
 
 naming_unknown = refusing_unknown({"aux": "has_aux"})
 
 
-def only_inexact(derivatives: Tree) -> Tree:
+def only_inexact(derivatives: T) -> T:
     """The tree with `None` for each leaf that has no derivative."""
     return trees.map_leaves(
         lambda x: x if isinstance(x, Tracer) and x.dtype.kind in "fc" else None, derivatives
     )
 
 
-def fresh(tree: trees.T) -> trees.T:
+def fresh(tree: T) -> T:
     """The tree as new tracers, which code may edit without harm."""
     values, layout = pack(tree)
     return unpack(layout, values)
 
 
-def record(f: Function, primals: Sequence[Tree], reverse: bool) -> tuple[Tape, Tree, Tree, bool]:
+def record(
+    f: Function, primals: Sequence[Tree], reverse: bool
+) -> tuple[Tape, tuple[Tree, ...], Tree, bool]:
     """The tape of `f(*primals)`, its inputs and its result, and whether it touched the GPU."""
     with Tape(reverse) as tape:
         inputs = tape.watch(tuple(primals))
@@ -65,7 +68,7 @@ def vjp(f: Function, *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     return (value, pullback, aux) if has_aux else (value, pullback)
 
 
-def jvp(f: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
+def jvp(f: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Any, Any]:
     """`f(*primals)` and its derivative in the direction `tangents`."""
     if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
         raise TypeError("jvp takes tuples with an entry for each argument: jvp(f, (x,), (dx,)).")
@@ -74,7 +77,7 @@ def jvp(f: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple
     return export((tape.values(result), tangent), gpu)
 
 
-def _shielded(arguments: Tree) -> Tree:
+def _shielded(arguments: T) -> T:
     """Arguments that are not differentiated, with device arrays made to mix with host ones."""
     if not any_on_device(trees.leaves(arguments)):
         return arguments
@@ -82,7 +85,7 @@ def _shielded(arguments: Tree) -> Tree:
 
 
 def partial_in(
-    f: Function, argnums: int | Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
+    f: Function, argnums: int | Sequence[int], args: Sequence[Tree], kwargs: dict[str, Tree]
 ) -> tuple[Function, list[Tree]]:
     """`f` as a function of the arguments at `argnums` alone, and those arguments."""
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
@@ -91,7 +94,7 @@ def partial_in(
     if len({k % len(args) for k in numbers}) < len(numbers):
         raise ValueError(f"argnums={argnums} names an argument twice.")
 
-    def restricted(*chosen: Tree) -> Any:
+    def restricted(*chosen: Tree) -> Tree:
         merged, options = _shielded(list(args)), _shielded(kwargs)
         for k, value in zip(numbers, chosen):
             merged[k] = value
@@ -100,7 +103,7 @@ def partial_in(
     return restricted, [args[k] for k in numbers]
 
 
-def require_real_scalar(value: Any, f: Function, extras: str, arrays: str) -> None:
+def require_real_scalar(value: Tree, f: Function, extras: str, arrays: str) -> None:
     """Raise unless `f`'s `value` has a gradient. The texts say how to return more than a scalar."""
     if value is None:
         problem = "returned None. Does it lack a return statement?"
@@ -118,7 +121,7 @@ def require_real_scalar(value: Any, f: Function, extras: str, arrays: str) -> No
     raise TypeError(f"A gradient needs a real scalar, but the function {problem}{defined_at(f)}")
 
 
-def check_transform(name: str, f: Any, argnums: Any) -> None:
+def check_transform(name: str, f: object, argnums: object) -> None:
     """Refuse a call of the function, or its argument, where the function itself belongs."""
     usage = f"Write {name}(f)(x): {name}(f) is a function."
     if not callable(f):
@@ -131,12 +134,12 @@ def check_transform(name: str, f: Any, argnums: Any) -> None:
 @naming_unknown
 def value_and_grad(
     f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Function:
+) -> Callable[..., tuple[Any, Any]]:
     """The function that gives `f`'s value and its gradient in the arguments at `argnums`."""
     check_transform("value_and_grad", f, argnums)
 
     @functools.wraps(f)
-    def both(*args: Any, **kwargs: Any) -> Any:
+    def both(*args: Tree, **kwargs: Tree) -> tuple[Tree, Tree]:
         tape, inputs, result, gpu = record(*partial_in(f, argnums, args, kwargs), reverse=True)
         value, _ = split_aux(result, has_aux)
         require_real_scalar(value, f, "Pass has_aux=True to return extras.", "jacobian")
@@ -148,7 +151,9 @@ def value_and_grad(
 
 
 @naming_unknown
-def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+def grad(
+    f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
     """The gradient of a real scalar function, as a tree like the argument.
 
     For a complex leaf it is ∂/∂Re + i ∂/∂Im. Boolean and integer leaves get `None`.
@@ -157,17 +162,17 @@ def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -
     both = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f)
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    def gradient(*args: Tree, **kwargs: Tree) -> Tree:
         value, found = both(*args, **kwargs)
         return (found, value[1]) if has_aux else found
 
     return gradient
 
 
-def stop_gradient(x: trees.T) -> trees.T:
+def stop_gradient(x: T) -> T:
     """`x`, held constant for every derivative."""
 
-    def stop(leaf: Any) -> Any:
+    def stop(leaf: Tree) -> Tree:
         if isinstance(leaf, np.ndarray) and leaf.dtype == object:
             leaf = lift(leaf)
         if not isinstance(leaf, Tracer) or leaf.dtype.kind not in "fc":
