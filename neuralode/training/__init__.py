@@ -1,1 +1,1 @@
-"""training."""
+"""Fitting parameters to a loss: optimisers, and the loop around them."""

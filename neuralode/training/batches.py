@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import Any
 
-Batch = tuple[Any, ...]
+Batch = tuple[object, ...]
 Position = tuple[int, int]  # an epoch, and the number of a batch in it
 
 

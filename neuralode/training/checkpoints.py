@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from neuralode.storage import load, save
+from neuralode.tracing.trees import Tree
 from neuralode.training.optimizer import Optimizer
 
 _KIND = "sciml_train checkpoint"
@@ -49,7 +50,7 @@ class Checkpoint:
         """Whether a save now would keep saving to about 5% of the time."""
         return time.perf_counter() >= self._due
 
-    def write(self, state: dict[str, Any], minimizer: Any) -> None:
+    def write(self, state: dict[str, object], minimizer: Tree) -> None:
         """Replace the file. `minimizer` is there for whoever opens it with `load`."""
         began = time.perf_counter()
         contents = {"kind": _KIND, "run": self._description, "state": state, "p": minimizer}

@@ -1,7 +1,6 @@
 """Constraints on parameters, kept by a change of variables that the loss never sees."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,15 +10,15 @@ from neuralode.nn.activations import sigmoid
 class Constraint:
     """A rising map from the free variable that an optimiser moves to a parameter's value."""
 
-    def value(self, free: Any) -> Any:
-        """The parameter. This is traced."""
+    def value(self, free: np.ndarray) -> np.ndarray:
+        """The parameter. This is traced: a tracer is typed as the array that it mimics."""
         raise NotImplementedError
 
     def free(self, value: np.ndarray) -> np.ndarray:
         """The inverse of `value`: not finite where the constraint is broken."""
         raise NotImplementedError
 
-    def slope(self, free: Any) -> Any:
+    def slope(self, free: np.ndarray) -> np.ndarray:
         """The derivative of `value`."""
         raise NotImplementedError
 
@@ -33,13 +32,13 @@ class Frozen:
 class Positive(Constraint):
     """Keep values above zero by fitting their logarithms, which also evens out their scales."""
 
-    def value(self, free: Any) -> Any:
+    def value(self, free: np.ndarray) -> np.ndarray:
         return np.exp(free)
 
     def free(self, value: np.ndarray) -> np.ndarray:
         return np.log(value)
 
-    def slope(self, free: Any) -> Any:
+    def slope(self, free: np.ndarray) -> np.ndarray:
         return np.exp(free)
 
 
@@ -57,11 +56,11 @@ class Between(Constraint):
                 f"{self.upper}. For a limit on one side use Positive() or bounds=."
             )
 
-    def value(self, free: Any) -> Any:
+    def value(self, free: np.ndarray) -> np.ndarray:
         return self.lower + (self.upper - self.lower) * sigmoid(free)
 
     def free(self, value: np.ndarray) -> np.ndarray:
         return np.log(value - self.lower) - np.log(self.upper - value)
 
-    def slope(self, free: Any) -> Any:
+    def slope(self, free: np.ndarray) -> np.ndarray:
         return (self.upper - self.lower) * sigmoid(free) * sigmoid(-free)

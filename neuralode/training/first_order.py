@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TypedDict
+
+import numpy as np
 
 from neuralode.training.objective import Evaluation, Objective
 from neuralode.training.optimizer import (
-    Memory,
     Optimizer,
     Stuck,
     naming_unknown_settings,
@@ -17,8 +18,16 @@ from neuralode.training.optimizer import (
 _MOST_HALVINGS = 30
 
 
+class _Moments(TypedDict, total=False):
+    """The number of updates so far, and running means of the gradient and of its square."""
+
+    count: int
+    mean: np.ndarray
+    square: np.ndarray
+
+
 @dataclass(frozen=True)
-class _FirstOrder(Optimizer):
+class _FirstOrder(Optimizer[_Moments]):
     takes_minibatches = True
 
     lr: float | Callable[[int], float] = 0.001
@@ -27,13 +36,15 @@ class _FirstOrder(Optimizer):
         if not callable(self.lr):
             require_number("lr", self.lr, zero=True)
 
-    def direction(self, point: Evaluation, memory: Memory, count: int) -> tuple[Any, Memory]:
+    def direction(
+        self, point: Evaluation, memory: _Moments, count: int
+    ) -> tuple[np.ndarray, _Moments]:
         """What update number `count`, from 1, subtracts at a rate of 1, and the new state."""
         raise NotImplementedError
 
     def step(
-        self, objective: Objective, point: Evaluation, memory: Memory
-    ) -> tuple[Evaluation, Memory]:
+        self, objective: Objective, point: Evaluation, memory: _Moments
+    ) -> tuple[Evaluation, _Moments]:
         done, rate = memory.get("count", 0), self.lr
         if callable(rate):
             rate = float(rate(done))
@@ -53,7 +64,9 @@ class Descent(_FirstOrder):
 
     lr: float | Callable[[int], float] = 0.1
 
-    def direction(self, point: Evaluation, memory: Memory, count: int) -> tuple[Any, Memory]:
+    def direction(
+        self, point: Evaluation, memory: _Moments, count: int
+    ) -> tuple[np.ndarray, _Moments]:
         return point.grad, {}
 
 
@@ -74,7 +87,9 @@ class Adam(_FirstOrder):
         for beta in self.betas:
             require_number("Each of betas", beta, zero=True, below=1)
 
-    def direction(self, point: Evaluation, memory: Memory, count: int) -> tuple[Any, Memory]:
+    def direction(
+        self, point: Evaluation, memory: _Moments, count: int
+    ) -> tuple[np.ndarray, _Moments]:
         (beta1, beta2), gradient = self.betas, point.grad
         mean = beta1 * memory.get("mean", 0.0) + (1 - beta1) * gradient
         square = beta2 * memory.get("square", 0.0) + (1 - beta2) * gradient * gradient
@@ -95,7 +110,9 @@ class AdamW(Adam):
         super().__post_init__()
         require_number("weight_decay", self.weight_decay, zero=True)
 
-    def direction(self, point: Evaluation, memory: Memory, count: int) -> tuple[Any, Memory]:
+    def direction(
+        self, point: Evaluation, memory: _Moments, count: int
+    ) -> tuple[np.ndarray, _Moments]:
         direction, memory = super().direction(point, memory, count)
         return direction + self.weight_decay * point.x, memory
 

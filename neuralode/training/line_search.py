@@ -4,7 +4,9 @@ Within bounds, the path bends along each bound that it meets.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from neuralode.training.objective import Evaluation, Objective
 
@@ -21,7 +23,9 @@ class _Trial(NamedTuple):
     point: Evaluation | None = None  # None: the loss failed here
 
 
-def wolfe_search(objective: Objective, start: Evaluation, direction: Any) -> Evaluation | None:
+def wolfe_search(
+    objective: Objective, start: Evaluation, direction: np.ndarray
+) -> Evaluation | None:
     """A point along `direction`, trying the whole step first; `None` if none is lower.
 
     Where noise, a kink or failing solves leave no Wolfe point, the lowest one found will do.
@@ -50,7 +54,7 @@ def wolfe_search(objective: Objective, start: Evaluation, direction: Any) -> Eva
 
 
 def _evaluate(
-    objective: Objective, start: Evaluation, direction: Any, step: float, slope: float
+    objective: Objective, start: Evaluation, direction: np.ndarray, step: float, slope: float
 ) -> tuple[_Trial, float]:
     """The trial at `step`, and the change in the loss that the starting gradient predicts."""
     x = objective.clip(start.x + step * direction)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from neuralode.problems.values import is_watched
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import is_device_array, to_device, to_host
 from neuralode.tracing.packing import pack, unpack
+from neuralode.tracing.tracer import Tracer
 from neuralode.training.parameters import Parameters
 
 # Up to this length, an optimiser's arithmetic costs less on the host, with one transfer each
@@ -28,25 +29,25 @@ _BATCHES = (
 class Evaluation(NamedTuple):
     """A vector of free variables and what the loss gave there. Nobody changes its arrays."""
 
-    x: Any
+    x: np.ndarray
     value: float
-    grad: Any
-    extras: tuple[Any, ...]
+    grad: np.ndarray
+    extras: tuple[object, ...]
 
 
 class Objective:
     """Evaluates the loss on the current `batch`."""
 
     def __init__(
-        self, loss: Callable[..., Any], parameters: Parameters, compile: bool | str, extras: bool
+        self, loss: Callable[..., object], parameters: Parameters, compile: bool | str, extras: bool
     ) -> None:
         self.parameters = parameters
-        self.batch: tuple[Any, ...] = ()
+        self.batch: tuple[object, ...] = ()
         self.failure = ""  # why the latest failed trial failed
         self.depends_on_p = False  # as far as has been seen
         self._on_device = parameters.gpu and parameters.size > LONGEST_ON_HOST
 
-        def of_vector(x: Any, *batch: Any) -> tuple[Any, tuple[Any, ...]]:
+        def of_vector(x: Tracer, *batch: object) -> tuple[Tracer, tuple[object, ...]]:
             values, layout = pack(batch)  # so that an eager loss gets what a compiled one does
             if not self.depends_on_p:  # checked until a call has succeeded
                 passed = ["p", *[f"batch[{k}]" for k in range(len(batch))]]
@@ -58,7 +59,7 @@ class Objective:
             self.depends_on_p |= is_watched(value)
             return value, tuple(rest) if extras else ()
 
-        def evaluate(x: Any, *batch: Any) -> tuple[Any, tuple[Any, ...]]:
+        def evaluate(x: np.ndarray, *batch: object) -> tuple[np.ndarray, tuple[object, ...]]:
             (value, rest), gradient = value_and_grad(of_vector, has_aux=True)(x, *batch)
             # One array makes one transfer. x - x is zero if x is finite, and otherwise NaN.
             summary = np.stack([value.astype(float), np.sum(gradient - gradient)])
@@ -66,11 +67,11 @@ class Objective:
 
         self._evaluate = jit_loss(evaluate, compile)
 
-    def place(self, array: Any) -> Any:
+    def place(self, array: np.ndarray) -> np.ndarray:
         """`array`, where the optimiser keeps its vectors."""
         return to_device(array) if self._on_device else to_host(array)
 
-    def at(self, x: Any) -> Evaluation:
+    def at(self, x: np.ndarray) -> Evaluation:
         """The point at `x`. Raises `SolverError` or `NotFinite` where there is none."""
         with np.errstate(all="ignore"):
             packed, extras = self._evaluate(to_device(x) if self.parameters.gpu else x, *self.batch)
@@ -84,7 +85,7 @@ class Objective:
             raise NotFinite(f"The gradient in {self.parameters.names()[first]} is not finite")
         return Evaluation(x, value, packed[2:], extras)
 
-    def trial(self, x: Any) -> Evaluation | None:
+    def trial(self, x: np.ndarray) -> Evaluation | None:
         """The point at `x`, or `None` if a solve fails there or the loss is not finite."""
         try:
             return self.at(x)
@@ -92,16 +93,16 @@ class Objective:
             self.failure = str(error).rstrip(".")
             return None
 
-    def clip(self, x: Any) -> Any:
+    def clip(self, x: np.ndarray) -> np.ndarray:
         """The nearest vector within the bounds."""
         return x if self.parameters.bounds is None else x.clip(*self.parameters.bounds)
 
-    def blocked(self, x: Any, direction: Any) -> Any:
+    def blocked(self, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """Which entries of `x` lie on a bound that `direction` points out of."""
         lower, upper = self.parameters.bounds or (-np.inf, np.inf)
         return ((x <= lower) & (direction < 0)) | ((x >= upper) & (direction > 0))
 
-    def feasible(self, x: Any, direction: Any) -> Any:
+    def feasible(self, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """`direction`, less the entries that a bound stops at `x`."""
         if self.parameters.bounds is None:
             return direction

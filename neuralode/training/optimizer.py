@@ -3,16 +3,17 @@
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import ClassVar, Generic, NoReturn, TypeVar
 
 from neuralode.arguments import refusing_unknown
 from neuralode.training.objective import Evaluation, Objective
 
 # An optimiser's state between iterations: a tree of arrays and numbers, empty at the start.
 # Steps make a new one and change nothing in place, so an interrupt cannot leave it half updated.
-Memory = dict[str, Any]
+Memory = Mapping[str, object]
+OwnMemory = TypeVar("OwnMemory", bound=Memory)
 _Kind = TypeVar("_Kind", bound=type)
 _OTHER_NAMES = {
     **dict.fromkeys(("learning_rate", "eta", "step_size"), "lr"),
@@ -39,14 +40,14 @@ class Stuck(Stop):
     """Ends a run that failing trial points keep from going on."""
 
 
-class Optimizer:
+class Optimizer(Generic[OwnMemory]):
     """A dataclass of settings. A subclass defines `step`, or `minimize` to own the loop."""
 
     takes_minibatches: ClassVar[bool] = False
 
     def step(
-        self, objective: Objective, point: Evaluation, memory: Memory
-    ) -> tuple[Evaluation, Memory]:
+        self, objective: Objective, point: Evaluation, memory: OwnMemory
+    ) -> tuple[Evaluation, OwnMemory]:
         """The next iterate and state, or `Stop`."""
         raise NotImplementedError
 
@@ -54,8 +55,8 @@ class Optimizer:
         self,
         objective: Objective,
         point: Evaluation,
-        memory: Memory,
-        accept: Callable[[Evaluation, Memory], None],
+        memory: OwnMemory,
+        accept: Callable[[Evaluation, OwnMemory], None],
     ) -> NoReturn:
         """Hand each iterate to `accept`, until it or this raises `Stop`."""
         while True:
@@ -93,11 +94,13 @@ def _stable(setting: object) -> str:
 
 
 def require_number(
-    name: str, value: Any, *, zero: bool = False, below: float = float("inf")
+    name: str, value: object, *, zero: bool = False, below: float = float("inf")
 ) -> None:
     """Raise unless `value` is a positive number (or `zero`) less than `below`."""
     if not (
-        isinstance(value, Real) and (float(value) > 0 or (zero and value == 0)) and value < below
+        isinstance(value, Real)
+        and (float(value) > 0 or (zero and value == 0))
+        and float(value) < below
     ):
         limit = f" and below {below}" if below < float("inf") else ""
         kind = "at least" if zero else "above"

@@ -1,7 +1,7 @@
 """A tree of parameters as the one real vector that an optimiser moves."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ class Parameters:
     `start` is that of `p0`, and `bounds` is `None` or a pair of such vectors, all on the host.
     """
 
-    def __init__(self, p0: Tree, bounds: Any = None, constraints: Tree = None) -> None:
+    def __init__(self, p0: Tree, bounds: object = None, constraints: Tree = None) -> None:
         self._leaves, self._structure = trees.flatten(p0)
         self._paths = trees.paths(self._structure, "p0")
         self.gpu = any_on_device(self._leaves)
@@ -42,7 +42,7 @@ class Parameters:
         self.start = np.concatenate([self._free(segment) for segment in self.segments])
         self.bounds = None if bounds is None else self._bounds(bounds)
 
-    def _select(self, constraints: list[Any]) -> None:
+    def _select(self, constraints: list[object]) -> None:
         discrete = []
         for index, (leaf, constraint) in enumerate(zip(self._leaves, constraints)):
             if not isinstance(constraint, (Constraint, Frozen, type(None))):
@@ -88,7 +88,7 @@ class Parameters:
             raise ValueError(f"{path} holds {broken}. Start strictly inside {constraint}.")
         return free
 
-    def _bounds(self, bounds: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _bounds(self, bounds: object) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
             raise TypeError("bounds is a pair (lower, upper), each a number or a tree like p0.")
         lower, upper = self._side(bounds[0], -np.inf), self._side(bounds[1], np.inf)
@@ -125,20 +125,25 @@ class Parameters:
     def tree(self, vector: Any) -> Tree:
         """The parameters for a vector, which may be traced."""
 
-        def value(constraint: Constraint | None, span: slice) -> Any:
+        def value(constraint: Constraint | None, span: slice) -> np.ndarray:
             return constraint.value(vector[span]) if constraint else vector[span]
 
         return self._assemble(list(self._leaves), value, isinstance(vector, Tracer))
 
-    def gradient_tree(self, vector: Any, gradient: Any) -> Tree:
+    def gradient_tree(self, vector: np.ndarray, gradient: np.ndarray) -> Tree:
         """A gradient in the vector as one in the parameters, `None` for those not fitted."""
 
-        def value(constraint: Constraint | None, span: slice) -> Any:
+        def value(constraint: Constraint | None, span: slice) -> np.ndarray:
             return gradient[span] / constraint.slope(vector[span]) if constraint else gradient[span]
 
         return self._assemble([None] * len(self._leaves), value, False)
 
-    def _assemble(self, leaves: list[Any], value: Callable[..., Any], traced: bool) -> Tree:
+    def _assemble(
+        self,
+        leaves: list[object],
+        value: Callable[[Constraint | None, slice], np.ndarray],
+        traced: bool,
+    ) -> Tree:
         leaves = [_as_constant(leaf) if traced else self._own_copy(leaf) for leaf in leaves]
         for index, like, spans, constraint in self.segments:
             parts = [lift(value(constraint, span), weak=False) for span in spans]
@@ -147,7 +152,7 @@ class Parameters:
             leaves[index] = leaf if traced else export(leaf, self.gpu)
         return trees.unflatten(self._structure, leaves)
 
-    def _own_copy(self, leaf: Any) -> Any:
+    def _own_copy(self, leaf: object) -> object:
         if isinstance(leaf, np.ndarray) and self.gpu and leaf.dtype.kind in "biufc":
             return to_device(leaf)
         return leaf.copy() if hasattr(leaf, "copy") else leaf
@@ -169,13 +174,13 @@ class Parameters:
         ]
 
 
-def _as_constant(leaf: Any) -> Any:
+def _as_constant(leaf: object) -> object:
     """An array as a tracer, which mixes with arrays of either device and guards the original."""
     is_array = is_device_array(leaf) or (isinstance(leaf, np.ndarray) and is_numeric(leaf))
     return lift(leaf, weak=False) if is_array else leaf
 
 
-def spread(structure: trees.TreeDef, partial: Tree, name: str) -> list[Any]:
+def spread(structure: trees.TreeDef, partial: Any, name: str) -> list[object]:
     """What a partial tree says of each leaf of `structure`.
 
     Whatever is no container covers every leaf below it, and a missing key says `None`.
@@ -183,8 +188,8 @@ def spread(structure: trees.TreeDef, partial: Tree, name: str) -> list[Any]:
     """
     if structure is None:
         return [partial]
-    kind, keys, children = structure
-    keys = keys or getattr(kind, "_fields", None) or range(len(children))
+    kind, names, children = structure
+    keys: Sequence[Hashable] = names or getattr(kind, "_fields", None) or range(len(children))
     if type(partial) is kind and hasattr(kind, "__dataclass_fields__"):
         partial = {key: getattr(partial, str(key)) for key in keys}
     if isinstance(partial, dict):

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
+
+import numpy as np
 
 from neuralode.tracing.devices import on_one_device
 from neuralode.training.line_search import wolfe_search
 from neuralode.training.objective import Evaluation, Objective
 from neuralode.training.optimizer import (
-    Memory,
     Optimizer,
     Stop,
     Stuck,
@@ -22,8 +23,18 @@ _MOST_PENDING = 32
 _NEGLIGIBLE = 1e-5  # a relative change that a solve's error or single precision may hide
 
 
+class _Estimate(TypedDict, total=False):
+    """Of the inverse Hessian: BFGS keeps three matrices, and L-BFGS the `pairs`."""
+
+    scale: float
+    matrix: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
+    pairs: list[tuple[np.ndarray, np.ndarray, float]]
+
+
 @dataclass(frozen=True, kw_only=True)
-class _QuasiNewton(Optimizer):
+class _QuasiNewton(Optimizer[_Estimate]):
     initial_stepnorm: float | None = None
     gtol: float | None = None
 
@@ -33,17 +44,19 @@ class _QuasiNewton(Optimizer):
         if self.gtol is not None:
             require_number("gtol", self.gtol, zero=True)
 
-    def inverse_hessian_times(self, memory: Memory, vector: Any) -> Any:
+    def inverse_hessian_times(self, memory: _Estimate, vector: np.ndarray) -> np.ndarray:
         """The product of the current estimate with `vector`."""
         raise NotImplementedError
 
-    def updated(self, memory: Memory, s: Any, y: Any, curvature: float) -> Memory:
+    def updated(
+        self, memory: _Estimate, s: np.ndarray, y: np.ndarray, curvature: float
+    ) -> _Estimate:
         """The estimate after a step `s` changed the gradient by `y`; `curvature` is s·y > 0."""
         raise NotImplementedError
 
     def step(
-        self, objective: Objective, point: Evaluation, memory: Memory
-    ) -> tuple[Evaluation, Memory]:
+        self, objective: Objective, point: Evaluation, memory: _Estimate
+    ) -> tuple[Evaluation, _Estimate]:
         downhill = objective.feasible(point.x, -point.grad)
         steepest = float(abs(downhill).max())
         if steepest <= (self.gtol or 0):
@@ -71,7 +84,9 @@ class _QuasiNewton(Optimizer):
             memory = self.updated(memory, s, y, curvature)
         return found, memory
 
-    def _verdict(self, objective: Objective, point: Evaluation, newton_step: Any) -> Stop:
+    def _verdict(
+        self, objective: Objective, point: Evaluation, newton_step: np.ndarray | None
+    ) -> Stop:
         """Why no step descends from `point`."""
         if newton_step is not None and _is_negligible(point, newton_step):
             if self.gtol is not None:
@@ -85,7 +100,7 @@ class _QuasiNewton(Optimizer):
         )
 
 
-def _secant_step(objective: Objective, point: Evaluation, probe: Any) -> Any:
+def _secant_step(objective: Objective, point: Evaluation, probe: np.ndarray) -> np.ndarray | None:
     """The step to the minimum along `probe`, judged from the gradients; `None` if there is none."""
     other = objective.trial(objective.clip(point.x + probe))
     if other is None:
@@ -95,7 +110,7 @@ def _secant_step(objective: Objective, point: Evaluation, probe: Any) -> Any:
     return s * (-float(s @ point.grad) / curvature) if curvature > 0 else None
 
 
-def _is_negligible(point: Evaluation, step: Any) -> bool:
+def _is_negligible(point: Evaluation, step: np.ndarray) -> bool:
     short = float(abs(step).max()) <= _NEGLIGIBLE * float(abs(point.x).max())
     return short or -float(point.grad @ step) <= _NEGLIGIBLE * abs(point.value)
 
@@ -110,11 +125,13 @@ class BFGS(_QuasiNewton):
     loss may have any scale.
     """
 
-    def inverse_hessian_times(self, memory: Memory, vector: Any) -> Any:
+    def inverse_hessian_times(self, memory: _Estimate, vector: np.ndarray) -> np.ndarray:
         pending = (memory["right"] @ vector) @ memory["left"]
         return memory["scale"] * (memory["matrix"] @ vector + pending)
 
-    def updated(self, memory: Memory, s: Any, y: Any, curvature: float) -> Memory:
+    def updated(
+        self, memory: _Estimate, s: np.ndarray, y: np.ndarray, curvature: float
+    ) -> _Estimate:
         # The estimate is scale * (matrix + leftᵀ right). Adding to the matrix costs as much as a
         # small gradient, so updates wait in `left` and `right` and are added many at a time.
         xp, _ = on_one_device((s,))
@@ -150,7 +167,7 @@ class LBFGS(_QuasiNewton):
         if not isinstance(self.memory, int) or self.memory < 1:
             raise ValueError(f"memory must be a positive integer, not {self.memory!r}.")
 
-    def inverse_hessian_times(self, memory: Memory, vector: Any) -> Any:
+    def inverse_hessian_times(self, memory: _Estimate, vector: np.ndarray) -> np.ndarray:
         weights = []
         for s, y, curvature in reversed(memory["pairs"]):
             weights.append(s @ vector / curvature)
@@ -160,6 +177,8 @@ class LBFGS(_QuasiNewton):
             vector = vector + (weights.pop() - y @ vector / curvature) * s
         return vector
 
-    def updated(self, memory: Memory, s: Any, y: Any, curvature: float) -> Memory:
+    def updated(
+        self, memory: _Estimate, s: np.ndarray, y: np.ndarray, curvature: float
+    ) -> _Estimate:
         pairs = [*memory.get("pairs", ()), (s, y, curvature)]
         return {"scale": curvature / float(y @ y), "pairs": pairs[-self.memory :]}

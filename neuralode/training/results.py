@@ -3,21 +3,23 @@
 import sys
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from neuralode.arguments import called
-from neuralode.tracing.trees import Tree
 from neuralode.training.objective import Evaluation
 from neuralode.training.parameters import Parameters
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 @dataclass
 class FitResult:
     """The end of a fit. `history[i]` is the loss after `i` updates, so it starts with `p0`'s."""
 
-    minimizer: Tree = field(repr=False)
+    minimizer: Any = field(repr=False)
     minimum: float
     history: np.ndarray = field(repr=False)
     iterations: int
@@ -35,17 +37,17 @@ class TrainState:
         self.iteration = iteration
 
     @cached_property
-    def p(self) -> Tree:
+    def p(self) -> Any:
         """The parameters."""
         return self._parameters.tree(self._point.x)
 
     @cached_property
-    def grad(self) -> Tree:
+    def grad(self) -> Any:
         """The gradient of the loss at `p`, with `None` for each leaf that is not fitted."""
         return self._parameters.gradient_tree(self._point.x, self._point.grad)
 
 
-def progress_bar(progress: bool | str, total: int | None, done: int) -> Any:
+def progress_bar(progress: bool | str, total: int | None, done: int) -> "tqdm | None":
     """A tqdm bar, or `None`. With "auto" there is one in terminals and notebooks."""
     if progress == "auto":
         progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())

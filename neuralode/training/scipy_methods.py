@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -16,13 +16,13 @@ _BOUNDED = (*_GRADIENT_FREE, "l-bfgs-b", "tnc", "slsqp", "trust-constr")
 _METHODS = (*_BOUNDED, *_HESSIAN_PRODUCTS, "bfgs", "cg", "newton-cg")
 
 
-class SciPy(Optimizer):
+class SciPy(Optimizer[Memory]):
     """A method of `scipy.optimize.minimize`, with its `tol` and its `options` as keywords.
 
     SciPy keeps its state to itself, so a resumed run starts the method afresh at the saved point.
     """
 
-    def __init__(self, method: str = "L-BFGS-B", *, tol: float | None = None, **options: Any):
+    def __init__(self, method: str = "L-BFGS-B", *, tol: float | None = None, **options: object):
         if not isinstance(method, str) or method.lower() not in _METHODS:
             raise ValueError(f"method is one of {', '.join(_METHODS)}, not {method!r}.")
         if "maxiter" in options:
@@ -42,7 +42,7 @@ class SciPy(Optimizer):
     ) -> NoReturn:
         from scipy.optimize import OptimizeWarning, minimize
 
-        bridge: Any = _Bridge(objective, point, accept)
+        bridge = _Bridge(objective, point, accept)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Unknown solver options", OptimizeWarning)
             try:
@@ -58,10 +58,10 @@ class SciPy(Optimizer):
             bridge.report(result.x)
         raise Stop(f"SciPy's {self.method}: {result.message}", bool(result.success))
 
-    def _arguments(self, objective: Objective, bridge: "_Bridge") -> dict[str, Any]:
+    def _arguments(self, objective: Objective, bridge: "_Bridge") -> dict[str, object]:
         # The training loop counts the iterations, so SciPy's own limit is put out of the way.
         limit = {"maxfun" if self.method == "tnc" else "maxiter": 1_000_000}
-        arguments: dict[str, Any] = {"method": self.method, "tol": self.tol}
+        arguments: dict[str, object] = {"method": self.method, "tol": self.tol}
         arguments["options"] = limit | self.options
         if self.method not in _GRADIENT_FREE:
             arguments["jac"] = bridge.gradient
@@ -101,7 +101,7 @@ class _Bridge:
         point = self._at(x)
         return np.zeros_like(x) if point is None else np.array(to_host(point.grad))
 
-    def report(self, x: np.ndarray, *_: Any) -> None:
+    def report(self, x: np.ndarray, *_: object) -> None:
         if (point := self._at(x)) is not None:
             self.accepted = point
             self._accept(point, {})

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -40,15 +40,15 @@ class Phase(NamedTuple):
     | dict.fromkeys(("lr", "learning_rate"), "opt=Adam(lr)")
 )
 def sciml_train(
-    loss: Callable[..., Any],
+    loss: Callable[..., object],
     p0: trees.Tree,
     opt: Optimizer | None = None,
-    data: Any = None,
+    data: object = None,
     *,
     maxiters: int | None = None,
     epochs: int | None = None,
-    callback: Callable[..., Any] | None = None,
-    bounds: Any = None,
+    callback: Callable[..., object] | None = None,
+    bounds: Sequence[trees.Tree] | None = None,
     constraints: trees.Tree = None,
     save_best: bool = True,
     compile: bool | str = "auto",
@@ -95,7 +95,9 @@ def sciml_train(
     return run.fit(progress)
 
 
-def _check_arguments(loss: Any, callback: Any, progress: Any, **counts: Any) -> None:
+def _check_arguments(
+    loss: object, callback: object, progress: object, **counts: float | None
+) -> None:
     if not callable(loss):
         raise TypeError(
             f"The loss comes first and is a function, not a {type(loss).__name__}. Write "
@@ -112,7 +114,7 @@ def _check_arguments(loss: Any, callback: Any, progress: Any, **counts: Any) -> 
 
 
 def _stages(
-    opt: Any, maxiters: int | None, epochs: int | None, minibatches: bool, size: int
+    opt: object, maxiters: int | None, epochs: int | None, minibatches: bool, size: int
 ) -> list[Phase]:
     limit = maxiters if maxiters is not None else DEFAULT_MAXITERS if epochs is None else math.inf
     if opt is None and minibatches:
@@ -156,7 +158,11 @@ class _Run:
     state: _Progress
 
     def __init__(
-        self, objective: Objective, stages: list[Phase], callback: Any, keep_best: bool
+        self,
+        objective: Objective,
+        stages: list[Phase],
+        callback: Callable[..., object] | None,
+        keep_best: bool,
     ) -> None:
         self.objective, self.stages = objective, stages
         self.callback, self.keep_best = callback, keep_best
@@ -229,7 +235,7 @@ class _Run:
             )
 
     def _resume(self, saved: dict[str, Any]) -> None:
-        def place(leaf: Any) -> Any:
+        def place(leaf: object) -> object:
             return self.objective.place(leaf) if isinstance(leaf, np.ndarray) else leaf
 
         self.history = saved.pop("history").tolist()
@@ -304,6 +310,6 @@ class _Run:
         return math.fsum(values) / len(values)
 
 
-def _is_true(answer: Any) -> bool:
+def _is_true(answer: object) -> bool:
     """Only a boolean counts, so that a callback may end by plotting or by writing to a file."""
     return answer is True or (getattr(answer, "dtype", None) == np.dtype(bool) and bool(answer))
