@@ -3,7 +3,6 @@
 import dis
 import sys
 from traceback import walk_tb
-from typing import Any
 
 import numpy as np
 
@@ -50,7 +49,7 @@ def needs_more_tracers(error: Exception, ambient: BaseException | None) -> bool:
     return "cupy" in sys.modules and isinstance(error, TypeError) and mixed
 
 
-def _is_traced(x: Any) -> bool:
+def _is_traced(x: object) -> bool:
     if type(x) is np.ndarray and x.dtype == object:
         return Tracer in map(type, x.flat)
     return type(x) is Tracer

@@ -8,7 +8,7 @@ import builtins
 import dataclasses
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -26,29 +26,30 @@ from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import ROOT, current
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 _PLAIN = {float, int, bool, str, tuple, list, dict, type(None), Tracer, np.float64, np.ufunc}
 _READ_BY_PYTHON = ("__name__", "__package__", "__warningregistry__")
 _needing_thorough: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
-def _users_code(function: Any) -> CodeType | None:
+def _users_code(function: object) -> CodeType | None:
     """The code that calling `function` runs, if it is the user's."""
-    kind = type(function)
-    if kind is FunctionType:
+    if type(function) is FunctionType:
         return function.__code__ if is_users_file(function.__code__.co_filename) else None
-    if kind is MethodType:
+    if type(function) is MethodType:
         return _users_code(function.__func__)
-    if kind is partial:
+    if type(function) is partial:
         return _users_code(function.func)
-    if kind is _Adapted:
+    if type(function) is _Adapted:
         return _users_code(function.__wrapped__)
-    call = kind.__call__ if callable(function) and not isinstance(function, type) else None
+    call = (
+        type(function).__call__ if callable(function) and not isinstance(function, type) else None
+    )
     return _users_code(call) if type(call) is FunctionType else None
 
 
-def _is_users_object(value: Any) -> bool:
+def _is_users_object(value: object) -> bool:
     """Whether `value` is a module, a class or an instance that the user defined."""
     if type(value) is ModuleType:
         return is_users_file(vars(value).get("__file__") or np.__file__)
@@ -61,12 +62,12 @@ def _is_users_object(value: Any) -> bool:
     )
 
 
-def _resolve(value: Any, usage: Usage, name: str | None = None) -> Any:
+def _resolve(value: object, usage: Usage, name: str | None = None) -> object:
     """What a function sees under a name, or with no `name` as an attribute."""
     kind = type(value)
     if kind in _PLAIN or kind is _Adapted:
         return value
-    if kind is np.ndarray or is_device_array(value):
+    if type(value) is np.ndarray or is_device_array(value):
         session = current_session()
         return value if session is None else session.stand_in(value)
     if (substitute := substitute_for(value, usage.writes_arrays)) is not value:
@@ -87,24 +88,24 @@ def _resolve(value: Any, usage: Usage, name: str | None = None) -> Any:
 class _Attributes:
     """A user's object or module, whose attributes are resolved as globals are."""
 
-    def __init__(self, target: Any, usage: Usage) -> None:
+    def __init__(self, target: object, usage: Usage) -> None:
         object.__setattr__(self, "state", (target, usage))
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         target, usage = object.__getattribute__(self, "state")
         return _resolve(getattr(target, name), usage)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         target = object.__getattribute__(self, "state")[0]
         setattr(target, name, _original(value))
         if (session := current_session()) and not isinstance(target, type):
             session.note_store(getattr(target, "__dict__", {}), name)
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __call__(self, *args: object, **options: object) -> object:
         return _Adapted(object.__getattribute__(self, "state")[0])(*args, **options)
 
 
-def _original(value: Any) -> Any:
+def _original(value: object) -> object:
     """What is kept when adapted code stores `value` beyond the call."""
     if type(value) is _Adapted:
         return value.__wrapped__
@@ -113,12 +114,14 @@ def _original(value: Any) -> Any:
     return value
 
 
-class _Globals(dict[str, Any]):
+class _Globals(dict[str, object]):
     """The globals of a copy. Python reads through `__getitem__`, but writes to the dict itself."""
 
-    def __init__(self, real: dict[str, Any], usage: Usage) -> None:
+    def __init__(self, real: dict[str, object], usage: Usage) -> None:
         self.real, self.usage = real, usage
-        self.fixed: dict[str, Any] = {name: real[name] for name in _READ_BY_PYTHON if name in real}
+        self.fixed: dict[str, object] = {
+            name: real[name] for name in _READ_BY_PYTHON if name in real
+        }
         self.fixed["__builtins__"] = _BUILTINS[usage.writes_arrays]
         super().__init__(self.fixed)
 
@@ -132,7 +135,7 @@ class _Globals(dict[str, Any]):
     def __contains__(self, name: object) -> bool:
         return name in self.real
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         session = current_session()
         for namespace in (self, *session.namespaces) if session else (self,):
             if len(namespace) > len(namespace.fixed):
@@ -162,7 +165,9 @@ def _cell(cell: CellType, usage: Usage, name: str) -> CellType:
     return cell if resolved is contents else CellType(resolved)
 
 
-def _call_copy(function: Any, args: Any, options: dict[str, Any], session: Session) -> Any:
+def _call_copy(
+    function: FunctionType, args: Sequence[object], options: dict[str, object], session: Session
+) -> object:
     code = function.__code__
     usage = usage_of(code)
     if usage.needs_real_globals:
@@ -183,7 +188,9 @@ def _call_copy(function: Any, args: Any, options: dict[str, Any], session: Sessi
         session.namespaces.pop().publish()
 
 
-def _call(function: Any, args: Any, options: dict[str, Any], session: Session) -> Any:
+def _call(
+    function: Any, args: Sequence[object], options: dict[str, object], session: Session
+) -> object:
     """Call anything that `_users_code` accepts."""
     kind = type(function)
     if kind is FunctionType:
@@ -206,7 +213,7 @@ def _call(function: Any, args: Any, options: dict[str, Any], session: Session) -
     return _call(method, (owner, *args), options, session)
 
 
-def _enter(function: Any, args: Any, options: dict[str, Any]) -> Any:
+def _enter(function: Function, args: Sequence[object], options: dict[str, object]) -> object:
     """Call `function` in a session of its own, and again in a thorough one if it needs that."""
     if current() is ROOT and Tracer not in map(type, trees.leaves((args, options))):
         return function(*args, **options)
@@ -232,7 +239,7 @@ def _enter(function: Any, args: Any, options: dict[str, Any]) -> Any:
         thorough = True
 
 
-def _undo(args: Any, options: dict[str, Any]) -> Callable[[], None]:
+def _undo(args: Sequence[object], options: dict[str, object]) -> Callable[[], None]:
     """A function that forgets what a failed attempt wrote to its arguments, and what it decided."""
     before = [(x, x.parts) for x in trees.leaves((args, options)) if type(x) is Tracer]
     rewind = bookmark()
@@ -250,21 +257,22 @@ class _Adapted:
     """A user's callable that runs as a copy, and is otherwise the original."""
 
     __slots__ = ("__wrapped__", "_is_entry")
+    __wrapped__: Function
 
-    def __init__(self, function: Any, is_entry: bool = False) -> None:
+    def __init__(self, function: object, is_entry: bool = False) -> None:
         object.__setattr__(self, "__wrapped__", function)
         object.__setattr__(self, "_is_entry", is_entry)
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __call__(self, *args: object, **options: object) -> object:
         session = current_session()
         if self._is_entry or session is None:
             return _enter(self.__wrapped__, args, options)
         return _call(self.__wrapped__, args, options, session)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.__wrapped__, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.__wrapped__, name, value)
 
     def __eq__(self, other: object) -> bool:
@@ -276,11 +284,12 @@ class _Adapted:
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return adapt, (self.__wrapped__,)
 
 
-def adapt(function: Function) -> Function:
+def adapt(function: Function) -> Callable[..., Any]:
     """`function`, ready to be called with tracers. Libraries' code, ours included, is unchanged."""
-    function = _original(function)
+    if type(function) is _Adapted:
+        function = function.__wrapped__
     return _Adapted(function, is_entry=True) if _users_code(function) else function

@@ -11,7 +11,7 @@ from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Parts, Tracer, View, lift, view_of
 
 
-def as_writable(array: Any) -> Tracer:
+def as_writable(array: np.ndarray) -> Tracer:
     """A constant array as a tracer. Single precision was asked for, so it is not weak."""
     return lift(array, weak=array.dtype not in (np.float32, np.complex64))
 
@@ -23,10 +23,10 @@ class _Captured:
     NaN, so that code which reads it behind our back cannot pass for right.
     """
 
-    def __init__(self, array: Any, contents: Tracer, session: "Session") -> None:
+    def __init__(self, array: np.ndarray, contents: Tracer, session: "Session") -> None:
         self.array, self.contents, self.session = array, contents, session
-        self.shape, self.adopt = array.shape, contents.adopt
-        self.backup: Any = None
+        self.shape = array.shape
+        self.backup: np.ndarray | None = None
         self.written = False
 
     @property
@@ -36,6 +36,9 @@ class _Captured:
     @property
     def weak(self) -> bool:
         return self.contents.weak
+
+    def adopt(self, dtype: np.dtype) -> None:
+        self.contents.adopt(dtype)
 
     def rebind(self, parts: Parts) -> None:
         self.contents.rebind(parts)
@@ -58,7 +61,7 @@ class Session:
         self.outer: Session | None = _state.session
         self.namespaces: list[Any] = [] if self.outer is None else self.outer.namespaces
         self._captured: dict[int, _Captured] = {}
-        self._kept: list[tuple[dict[str, Any], str, Tracer]] = []
+        self._kept: list[tuple[dict[str, object], str, Tracer]] = []
 
     def __enter__(self) -> Self:
         _state.session = self
@@ -74,18 +77,19 @@ class Session:
                 contents = to_host(x.known()) if x.is_constant else np.nan
                 variables[name] = np.full(x.shape, contents, x.dtype)
 
-    def note_store(self, variables: dict[str, Any], name: str) -> None:
+    def note_store(self, variables: dict[str, object], name: str) -> None:
         """A constant that the code keeps for later calls becomes a plain array when this ends."""
-        x: Any = variables.get(name)
-        is_constant = type(x) is Tracer and x.is_constant and x.real_dtype.kind == "f"
-        if is_constant and x.shape and not on_device(x.parts):
+        x = variables.get(name)
+        if type(x) is not Tracer or not x.is_constant:
+            return
+        if x.real_dtype.kind == "f" and x.shape and not on_device(x.parts):
             self._kept.append((variables, name, x))
 
-    def _find(self, array: Any) -> _Captured | None:
+    def _find(self, array: np.ndarray) -> _Captured | None:
         found = self._captured.get(id(array))
         return found if found or self.outer is None else self.outer._find(array)
 
-    def stand_in(self, array: Any) -> Any:
+    def stand_in(self, array: np.ndarray) -> Tracer | np.ndarray:
         """What the code sees in place of a captured array."""
         captured = self._find(array)
         if captured is None and not (self.thorough and array.dtype.kind in "bifc"):

@@ -3,19 +3,22 @@
 import builtins
 import cmath
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, reduce, wraps
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from neuralode.tracing import tnp
 from neuralode.tracing.adapting.sessions import as_writable, current_session
 from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.numpy_api.arithmetic import is_python_type
-from neuralode.tracing.tracer import HANDLERS, Tracer, dispatch, holds_arrays, lift
+from neuralode.tracing.numpy_api.shapes import ShapeLike
+from neuralode.tracing.tracer import HANDLERS, Operand, Tracer, dispatch, holds_arrays, lift
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 _CONVERTERS = {np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asarray_chkfinite}
 _ALLOCATORS = _CONVERTERS | {
@@ -23,7 +26,7 @@ _ALLOCATORS = _CONVERTERS | {
     for name in "zeros empty ones full eye identity copy zeros_like empty_like ones_like "
     "full_like".split()
 }
-_FILLS: dict[Any, int] = {np.zeros: 0, np.empty: 0, np.ones: 1}
+_FILLS: dict[Function, int] = {np.zeros: 0, np.empty: 0, np.ones: 1}
 _TAKE_SEQUENCES = {np.linalg.multi_dot} | {
     getattr(np, name)
     for name in "concatenate stack hstack vstack dstack column_stack block select".split()
@@ -31,7 +34,7 @@ _TAKE_SEQUENCES = {np.linalg.multi_dot} | {
 _NUMPY_FUNCTIONS = (BuiltinFunctionType, type(np.ones), type(np.sum))
 _NUMPY_MODULES = ("numpy", "numpy.linalg", "numpy.fft")
 # SciPy's functions that mean the same as a handler, by module and name.
-_SCIPY: dict[str, dict[str, Any]] = {
+_SCIPY: dict[str, dict[str, Hashable]] = {
     "scipy.fft": {name: getattr(np.fft, name) for name in np.fft.__all__},
     "scipy.linalg": {name: getattr(np.linalg, name) for name in ("solve", "inv", "det", "norm")},
     "scipy.special": {name: f"scipy.special.{name}" for name in ("logsumexp", "softmax")},
@@ -39,7 +42,9 @@ _SCIPY: dict[str, dict[str, Any]] = {
 _MODULES = {*_NUMPY_MODULES, *_SCIPY, "scipy", "math", "cmath"}
 
 
-def _convert(function: Function, x: Any, dtype: Any = None, **options: Any) -> Tracer:
+def _convert(
+    function: Function, x: object, dtype: DTypeLike | None = None, **options: Any
+) -> Tracer:
     result = lift(x).copy() if function is np.array and options.get("copy", True) else lift(x)
     # `dtype=float` is a habit, and does not ask a single-precision model for double.
     if is_python_type(dtype) and result.real_dtype.kind == "f":
@@ -50,11 +55,11 @@ def _convert(function: Function, x: Any, dtype: Any = None, **options: Any) -> T
     return result.reshape((1,) * missing + result.shape) if missing > 0 else result
 
 
-def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Tracer:
+def _full(shape: ShapeLike, fill_value: object, dtype: DTypeLike | None = None) -> Tracer:
     return dispatch(np.broadcast_to, _convert(np.array, fill_value, dtype), shape)
 
 
-def _call_on_tracers(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def _call_on_tracers(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> object:
     if function in _CONVERTERS:
         return _convert(function, *args, **options)
     if function is np.isscalar:
@@ -71,7 +76,7 @@ def _numpy_function(function: Function, writes_arrays: bool) -> Function:
     allocates = writes_arrays and function in _ALLOCATORS
 
     @wraps(function)
-    def substitute(*args: Any, **options: Any) -> Any:
+    def substitute(*args: object, **options: object) -> object:
         session = current_session()
         if session is not None and holds_arrays((*args, *options.values())):
             result = _call_on_tracers(function, args, options)
@@ -93,18 +98,18 @@ def _numpy_function(function: Function, writes_arrays: bool) -> Function:
 
 def _when_traced(function: Function, traced: Function) -> Function:
     @wraps(function)
-    def substitute(*args: Any, **options: Any) -> Any:
+    def substitute(*args: object, **options: object) -> object:
         return (traced if holds_arrays(args) else function)(*args, **options)
 
     return substitute
 
 
 @cache
-def _when_followed(function: Function, key: Any) -> Function:
+def _when_followed(function: Function, key: Hashable) -> Function:
     """SciPy's own function, unless a trace follows an argument or it is on the GPU."""
 
     @wraps(function)
-    def substitute(*args: Any, **options: Any) -> Any:
+    def substitute(*args: object, **options: object) -> object:
         tracers = [lift(x) for x in args if holds_arrays([x])]
         if any(not x.is_constant or is_device_array(x.known()) for x in tracers):
             return dispatch(key, *args, **options)
@@ -113,11 +118,11 @@ def _when_followed(function: Function, key: Any) -> Function:
     return substitute
 
 
-def _logarithm(x: Any, base: Any = None) -> Any:
-    return np.log(x) if base is None else np.log(x) / np.log(base)
+def _logarithm(x: Operand, base: Operand | None = None) -> Tracer:
+    return tnp.log(x) if base is None else tnp.log(x) / tnp.log(base)
 
 
-def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
+def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Tracer:
     gap = abs(a - b)
     bound = np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
     return (a == b) | (gap <= bound) & np.isfinite(gap)
@@ -147,12 +152,12 @@ def _on_complex(function: Function) -> Function:
     return lambda z, *others: function(z + 0j, *others)
 
 
-def _fsum(terms: Any) -> Any:
+def _fsum(terms: Any) -> object:
     terms = list(terms)
     return sum(terms) if holds_arrays(terms) else math.fsum(terms)
 
 
-_SUBSTITUTES: dict[Any, Function] = {
+_SUBSTITUTES: dict[object, Function] = {
     math.fsum: _fsum,
     cmath.phase: _when_traced(cmath.phase, np.angle),
     **{getattr(math, name): _when_traced(getattr(math, name), f) for name, f in _MATH.items()},
@@ -164,7 +169,7 @@ _SUBSTITUTES: dict[Any, Function] = {
 }
 
 
-def substitute_for(value: Any, writes_arrays: bool) -> Any:
+def substitute_for(value: object, writes_arrays: bool) -> object:
     """What adapted code sees in place of a library's module or function."""
     if type(value) is ModuleType:
         return _module(value, writes_arrays) if value.__name__ in _MODULES else value
@@ -185,7 +190,7 @@ def substitute_for(value: Any, writes_arrays: bool) -> Any:
 def _module(module: ModuleType, writes_arrays: bool) -> ModuleType:
     view = ModuleType(module.__name__)
 
-    def look_up(name: str) -> Any:
+    def look_up(name: str) -> object:
         vars(view)[name] = found = substitute_for(getattr(module, name), writes_arrays)
         return found
 
@@ -194,7 +199,7 @@ def _module(module: ModuleType, writes_arrays: bool) -> ModuleType:
 
 
 def _extreme(builtin: Function, beats: Function) -> Function:
-    def substitute(*args: Any, **options: Any) -> Any:
+    def substitute(*args: Any, **options: object) -> object:
         if len(args) == 1 and type(args[0]) is Tracer and args[0].ndim == 1 and not options:
             return getattr(args[0], builtin.__name__)()
         items = list(args[0]) if len(args) == 1 else args
@@ -205,11 +210,11 @@ def _extreme(builtin: Function, beats: Function) -> Function:
     return substitute
 
 
-def _to_int(x: Tracer) -> Any:
+def _to_int(x: Tracer) -> Tracer | int:
     return int(x) if x.known() is not None else x.reshape(()).astype(int)
 
 
-def _to_float(x: Tracer) -> Any:
+def _to_float(x: Tracer) -> Tracer | float:
     if x.is_constant:
         return float(x)
     return x.reshape(()) if x.dtype.kind == "f" else x.reshape(()).astype(float)
@@ -221,13 +226,13 @@ class _NumberType(type):
     builtin: type
     traced: Function
 
-    def __call__(cls, *args: Any, **options: Any) -> Any:
+    def __call__(cls, *args: object, **options: object) -> object:
         return (cls.traced if Tracer in map(type, args) else cls.builtin)(*args, **options)
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, cls.builtin)
 
-    def __getattr__(cls, name: str) -> Any:
+    def __getattr__(cls, name: str) -> object:
         return np.dtype(cls.builtin) if name == "dtype" else getattr(cls.builtin, name)
 
     def __eq__(cls, other: object) -> bool:
@@ -241,7 +246,7 @@ def _number_type(builtin: type, traced: Function) -> type:
     return _NumberType(builtin.__name__, (), {"builtin": builtin, "traced": traced})
 
 
-def _isinstance(x: Any, kinds: Any) -> bool:
+def _isinstance(x: object, kinds: type | tuple[type, ...]) -> bool:
     if type(x) is not Tracer or isinstance(x, kinds):
         return isinstance(x, kinds)
     if x.shape:
@@ -250,7 +255,7 @@ def _isinstance(x: Any, kinds: Any) -> bool:
 
 
 # Substituted only in functions that call them.
-BUILTINS: dict[str, Any] = {
+BUILTINS: dict[str, Function] = {
     "min": _extreme(builtins.min, lambda x, best: x < best),
     "max": _extreme(builtins.max, lambda x, best: x > best),
     "float": _number_type(float, _to_float),
