@@ -1,7 +1,7 @@
 """Python `if`s on traced values: the function runs once for each outcome, and results merge."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Traced(NamedTuple):
 
 
 def trace_function(
-    function: Callable[..., Any], layout: Layout, types: Sequence[Type], hoist: bool = False
+    function: Callable[..., trees.Tree], layout: Layout, types: Sequence[Type], hoist: bool = False
 ) -> Traced:
     """Record `function(*arguments)`, where `layout` and `types` describe the tuple of arguments.
 
@@ -79,9 +79,13 @@ def _explore(trace: Explorer, run: Callable[[], trees.Tree]) -> trees.Tree:
     return follow([])
 
 
+def _is_sequence(tree: trees.Tree) -> TypeGuard[list[object] | tuple[object, ...]]:
+    return type(tree) in (list, tuple)
+
+
 def _merge(condition: Tracer, chosen: trees.Tree, other: trees.Tree, line: str) -> trees.Tree:
-    def merge(a: Any, b: Any) -> Any:
-        if type(a) in (list, tuple) and type(b) in (list, tuple):
+    def merge(a: trees.Tree, b: trees.Tree) -> trees.Tree:
+        if _is_sequence(a) and _is_sequence(b):
             return type(a)([merge(*pair) for pair in zip(a, b, strict=True)])
         if is_numeric(a) or is_numeric(b):  # one branch may give a list, and the other an array
             if lift(a).shape != lift(b).shape:
@@ -102,9 +106,9 @@ def _merge(condition: Tracer, chosen: trees.Tree, other: trees.Tree, line: str) 
         ) from None
 
 
-def path_condition() -> Any:
+def path_condition() -> Tracer | bool:
     """Whether the outcomes assumed so far on this run really hold."""
-    holds: Any = True
+    holds: Tracer | bool = True
     for trace in explorers():
         for condition, answer in trace.decisions:
             holds = holds & (Tracer(condition) if answer else ~Tracer(condition))

@@ -15,9 +15,8 @@ import numpy as np
 
 from neuralode.tracing.devices import to_host
 
-Concrete: TypeAlias = (
-    np.ndarray | np.generic
-)  # a CuPy array is typed as the NumPy one that it mimics
+# A CuPy array is typed as the NumPy one that it mimics.
+Concrete: TypeAlias = np.ndarray | np.generic
 Value: TypeAlias = Union["Var", Concrete]
 Shape = tuple[int, ...]
 

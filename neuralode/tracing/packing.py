@@ -23,10 +23,10 @@ class Layout(NamedTuple):
     """What `pack` took away. A leaf that is not numeric (a string, say) is kept here as it is."""
 
     structure: trees.TreeDef
-    slots: tuple[Any, ...]
+    slots: tuple[object, ...]
 
 
-def is_numeric(leaf: Any) -> bool:
+def is_numeric(leaf: object) -> bool:
     """Whether a leaf is an array or a number."""
     if isinstance(leaf, (np.ndarray, np.generic)):
         return leaf.dtype.kind in "biufcO"
@@ -72,7 +72,7 @@ def export(tree: trees.T, gpu: bool = False) -> trees.T:
     if current() is not ROOT:
         return tree
 
-    def plain(leaf: Any) -> Any:
+    def plain(leaf: object) -> object:
         if isinstance(leaf, np.ndarray) and leaf.dtype == object:
             leaf = lift(leaf)
         if type(leaf) is not Tracer:
@@ -85,3 +85,9 @@ def export(tree: trees.T, gpu: bool = False) -> trees.T:
         return array.copy()
 
     return trees.map_leaves(plain, tree)
+
+
+def as_array(x: Tracer, gpu: bool = False) -> np.ndarray:
+    """`export` of one array, typed as NumPy's, which to the user a tracer or CuPy's mimics."""
+    exported: Any = export(x, gpu)
+    return exported

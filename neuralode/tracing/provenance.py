@@ -4,9 +4,9 @@ Stopping at the first one would not do: many are harmless, such as those of a re
 the branch that `np.where` drops. So each is followed, element by element, to wherever it goes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from neuralode.errors import user_line
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Primitive, Value
 from neuralode.tracing.traces import Trace, bind_in, concrete, on_host
+
+Results = TypeVar("Results", bound=Sequence[Value | None])
 
 _MOVES = ("broadcast", "reshape", "transpose", "slice", "place", "gather")
 _KNOWN_AS = {"contract": "a matrix product", "scale": "multiply", "cast": "astype"}
@@ -27,8 +29,8 @@ class Site(NamedTuple):
     operands: Sequence[Value] = ()  # those of an elementwise one
 
     @staticmethod
-    def here(primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> "Site":
-        name = params.get("kind", primitive.name)
+    def here(primitive: Primitive, args: Sequence[Value], params: Mapping[str, object]) -> "Site":
+        name = str(params.get("kind", primitive.name))
         return Site(_KNOWN_AS.get(name, name), user_line(), args if primitive.elementwise else ())
 
     def call(self, where: np.ndarray) -> str:
@@ -64,8 +66,8 @@ class Provenance(Trace):
         self.suspect = 0  # the mark that a rule's own code took in last
         self.fatal = 0  # the suspect of the latest rule that failed
         self._own = 0  # the mark that blames the rule now running
-        self._rule: tuple[Any, Site] = None, HIDDEN  # the latest to be applied
-        self._marks: dict[int, tuple[Value, np.ndarray]] = {}
+        self._rule: tuple[object, Site] = None, HIDDEN  # the latest to be applied
+        self._marks: dict[int, tuple[Value | None, np.ndarray]] = {}
 
     def __enter__(self) -> "Provenance":
         super().__enter__()
@@ -91,7 +93,7 @@ class Provenance(Trace):
         if marks.any():
             self._marks[id(concrete(value))] = concrete(value), marks  # held, so the id stays its
 
-    def _adopt(self, values: Sequence[Value], mark: int) -> None:
+    def _adopt(self, values: Sequence[Value | None], mark: int) -> None:
         """Give `mark` to what has lost its own, as it does in a ref or in untraced code."""
         for value in values:
             if value is not None and (bad := _not_finite(value)) is not None:
@@ -107,7 +109,12 @@ class Provenance(Trace):
         return result
 
     def _follow(
-        self, primitive: Primitive, args: Sequence[Value], params: Any, out: Value, bad: np.ndarray
+        self,
+        primitive: Primitive,
+        args: Sequence[Value],
+        params: Mapping[str, object],
+        out: Value,
+        bad: np.ndarray,
     ) -> np.ndarray:
         """The marks of a result. One of -1 stands for an operand's NaN that had no mark."""
         given = []
@@ -132,20 +139,24 @@ class Provenance(Trace):
             marks = np.where(made, self._new_mark(text, site.line), marks)
         return marks
 
-    def site(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Site:
+    def site(
+        self, primitive: Primitive, args: Sequence[Value], params: Mapping[str, object]
+    ) -> Site:
         """What to blame for the derivative of an operation that is being applied now."""
         if "rule" in params and params["rule"] is self._rule[0]:  # a tape meets it once inside
             return self._rule[1]
         return self.running or Site.here(primitive, args, params)
 
-    def applied(self, rule: Any, args: Sequence[Value], run: Callable[[], Any]) -> Any:
-        """`run()`, which applies a rule."""
-        site = self.running or Site(rule.name, user_line())
+    def applied(
+        self, rule: object, name: str, args: Sequence[Value], run: Callable[[], Results]
+    ) -> Results:
+        """`run()`, which applies a rule that is known by `name`."""
+        site = self.running or Site(name, user_line())
         self._rule = rule, site
         return self._through_rule(site, False, args, run)
 
     @contextmanager
-    def during(self, running: Site | None, incoming: Sequence[Value] = ()) -> Iterator[None]:
+    def during(self, running: Site | None, incoming: Sequence[Value | None] = ()) -> Iterator[None]:
         """Say what runs for a while, and which values it is handed."""
         if self.running is HIDDEN and running is not HIDDEN:
             self._adopt(incoming, self.suspect or self._own)
@@ -156,8 +167,12 @@ class Provenance(Trace):
             self.running = outer
 
     def _through_rule(
-        self, site: Site, derivative: bool, incoming: Sequence[Value], run: Callable[[], Any]
-    ) -> Any:
+        self,
+        site: Site,
+        derivative: bool,
+        incoming: Sequence[Value | None],
+        run: Callable[[], Results],
+    ) -> Results:
         """`run()`, which gives the values or the derivatives of a rule as a list."""
         if site is HIDDEN:
             with self.during(HIDDEN):
@@ -175,8 +190,8 @@ class Provenance(Trace):
             self._own = outer
 
     def differentiating(
-        self, site: Site, is_rule: bool, seeds: Sequence[Value], run: Callable[[], Any]
-    ) -> Any:
+        self, site: Site, is_rule: bool, seeds: Sequence[Value | None], run: Callable[[], Results]
+    ) -> Results:
         """`run()`, which carries tangents or cotangents across the operation at `site`."""
         if is_rule:
             return self._through_rule(site, True, seeds, run)
@@ -193,8 +208,11 @@ class Provenance(Trace):
 
 
 def _carried(
-    primitive: Primitive, args: Sequence[Value], params: Any, marks: list[np.ndarray]
-) -> Any:
+    primitive: Primitive,
+    args: Sequence[Value],
+    params: Mapping[str, object],
+    marks: list[np.ndarray],
+) -> np.ndarray | int:
     """The marks that the elements of a result take from the operands."""
     if primitive.name == "select":
         return np.where(to_host(args[0]), marks[1], marks[2])

@@ -1,7 +1,7 @@
 """Traces, which decide what applying a primitive means: run it, or record it in a graph."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeGuard
 
@@ -36,7 +36,7 @@ class Trace:
         """The truth of a scalar boolean of this trace."""
         raise escaped()
 
-    def notice(self, operand: Var, outcome: Any) -> None:
+    def notice(self, operand: Var, outcome: int | np.ndarray) -> None:
         """Hear that integers were worked out from a variable's contents, by no primitive."""
 
     def __enter__(self) -> Self:
@@ -75,7 +75,9 @@ def running_in(trace: Trace) -> Iterator[None]:
         _state.trace = saved
 
 
-def bind_in(trace: Trace, primitive: Primitive, args: Sequence[Value], params: Any) -> Any:
+def bind_in(
+    trace: Trace, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]
+) -> Any:
     """`bind` as seen from an enclosing trace."""
     saved, _state.trace = _state.trace, trace
     try:
@@ -84,7 +86,7 @@ def bind_in(trace: Trace, primitive: Primitive, args: Sequence[Value], params: A
         _state.trace = saved
 
 
-def bind(primitive: Primitive, *args: Value, **params: Any) -> Any:
+def bind(primitive: Primitive, *args: Value, **params: object) -> Any:
     """Apply `primitive` in the current trace."""
     trace = _state.trace
     if primitive.structural and not trace.staging:
@@ -100,11 +102,12 @@ def escaped() -> TraceError:
     )
 
 
-def concrete(value: Value) -> Value:
+def concrete(value: Value) -> Concrete | None:
     """The array behind `value`, or `None` if it is being staged."""
-    while type(value) is Var:
-        value = value.value
-    return value
+    found: Value | None = value
+    while type(found) is Var:
+        found = found.value
+    return found
 
 
 def on_host(value: Value) -> np.ndarray:
@@ -133,8 +136,8 @@ class Stage(Trace):
         self.inputs: list[Var] = []
         self.ops: list[Op] = []
         self.captured: list[Value] = []
-        self._captured_as: dict[Any, Var] = {}
-        self._known: dict[Any, Any] = {}
+        self._captured_as: dict[Hashable, Var] = {}
+        self._known: dict[Hashable, Var | list[Var]] = {}
         self._numbers_seen = 0
         # Set by `branching`: answers to Python `if`s, and those met on this run.
         self.script: list[bool] | None = None
@@ -189,7 +192,7 @@ class Stage(Trace):
             return self._record(Primitive.registry["broadcast"], [number], {"shape": value.shape})
         return self._capture(id(value), value)
 
-    def _capture(self, key: Any, value: Value) -> Var:
+    def _capture(self, key: Hashable, value: Value) -> Var:
         if key not in self._captured_as:
             self._captured_as[key] = Var(self, type_of(value))
             self.captured.append(value)
@@ -247,11 +250,12 @@ def has_effect(op: Op) -> bool:
     return op.primitive.multiple and any(type_of(arg).ref for arg in op.args)
 
 
-def _fold(primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Value:
+def _fold(primitive: Primitive, args: Sequence[Value], params: dict[str, object]) -> Value:
     with np.errstate(all="ignore"):
-        if primitive.elementwise and all(map(is_uniform, args)):
+        uniform = [arg for arg in args if is_uniform(arg)]
+        if primitive.elementwise and len(uniform) == len(args):
             shape = np.broadcast_shapes(*(arg.shape for arg in args))
-            number = primitive.evaluate(*(arg.flat[0] for arg in args), **params)
+            number = primitive.evaluate(*(arg.flat[0] for arg in uniform), **params)
             return np.broadcast_to(number, shape) if shape else number
         return primitive.evaluate(*args, **params)
 
@@ -266,13 +270,15 @@ def interpret(graph: Graph, args: Sequence[Value]) -> list[Value]:
     return [values[x] if type(x) is Var else x for x in graph.outputs]
 
 
-def stage(function: Any, types: Sequence[Type], hoist: bool = False) -> tuple[Graph, list[Value]]:
+def stage(
+    function: Callable[..., Sequence[Value]], types: Sequence[Type], hoist: bool = False
+) -> tuple[Graph, list[Value]]:
     """Record `function`, from values to a list of values. See `Stage.finish` for the result."""
     with Stage(hoist) as trace:
         return trace.finish(function(*[trace.new_input(t) for t in types]))
 
 
-def stage_closed(function: Any, types: Sequence[Type]) -> Graph:
+def stage_closed(function: Callable[..., Sequence[Value]], types: Sequence[Type]) -> Graph:
     """Record a `function` that captures nothing traced, with its constant arrays built in."""
     with Stage() as trace:
         graph, captured = trace.finish(function(*[trace.new_input(t) for t in types]))

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from neuralode.tracing import trees
+from neuralode.tracing import tnp, trees
 from neuralode.tracing.ir import BOOL, Graph, Primitive, Type, Value, type_of
 from neuralode.tracing.packing import Layout, Slot, pack, unpack
 from neuralode.tracing.primitives import arrays
@@ -67,7 +67,7 @@ def _map(*args: Value, body: Graph, shared: int, summed: int) -> list[Value]:
 
 
 def _combine(results: list[list[Value]], summed: int) -> list[Value]:
-    stacks: list[Any] = [np.stack([Tracer(x) for x in column]) for column in zip(*results)]
+    stacks = [tnp.stack([Tracer(x) for x in column]) for column in zip(*results)]
     split = len(stacks) - summed
     return [(x if k < split else x.sum(axis=0)).value for k, x in enumerate(stacks)]
 
@@ -76,11 +76,14 @@ def _report(failed: Value, *values: Value, handler: Callable[..., None]) -> list
     flags = on_host(failed)
     if flags.any():
         first = np.unravel_index(flags.argmax(), flags.shape)  # () unless it came out of a map
-        handler(*[concrete(value)[first] if first else concrete(value) for value in values])
+        found: list[Any] = [concrete(value) for value in values]
+        handler(*[x[first] if first else x for x in found])
     return []
 
 
-def _structural(name: str, infer: Callable[..., Any], evaluate: Callable[..., Any]) -> Primitive:
+def _structural(
+    name: str, infer: Callable[..., list[Type]], evaluate: Callable[..., list[Value]]
+) -> Primitive:
     return Primitive(name, infer, evaluate, multiple=True, structural=True)
 
 
@@ -112,7 +115,7 @@ def _conform(tree: Tree, layout: Layout, like: Sequence[Value], what: str) -> li
     return values
 
 
-def _flag(condition: Any) -> Value:
+def _flag(condition: Operand) -> Value:
     return arrays.reshape(arrays.cast(lift(condition).value, BOOL), ())
 
 
@@ -196,7 +199,9 @@ def map_rows(function: Callable[..., tuple[Stacked, Summed]], rows: Tree) -> tup
     return unpack(found[0], bind_map(graph, captured, mapped, found[1]))
 
 
-def bind_map(body: Graph, shared: Sequence[Value], mapped: Sequence[Value], summed: int) -> Any:
+def bind_map(
+    body: Graph, shared: Sequence[Value], mapped: Sequence[Value], summed: int
+) -> list[Value]:
     """Apply `MAP`, moving the reports of `body` outside it."""
     body, reports = without_reports(body)
     results = bind(MAP, *shared, *mapped, body=body, shared=len(shared), summed=summed)
@@ -216,7 +221,7 @@ def without_reports(graph: Graph) -> tuple[Graph, list[tuple[Callable[..., None]
     return Graph(graph.inputs, ops, outputs), [(r.params["handler"], len(r.args)) for r in reports]
 
 
-def report(failed: Any, handler: Callable[..., None], *values: Any) -> None:
+def report(failed: Operand, handler: Callable[..., None], *values: Operand) -> None:
     """Call `handler` with the arrays behind `values` if the scalar `failed` is true.
 
     Compiled code does so when it returns. A report may stand in a map, where the first row that

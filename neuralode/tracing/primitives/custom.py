@@ -8,7 +8,7 @@ import numpy as np
 
 from neuralode.errors import EagerRequested
 from neuralode.tracing.ir import Graph, Primitive, Type, Value, type_of
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import Operand, Tracer, lift
 from neuralode.tracing.traces import bind, current, stage_closed
 
 Runner = Callable[[Graph, Sequence[Value]], list[Value]]
@@ -38,12 +38,12 @@ class Rule:
     def primal(self, *args: Any) -> Sequence[Any]:
         raise NotImplementedError
 
-    def __call__(self, *args: Any) -> list[Tracer]:
+    def __call__(self, *args: Operand) -> list[Tracer]:
         values = [lift(arg, weak=False).value for arg in args]
         if (provenance := current().provenance) is None:
             return [Tracer(value) for value in bind(CUSTOM, *values, rule=self)]
         run = partial(bind, CUSTOM, *values, rule=self)
-        return list(map(Tracer, provenance.applied(self, values, run)))
+        return list(map(Tracer, provenance.applied(self, self.name, values, run)))
 
     def on_values(self, *values: Value) -> list[Value]:
         """`primal`, from values to values."""

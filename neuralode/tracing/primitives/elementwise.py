@@ -4,16 +4,20 @@ Here are `define` and the arithmetic. The maths library is in `numpy_api/element
 """
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from neuralode.tracing.devices import any_on_device, on_one_device
-from neuralode.tracing.ir import BOOL, Primitive, Shape, Type, Value
+from neuralode.tracing.ir import BOOL, Concrete, Primitive, Shape, Type, Value
+
+if TYPE_CHECKING:  # the tracer is built on these primitives
+    from neuralode.tracing.tracer import Operand, Tracer
 
 # A derivative in one operand: a function of (result, *operands), a constant 1 or -1, or `None`
 # where it is zero. Both modes multiply by these.
-Partial = Callable[..., Any] | int | None
+Partial = Callable[..., "Operand"] | int | None
 PARTIALS: dict[str, tuple[Partial, ...]] = {}
 COSTLY: set[str] = set()  # those that take tens of instructions
 
@@ -33,9 +37,9 @@ def define(
     name: str,
     *partials: Partial,
     kinds: str = "f",
-    host: Callable[..., Any] | None = None,
-    device: Any = None,
-    result: Any = None,
+    host: Callable[..., Concrete] | None = None,
+    device: Callable[..., Concrete] | None = None,
+    result: np.dtype | None = None,
     costly: bool = False,
 ) -> Primitive:
     """A primitive on these `kinds` of dtype. By default NumPy and CuPy evaluate it by `name`."""
@@ -60,12 +64,12 @@ def define(
     return Primitive(name, infer, evaluate, elementwise=True)
 
 
-def _share(wins: Any, ties: Any, like: Any) -> Any:
+def _share(wins: "Tracer", ties: "Tracer", like: "Tracer") -> "Operand":
     """1 for the operand that wins and a half at a tie, as a central difference would find."""
     return np.where(wins, 1.0, np.where(ties, 0.5, 0.0)).astype(like.dtype)
 
 
-def _scale(xp: Any, factor: Value, x: Value) -> Value:
+def _scale(xp: ModuleType, factor: np.ndarray, x: np.ndarray) -> Concrete:
     if xp is np:
         with np.errstate(invalid="ignore"):
             product = factor * x
@@ -88,7 +92,7 @@ def _select(*args: Value) -> Value:
     return xp.where(*args)[()]
 
 
-def _checked(value: Value, ok: Value) -> Value:
+def _checked(value: Concrete, ok: Concrete) -> Concrete:
     if not ok.all():
         raise IndexError(OUT_OF_RANGE)
     return value

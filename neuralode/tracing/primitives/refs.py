@@ -1,13 +1,14 @@
 """Refs, the one mutable thing in a graph: output buffers, accumulators and growing stacks."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from neuralode.tracing.ir import BOOL, GROWING, Primitive, Shape, Type, Value
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import bind, concrete
+from neuralode.tracing.tracer import Operand, Tracer, lift
+from neuralode.tracing.traces import bind, on_host
+
+_BY_ROWS = "A growing ref is used one row at a time."
 
 
 class Cell:
@@ -15,7 +16,9 @@ class Cell:
 
     def __init__(self, type: Type, fill: float) -> None:
         self.type, self.shape, self.dtype, self._fill = type, type.shape, type.dtype, fill
-        self._whole = None if GROWING in type.shape else arrays.full(type.shape, fill, type.dtype)
+        self._whole: Value | None = None
+        if GROWING not in type.shape:
+            self._whole = arrays.full(type.shape, fill, type.dtype)
         self._rows: dict[int, Value] = {}  # written since `_whole` was last put together
 
     def read(self, *index: Value) -> Value:
@@ -24,6 +27,8 @@ class Cell:
                 rows = [self._row(i) for i in range(self.shape[0])]
                 rows = [arrays.reshape(row, (1, *row.shape)) for row in rows]
                 self._whole, self._rows = arrays.concatenate(rows, 0), {}
+            if self._whole is None:
+                raise TypeError(_BY_ROWS)
             return self._whole
         first, *rest = self._positions(index)
         return Tracer(self._row(first))[tuple(rest)].value if rest else self._row(first)
@@ -56,14 +61,14 @@ class Cell:
 
     def _positions(self, index: tuple[Value, ...]) -> list[int]:
         limits = [np.inf if n == GROWING else n - 1 for n in self.shape]
-        return [int(max(0, min(int(concrete(i)), last))) for i, last in zip(index, limits)]
+        return [int(max(0, min(int(on_host(i)), last))) for i, last in zip(index, limits)]
 
 
 def _element_type(ref: Type, *index: Type) -> Type:
     if not ref.ref or any(i.shape or i.dtype.kind != "i" for i in index):
         raise TypeError(f"{ref} cannot be indexed with {index}.")
     if GROWING in ref.shape[len(index) :]:
-        raise TypeError("A growing ref is used one row at a time.")
+        raise TypeError(_BY_ROWS)
     return Type(ref.shape[len(index) :], ref.dtype)
 
 
@@ -93,26 +98,26 @@ class Ref:
         self.handle, self.shape, self.dtype = handle, handle.shape, handle.dtype
 
     @staticmethod
-    def new(shape: Shape, dtype: Any, fill: float = 0) -> "Ref":
+    def new(shape: Shape, dtype: DTypeLike, fill: float = 0) -> "Ref":
         return Ref(bind(NEW_REF, type=Type(tuple(shape), np.dtype(dtype), True), fill=fill))
 
-    def read(self, *index: Any) -> Tracer:
+    def read(self, *index: Operand) -> Tracer:
         """The part at `index`, or with no index the whole."""
         return Tracer(bind(REF_READ, self.handle, *[lift(i).value for i in index]))
 
-    def write(self, new: Any, *index: Any) -> None:
+    def write(self, new: Operand, *index: Operand) -> None:
         self._store(REF_WRITE, new, index)
 
-    def add(self, term: Any, *index: Any) -> None:
+    def add(self, term: Operand, *index: Operand) -> None:
         self._store(REF_ADD, term, index)
 
-    def holds(self, rows: Any) -> Tracer:
+    def holds(self, rows: Operand) -> Tracer:
         """Whether a stack has room for `rows` rows.
 
         If not, the program will be run again with more, and should now skip work that reads it.
         """
         return Tracer(bind(REF_HOLDS, self.handle, lift(rows).value))
 
-    def _store(self, primitive: Primitive, new: Any, index: tuple[Any, ...]) -> None:
+    def _store(self, primitive: Primitive, new: Operand, index: tuple[Operand, ...]) -> None:
         value = arrays.broadcast(arrays.cast(lift(new).value, self.dtype), self.shape[len(index) :])
         bind(primitive, self.handle, value, *[lift(i).value for i in index])
