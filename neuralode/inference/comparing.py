@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from neuralode.inference.formulas import samples
+from neuralode.inference.formulas import Term, samples
 from neuralode.inference.least_squares import LeastSquaresResult, least_squares, quietly
 from neuralode.inference.residuals import on_host
 from neuralode.tracing import trees
@@ -52,7 +53,7 @@ class Ranking:
         return "\n".join(lines)
 
 
-def _rms(residuals: Any) -> float:
+def _rms(residuals: trees.Tree) -> float:
     return float(np.sqrt(np.mean(on_host(residuals) ** 2)))
 
 
@@ -62,7 +63,7 @@ def _score(name: str, fit: LeastSquaresResult) -> Score:
 
 def compare_fits(
     fits: Mapping[str, LeastSquaresResult],
-    held_out: Mapping[str, Callable[[trees.Tree], Any]] | None = None,
+    held_out: Mapping[str, Callable[[Any], trees.Tree]] | None = None,
 ) -> Ranking:
     """Rank least-squares fits to the same data by AIC.
 
@@ -93,11 +94,11 @@ def compare_fits(
 
 
 def rank_candidates(
-    candidates: Mapping[str, tuple[Callable[[Any, trees.Tree], Any], trees.Tree]],
-    x: Any,
-    y: Any,
+    candidates: Mapping[str, tuple[Callable[[np.ndarray, Any], npt.ArrayLike], trees.Tree]],
+    x: npt.ArrayLike,
+    y: npt.ArrayLike | Term,
     *,
-    sigma: Any = None,
+    sigma: npt.ArrayLike | None = None,
     constraints: trees.Tree = None,
 ) -> Ranking:
     """Fit each named formula to a learned term, and rank them by the error that is left.
@@ -113,13 +114,15 @@ def rank_candidates(
     pairs = list(candidates.values()) if isinstance(candidates, Mapping) else []
     if not pairs or not all(isinstance(c, tuple) and len(c) == 2 and callable(c[0]) for c in pairs):
         raise TypeError("candidates is a dict from names to pairs (f, p0), with f(x, p).")
-    x, y, sigma = samples(x, y, sigma)
+    points, target, unit = samples(x, y, sigma)
 
-    def residuals(name: str, p: trees.Tree) -> Any:
-        values = adapt(candidates[name][0])(x, p)
-        if np.shape(values) not in (y.shape, ()):
-            raise ValueError(f"{name} gives shape {np.shape(values)}, but y has shape {y.shape}.")
-        return (values - y) / sigma
+    def residuals(name: str, p: trees.Tree) -> np.ndarray:
+        values = adapt(candidates[name][0])(points, p)
+        if np.shape(values) not in (target.shape, ()):
+            raise ValueError(
+                f"{name} gives shape {np.shape(values)}, but y has shape {target.shape}."
+            )
+        return (values - target) / unit
 
     def fit(name: str) -> LeastSquaresResult:  # too little work to repay compiling
         p0 = candidates[name][1]

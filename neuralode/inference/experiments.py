@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from neuralode.tracing import trees
+from neuralode.tracing import tnp, trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_host
-from neuralode.tracing.packing import export, on_device
+from neuralode.tracing.packing import as_array, on_device
 from neuralode.tracing.tracer import lift
 
 
-def host_array(values: Any, name: str) -> np.ndarray:
+def host_array(values: npt.ArrayLike, name: str) -> np.ndarray:
     """A floating or complex copy of data on the host, in which NaN marks a gap."""
     array = np.array(trees.map_leaves(to_host, values))
     if array.dtype.kind not in "biufc":
@@ -31,7 +32,14 @@ class Experiment:
     is the size of its noise, a number or an array: it weighs experiments against each other.
     """
 
-    def __init__(self, times: Any, measured: Any, setup: Any = None, *, sigma: Any = 1.0) -> None:
+    def __init__(
+        self,
+        times: npt.ArrayLike,
+        measured: npt.ArrayLike,
+        setup: Any = None,
+        *,
+        sigma: npt.ArrayLike = 1.0,
+    ) -> None:
         self.times, self.measured = host_array(times, "times"), host_array(measured, "measured")
         self.setup, shape = setup, self.measured.shape
         if not self.times.ndim or shape[: self.times.ndim] != self.times.shape:
@@ -57,23 +65,23 @@ class Experiment:
             self.times, self.measured = self.times[kept], self.measured[kept]
             self.sigma = self.sigma[kept]
 
-    def residuals(self, predicted: Any) -> Any:
+    def residuals(self, predicted: npt.ArrayLike) -> np.ndarray:
         """(predicted - measured) / sigma as a vector, without the gaps."""
-        predicted = lift(predicted, weak=False)
-        if predicted.shape != self.measured.shape:
+        model = lift(predicted, weak=False)
+        if model.shape != self.measured.shape:
             raise ValueError(
-                f"The model predicts shape {predicted.shape}, but what was measured has shape "
+                f"The model predicts shape {model.shape}, but what was measured has shape "
                 f"{self.measured.shape}."
             )
         present = np.flatnonzero(~np.isnan(self.measured))
         measured, sigma = (lift(x.ravel()[present]) for x in (self.measured, self.sigma))
-        residuals = (predicted.reshape(-1)[present] - measured) / sigma
-        return export(residuals, on_device(predicted.parts))
+        residuals = (model.reshape(-1)[present] - measured) / sigma
+        return as_array(residuals, on_device(model.parts))
 
 
 def misfit(
-    model: Callable[[trees.Tree, Any, np.ndarray], Any], experiments: Any
-) -> Callable[[trees.Tree], Any]:
+    model: Callable[[Any, Any, np.ndarray], npt.ArrayLike], experiments: object
+) -> Callable[[trees.Tree], np.ndarray]:
     """The function from `p` to one vector of residuals, over one `Experiment` or a list or dict.
 
     `model(p, setup, times)` predicts what an experiment measured.
@@ -85,9 +93,9 @@ def misfit(
             "Experiment(times, measured, setup)."
         )
 
-    def residuals(p: trees.Tree) -> Any:
+    def residuals(p: trees.Tree) -> np.ndarray:
         parts = [e.residuals(adapt(model)(p, e.setup, e.times)) for e in listed]
-        joined: Any = np.concatenate([lift(part, weak=False) for part in parts])
-        return export(joined, on_device(joined.parts))
+        joined = tnp.concatenate([lift(part, weak=False) for part in parts])
+        return as_array(joined, on_device(joined.parts))
 
     return residuals

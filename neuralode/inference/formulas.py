@@ -10,12 +10,14 @@ from math import comb
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from neuralode.errors import user_stacklevel
 from neuralode.inference.experiments import host_array
 from neuralode.nn.layers import checked_size
 
-Library = Mapping[str, Callable[[Any], Any]]
+Term = Callable[[np.ndarray], np.ndarray | float]
+Library = Mapping[str, Term]
 
 _MOST_SUBSETS = 5000  # of one size that are all tried
 
@@ -39,7 +41,7 @@ class Formula:
         return " + ".join(terms).replace("+ -", "- ") or "0"
 
 
-def _monomial(factors: tuple[int, ...], variables: int | None, x: Any) -> Any:
+def _monomial(factors: tuple[int, ...], variables: int | None, x: np.ndarray) -> np.ndarray:
     if variables is not None and np.shape(x)[-1:] != (variables,):
         raise ValueError(f"x needs {variables} variables on its last axis, not {np.shape(x)}.")
     columns = [x] if variables is None else [x[..., k] for k in range(variables)]
@@ -49,7 +51,7 @@ def _monomial(factors: tuple[int, ...], variables: int | None, x: Any) -> Any:
     return product
 
 
-def polynomials(names: str | Sequence[str], degree: int) -> dict[str, Callable[[Any], Any]]:
+def polynomials(names: str | Sequence[str], degree: int) -> dict[str, Term]:
     """A library of the monomials up to `degree`, such as "1", "x" and "x^2 y".
 
     A list names the variables along the last axis of `x`. A single string names `x` itself.
@@ -57,7 +59,7 @@ def polynomials(names: str | Sequence[str], degree: int) -> dict[str, Callable[[
     variables, names = (None, [names]) if isinstance(names, str) else (len(names), names)
     if not names or len(set(names)) < len(names):
         raise ValueError(f"Each variable needs a name of its own, but they are {names}.")
-    library: dict[str, Callable[[Any], Any]] = {}
+    library: dict[str, Term] = {}
     for order in range(checked_size("degree", degree) + 1):
         for factors in combinations_with_replacement(range(len(names)), order):
             powers = (names[k] + f"^{n}" * (n > 1) for k, n in Counter(factors).items())
@@ -65,7 +67,9 @@ def polynomials(names: str | Sequence[str], degree: int) -> dict[str, Callable[[
     return library
 
 
-def samples(x: Any, y: Any, sigma: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def samples(
+    x: Any, y: npt.ArrayLike | Term, sigma: npt.ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Points, a term's values there and their unit, on the host and less the rows with NaN."""
     y, x = host_array(y(x) if callable(y) else y, "y"), host_array(x, "x")
     if not (x.ndim and y.ndim and len(x) == len(y)) or "c" in (x.dtype.kind, y.dtype.kind):
@@ -85,7 +89,12 @@ def samples(x: Any, y: Any, sigma: Any) -> tuple[np.ndarray, np.ndarray, np.ndar
 
 
 def sparse_regression(
-    library: Library, x: Any, y: Any, *, tolerance: float = 0.05, sigma: Any = None
+    library: Library,
+    x: npt.ArrayLike,
+    y: npt.ArrayLike | Term,
+    *,
+    tolerance: float = 0.05,
+    sigma: npt.ArrayLike | None = None,
 ) -> Any:
     """The formula with the fewest terms that comes within `tolerance` of a learned term.
 
@@ -112,7 +121,7 @@ def sparse_regression(
     return formulas if y.ndim == 2 else formulas[0]
 
 
-def _column(name: str, term: Callable[[Any], Any], x: np.ndarray) -> np.ndarray:
+def _column(name: str, term: Term, x: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         values = np.asarray(term(x), float)
     if values.shape not in ((), (len(x),), (len(x), 1)) or not np.isfinite(values).all():
@@ -129,7 +138,7 @@ def _sparsest(library: Library, terms: np.ndarray, y: np.ndarray, tolerance: flo
     lengths = np.linalg.norm(terms, axis=0)
     units = np.append(np.where(lengths > 0, lengths, 1.0), np.linalg.norm(y))
     # The triangle has the same least-squares problems as the points, in far fewer rows.
-    reduced: Any = np.linalg.qr(np.column_stack([terms, y]) / units, mode="r")
+    reduced = np.asarray(np.linalg.qr(np.column_stack([terms, y]) / units, mode="r"))
 
     def fitted(subset: Sequence[int]) -> tuple[float, np.ndarray]:
         columns = reduced[:, list(subset)]

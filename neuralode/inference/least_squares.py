@@ -1,7 +1,7 @@
 """`least_squares`, and its result with standard errors."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -54,11 +54,11 @@ class LeastSquaresResult(FitResult):
     def _linearised(self) -> Linearised:
         return Linearised(self._end.jacobian, self._end.squares, self._problem.eps)
 
-    def _placed(self, array: np.ndarray) -> Any:
+    def _placed(self, array: np.ndarray) -> np.ndarray:
         return to_device(array) if self._problem.parameters.gpu else array.copy()
 
     @property
-    def residuals(self) -> Any:
+    def residuals(self) -> np.ndarray:
         """The residuals at the minimum, as one vector."""
         return self._placed(self._end.residuals)
 
@@ -69,20 +69,20 @@ class LeastSquaresResult(FitResult):
         return float(m * np.log(self.minimum / m) + 2 * n) if self.minimum else -np.inf
 
     @cached_property
-    def covariance(self) -> Any:
+    def covariance(self) -> np.ndarray:
         """SSE / (m - n) (JᵀJ)⁻¹ in `flatten` order: zero if frozen, infinite if undetermined."""
         return self._placed(self._linearised.covariance(self._own_gradients()))
 
     @cached_property
-    def stderr(self) -> trees.Tree:
+    def stderr(self) -> Any:
         """The standard errors, as a tree like the parameters."""
         return self._like(self.minimizer, self._linearised.stderr(self._own_gradients()))
 
-    def stderr_of(self, g: Callable[[trees.Tree], trees.Tree]) -> trees.Tree:
+    def stderr_of(self, g: Callable[[Any], trees.Tree]) -> Any:
         """The standard errors of `g(p)`, to first order. Infinite where the data cannot tell."""
         parameters = self._problem.parameters
 
-        def of_vector(x: Any) -> tuple[Any, trees.Tree]:
+        def of_vector(x: Tracer) -> tuple[Tracer, trees.Tree]:
             value = adapt(g)(parameters.tree(x))
             return as_vector(trees.map_leaves(_inexact, value)), value
 
@@ -107,7 +107,7 @@ class LeastSquaresResult(FitResult):
     def _like(self, tree: trees.Tree, vector: np.ndarray) -> trees.Tree:
         used = 0
 
-        def next_leaf(leaf: Any) -> Any:
+        def next_leaf(leaf: object) -> Tracer | None:
             nonlocal used
             like = _inexact(leaf)
             if like is None:
@@ -119,7 +119,7 @@ class LeastSquaresResult(FitResult):
         return export(trees.map_leaves(next_leaf, tree), self._problem.parameters.gpu)
 
 
-def _inexact(leaf: Any) -> Tracer | None:
+def _inexact(leaf: object) -> Tracer | None:
     """A floating or complex leaf as a tracer."""
     x = lift(leaf, weak=False) if is_numeric(leaf) else None
     return x if x is not None and x.dtype.kind in "fc" else None
@@ -136,13 +136,13 @@ def _slopes(parameters: Parameters, x: np.ndarray) -> np.ndarray:
 
 @refusing_unknown({"x0": "p0", "fun": "residuals", "max_nfev": "maxiters", "cb": "callback"})
 def least_squares(
-    residuals: Callable[[trees.Tree], trees.Tree],
+    residuals: Callable[[Any], trees.Tree],
     p0: trees.Tree,
     *,
-    bounds: Any = None,
+    bounds: Sequence[trees.Tree] | None = None,
     constraints: trees.Tree = None,
     maxiters: int | None = None,
-    callback: Callable[..., Any] | None = None,
+    callback: Callable[[TrainState, float], object] | None = None,
     compile: bool | str = "auto",
 ) -> LeastSquaresResult:
     """Minimise the sum of squares of `residuals(p)`, an array or a tree of arrays.

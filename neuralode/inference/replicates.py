@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from neuralode.arguments import refusing_unknown
 from neuralode.errors import user_stacklevel
@@ -17,11 +18,12 @@ from neuralode.inference.least_squares import (
     result_of,
 )
 from neuralode.inference.trust_region import TrustRegion
-from neuralode.nn.layers import checked_size
+from neuralode.nn.layers import Seed, checked_size
 from neuralode.parallel.executors import map_on
 from neuralode.problems.failures import SolverError
 from neuralode.tracing import trees
 from neuralode.tracing.devices import any_on_device, to_device, to_host
+from neuralode.tracing.trees import T
 from neuralode.training.constraints import Frozen
 from neuralode.training.objective import NotFinite
 from neuralode.training.parameters import Parameters
@@ -35,8 +37,8 @@ _REPLICATE_FTOL = 1e-5
 class Band(NamedTuple):
     """Pointwise limits, in the form that the plots take as `band=`."""
 
-    lower: Any
-    upper: Any
+    lower: np.ndarray
+    upper: np.ndarray
 
 
 class Replicates:
@@ -58,7 +60,7 @@ class Replicates:
         return f"Replicates({len(self)} fits, {len(self.failures)} failed)"
 
     @property
-    def minimizers(self) -> list[trees.Tree]:
+    def minimizers(self) -> list[Any]:
         """The parameters of each fit."""
         return [fit.minimizer for fit in self]
 
@@ -75,7 +77,7 @@ class Replicates:
         kept = [fit for fit in self if fit.minimum - lowest <= fraction * abs(lowest)]
         return Replicates(kept, self.failures)
 
-    def band(self, g: Callable[[trees.Tree], Any], level: float = 0.9) -> Band:
+    def band(self, g: Callable[[Any], npt.ArrayLike], level: float = 0.9) -> Band:
         """At each entry of the array `g(p)`, the central `level` of its values over the fits.
 
         A `level` of 1 gives their whole range.
@@ -101,7 +103,7 @@ class Replicates:
         return Band(*(map(to_device, sides) if any_on_device(trees.leaves(found)) else sides))
 
 
-def _attempt(fit: Callable[[Any], FitResult], item: Any) -> FitResult | str:
+def _attempt(fit: Callable[[T], FitResult], item: T) -> FitResult | str:
     try:
         with quietly():
             result = fit(item)
@@ -114,7 +116,9 @@ def _attempt(fit: Callable[[Any], FitResult], item: Any) -> FitResult | str:
     return result
 
 
-def _replicates(fit: Callable[[Any], Any], items: list[Any], executor: Any) -> Replicates:
+def _replicates(
+    fit: Callable[[T], FitResult], items: list[T], executor: Executor | None
+) -> Replicates:
     results = map_on(executor, partial(_attempt, fit), items)
     failures = [result for result in results if isinstance(result, str)]
     if failures:
@@ -127,7 +131,7 @@ def _replicates(fit: Callable[[Any], Any], items: list[Any], executor: Any) -> R
 
 @refusing_unknown({"pool": "executor"})
 def restarts(
-    fit: Callable[[Any], FitResult], starts: Iterable[Any], *, executor: Executor | None = None
+    fit: Callable[[T], FitResult], starts: Iterable[T], *, executor: Executor | None = None
 ) -> Replicates:
     """`fit(start)` for each of the `starts`, which may be seeds or parameters.
 
@@ -148,7 +152,7 @@ def bootstrap(
     *,
     starts: Iterable[trees.Tree] | None = None,
     block: int = 1,
-    seed: Any = 0,
+    seed: Seed = 0,
     maxiters: int | None = None,
     executor: Executor | None = None,
 ) -> Replicates:
@@ -187,7 +191,7 @@ def bootstrap(
     return _replicates(partial(_refit, fit, limit), items, executor)
 
 
-def _vectors(parameters: Parameters, starts: Iterable[trees.Tree]) -> list[Any]:
+def _vectors(parameters: Parameters, starts: Iterable[trees.Tree]) -> list[np.ndarray]:
     """Other starts as vectors of the same free variables."""
     fitted = {segment.leaf: segment.constraint for segment in parameters.segments}
     leaves, structure = trees.flatten(parameters.tree(parameters.start))
@@ -201,7 +205,9 @@ def _vectors(parameters: Parameters, starts: Iterable[trees.Tree]) -> list[Any]:
     return [other.start for other in others]
 
 
-def _refit(fit: LeastSquaresResult, maxiters: int, item: tuple[Any, Any]) -> LeastSquaresResult:
+def _refit(
+    fit: LeastSquaresResult, maxiters: int, item: tuple[np.ndarray, np.ndarray]
+) -> LeastSquaresResult:
     offset, x = item
     _check_unchanged(fit)
     search, from_fit = (

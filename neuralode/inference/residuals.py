@@ -1,26 +1,25 @@
 """The user's residuals and their Jacobian, as compiled functions of one host vector."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from neuralode.autodiff.jacobians import jacobian
 from neuralode.compiler.jit import jit_loss
-from neuralode.tracing import trees
+from neuralode.tracing import tnp, trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import is_device_array, to_device, to_host
-from neuralode.tracing.packing import export, pack
+from neuralode.tracing.packing import as_array, pack
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.training.parameters import Parameters
 
 
-def as_vector(tree: trees.Tree) -> Any:
+def as_vector(tree: trees.Tree) -> Tracer:
     """The real numbers of a tree, leaf by leaf, with real parts before imaginary ones."""
     values = pack(tree)[0]
     if not sum(np.prod(x.shape) for x in values):
         raise ValueError(f"Expected an array of numbers, or a tree of them, but got {tree!r}.")
-    return np.concatenate([Tracer(x).reshape(-1) for x in values])
+    return tnp.concatenate([Tracer(x).reshape(-1) for x in values])
 
 
 def on_host(tree: trees.Tree) -> np.ndarray:
@@ -32,22 +31,22 @@ class Residuals:
     """Pickling it leaves the compiled code behind."""
 
     def __init__(
-        self, function: Callable[..., Any], parameters: Parameters, compile: bool | str
+        self, function: Callable[..., trees.Tree], parameters: Parameters, compile: bool | str
     ) -> None:
         self.function, self.parameters, self.compile = function, parameters, compile
         self._compiled = jit_loss(self._evaluate, compile)
         self.eps = float(np.finfo(float).eps)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Residuals, (self.function, self.parameters, self.compile), {"eps": self.eps}
 
-    def _vector(self, x: Any) -> Any:
+    def _vector(self, x: Tracer) -> Tracer:
         return as_vector(adapt(self.function)(self.parameters.tree(x)))
 
-    def _evaluate(self, x: Any, wanted: str) -> Any:
+    def _evaluate(self, x: np.ndarray, wanted: str) -> np.ndarray:
         if wanted == "jacobian":
             return jacobian(self._vector)(x)
-        return export(self._vector(lift(x, weak=False)), is_device_array(x))
+        return as_array(self._vector(lift(x, weak=False)), is_device_array(x))
 
     def _call(self, x: np.ndarray, wanted: str) -> np.ndarray:
         with np.errstate(all="ignore"):

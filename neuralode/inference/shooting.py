@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from neuralode.inference.experiments import Experiment, host_array
 from neuralode.nn.layers import checked_size
@@ -12,8 +13,8 @@ from neuralode.problems.definitions import EnsembleProblem, ODEProblem
 from neuralode.problems.events import TimedEvent
 from neuralode.problems.solution import Solution
 from neuralode.problems.solve import solve
-from neuralode.tracing import trees
-from neuralode.tracing.packing import export, on_device
+from neuralode.tracing import tnp, trees
+from neuralode.tracing.packing import as_array, export, on_device
 from neuralode.tracing.tracer import lift
 
 
@@ -54,24 +55,24 @@ class Shooting:
         count = np.sum(~np.isnan(data.measured), axis=0)
         self._weights = continuity * np.where(count, count / np.where(count, sigma, 1), 1)
 
-    def solve(self, p: trees.Tree, starts: Any = None) -> Solution:
+    def solve(self, p: trees.Tree, starts: npt.ArrayLike | None = None) -> Solution:
         """The segments, as the members of an ensemble."""
         starts = self.starts if starts is None else starts
         if np.shape(starts) != self.starts.shape:
             raise ValueError(f"starts needs shape {self.starts.shape}, not {np.shape(starts)}.")
-        starts = export(lift(starts, weak=False), self._gpu)
+        starts = as_array(lift(starts, weak=False), self._gpu)
         ensemble = EnsembleProblem(self._problem, u0=starts, tspan=self._saveat[:, [0, -1]])
         return solve(ensemble, p=p, saveat=self._saveat, **self._options)
 
-    def residuals(self, p: trees.Tree, starts: Any = None) -> Any:
+    def residuals(self, p: trees.Tree, starts: npt.ArrayLike | None = None) -> np.ndarray:
         """The misfit of each measurement, then `continuity` times each jump between segments."""
         u = lift(self.solve(p, starts).u, weak=False)
         misfit = self._data.residuals(u.reshape(-1, *u.shape[2:])[self._places])
         jumps = (u[:-1, -1] - u[1:, 0]) * lift(self._weights)
-        joined: Any = np.concatenate([lift(misfit, weak=False), jumps.reshape(-1)])
-        return export(joined, on_device(u.parts))
+        joined = tnp.concatenate([lift(misfit, weak=False), jumps.reshape(-1)])
+        return as_array(joined, on_device(u.parts))
 
-    def loss(self, p: trees.Tree, starts: Any = None) -> Any:
+    def loss(self, p: trees.Tree, starts: npt.ArrayLike | None = None) -> Any:
         """The mean square of the `residuals`."""
         return np.mean(abs(self.residuals(p, starts)) ** 2)
 
@@ -100,13 +101,13 @@ def _filled(data: Experiment, u0: np.ndarray) -> np.ndarray:
 
 def multiple_shoot(
     problem: ODEProblem,
-    times: Any,
-    data: Any,
+    times: npt.ArrayLike,
+    data: npt.ArrayLike,
     segments: int,
     *,
     continuity: float = 1.0,
-    sigma: Any = 1.0,
-    **options: Any,
+    sigma: npt.ArrayLike = 1.0,
+    **options: object,
 ) -> Shooting:
     """Split a fit into `segments` short solves, over which a poor model cannot stray far.
 

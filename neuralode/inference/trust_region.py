@@ -1,7 +1,7 @@
 """SciPy's trust-region solver, kept well scaled and away from points where a solve fails."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,10 @@ class TrustRegion:
         self.maxiters, self.ftol = maxiters, ftol
         self.best = start._replace(residuals=start.residuals + offset)
         self.history = [self.best.squares]
-        bounds: Any = residuals.parameters.bounds or (-np.inf, np.inf)
+        bounds: tuple[np.ndarray | float, np.ndarray | float] = residuals.parameters.bounds or (
+            -np.inf,
+            np.inf,
+        )
         self.lower, self.upper = bounds
         self.failure = ""  # why a trial of the latest round failed
 
