@@ -1,12 +1,13 @@
 """Dense layers and their compositions. A layer holds sizes and functions, never weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from math import prod, sqrt
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from neuralode.arguments import refusing_unknown
 from neuralode.tracing import trees
@@ -15,7 +16,8 @@ from neuralode.tracing.devices import any_on_device
 from neuralode.tracing.packing import export
 from neuralode.tracing.tracer import Tracer, lift
 
-Activation = Callable[[Any], Any] | None
+Activation = Callable[[np.ndarray], np.ndarray] | None
+Weights = Mapping[str, np.ndarray]  # of an affine layer
 Seed = int | np.random.Generator | None
 
 naming_unknown = refusing_unknown(
@@ -31,19 +33,20 @@ class Layer:
         """Initial weights, in double precision."""
         raise NotImplementedError
 
-    def apply(self, weights: trees.Tree, x: Any) -> Any:
+    # A tracer is typed as the array that it mimics, since users cannot name its class.
+    def apply(self, weights: Any, x: np.ndarray) -> np.ndarray:
         """The output. The arrays are all NumPy's, or all traced."""
         raise NotImplementedError
 
     @naming_unknown
-    def init(self, seed: Seed = 0, dtype: Any = np.float64) -> trees.Tree:
+    def init(self, seed: Seed = 0, dtype: DTypeLike = np.float64) -> Any:
         """Random weights as a tree of NumPy arrays, the same for the same `seed`."""
         if np.dtype(dtype) not in (np.float32, np.float64, np.complex64, np.complex128):
             raise TypeError(f"Weights need float32, float64 or a complex dtype, not {dtype!r}.")
         weights = self.draw(np.random.default_rng(seed))
         return trees.map_leaves(lambda array: np.asarray(array, dtype), weights)
 
-    def __call__(self, weights: trees.Tree, x: Any = None) -> Any:
+    def __call__(self, weights: trees.Tree, x: Any = None) -> np.ndarray:
         """Apply the layer over the last axis of `x`."""
         if x is None:
             raise TypeError("A layer holds no weights. Make them with net.init(): net(weights, x).")
@@ -57,22 +60,23 @@ class Layer:
         # An input that is not traced takes the weights' precision, and constant weights that of
         # a traced input.
         weights = trees.map_leaves(lambda array: lift(array, weak=traced), weights)
-        result = self.apply(weights, lift(x, weak=bool(arrays)))
+        x = lift(x, weak=bool(arrays))
+        result = self.apply(weights, x)
         return result if traced else export(result, gpu=True)
 
 
-def _holds_weights(x: Any) -> bool:
+def _holds_weights(x: object) -> bool:
     return isinstance(x, dict) or (isinstance(x, list) and any(map(_holds_weights, x)))
 
 
-def _in_precision_of(weights: list[Any], x: np.ndarray) -> np.ndarray:
+def _in_precision_of(weights: list[np.ndarray], x: np.ndarray) -> np.ndarray:
     if not weights:
         return x
     dtype = np.result_type(*weights, np.float32, *[np.complex64] * (x.dtype.kind == "c"))
     return x.astype(dtype, copy=False)
 
 
-def activate(activation: Activation, x: Any) -> Any:
+def activate(activation: Activation, x: np.ndarray) -> np.ndarray:
     """`activation(x)`, which may not raise the precision."""
     if activation is None:
         return x
@@ -81,14 +85,14 @@ def activate(activation: Activation, x: Any) -> Any:
     return y.astype(x.dtype) if promoted else y
 
 
-def checked_size(name: str, size: Any) -> int:
+def checked_size(name: str, size: object) -> int:
     """`size`, if it is a positive integer."""
     if not isinstance(size, Integral) or size < 1:
         raise ValueError(f"{name} must be a positive integer, not {size!r}.")
     return int(size)
 
 
-def checked_activation(activation: Any) -> Activation:
+def checked_activation(activation: object) -> Activation:
     """`activation`, if it is a function or `None`."""
     if activation is not None and not callable(activation):
         raise TypeError(
@@ -107,7 +111,7 @@ class Affine(Layer):
         limit = sqrt(6 / (prod(self.shape[:-2]) * sum(self.shape[-2:])))
         return {"w": rng.uniform(-limit, limit, self.shape), "b": np.zeros(self.shape[-1])}
 
-    def check(self, weights: trees.Tree, x: Any) -> None:
+    def check(self, weights: trees.Tree, x: np.ndarray) -> None:
         """Raise unless the weights and the input fit this layer."""
         if not isinstance(weights, dict) or getattr(weights.get("w"), "shape", ()) != self.shape:
             raise ValueError(
@@ -137,7 +141,7 @@ class Dense(Affine):
     def __init__(self, n_in: int, n_out: int, activation: Activation = None) -> None:
         super().__init__((checked_size("n_in", n_in), checked_size("n_out", n_out)), activation)
 
-    def apply(self, weights: trees.Tree, x: Any) -> Any:
+    def apply(self, weights: Weights, x: np.ndarray) -> np.ndarray:
         self.check(weights, x)
         return activate(self.activation, x @ weights["w"] + weights["b"])
 
@@ -145,7 +149,7 @@ class Dense(Affine):
 class Chain(Layer):
     """Layers applied in turn. The weights are a list, with `None` for each plain function."""
 
-    def __init__(self, *layers: Any) -> None:
+    def __init__(self, *layers: Layer | Callable[[np.ndarray], np.ndarray]) -> None:
         for layer in layers:
             if not callable(layer):
                 raise TypeError(
@@ -157,7 +161,7 @@ class Chain(Layer):
     def draw(self, rng: np.random.Generator) -> trees.Tree:
         return [layer.draw(rng) if isinstance(layer, Layer) else None for layer in self.layers]
 
-    def apply(self, weights: trees.Tree, x: Any) -> Any:
+    def apply(self, weights: trees.Tree, x: np.ndarray) -> np.ndarray:
         if not isinstance(weights, (list, tuple)) or len(weights) != len(self.layers):
             raise ValueError(
                 f"{self!r} needs a list of {len(self.layers)} layers' weights. "
@@ -205,7 +209,7 @@ class _RisingDense(Dense):
         matrix = rng.uniform(0.1, 2, self.shape) / self.shape[0]
         return {"w": np.sqrt(matrix), "b": rng.uniform(-1, 1, self.shape[1])}
 
-    def apply(self, weights: trees.Tree, x: Any) -> Any:
+    def apply(self, weights: Weights, x: np.ndarray) -> np.ndarray:
         self.check(weights, x)
         return activate(self.activation, x @ weights["w"] ** 2 + weights["b"])
 
@@ -235,5 +239,5 @@ class MonotoneMLP(MLP):
                     "network that falls."
                 )
 
-    def apply(self, weights: trees.Tree, x: Any) -> Any:
+    def apply(self, weights: trees.Tree, x: np.ndarray) -> np.ndarray:
         return super().apply(weights, x if self.increasing else -x)

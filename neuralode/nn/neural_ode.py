@@ -1,5 +1,6 @@
 """A layer that integrates a network."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ class NeuralODE(Layer):
     A batch is solved as one state, so it shares its steps. `solver` and `options` go to `solve`.
     """
 
-    def __init__(self, net: Layer, tspan: Any, solver: Any = None, **options: Any) -> None:
+    def __init__(
+        self, net: Layer, tspan: Sequence[float] | np.ndarray, solver: Any = None, **options: Any
+    ) -> None:
         if not isinstance(net, Layer):
             raise TypeError(f"NeuralODE needs a layer, such as MLP([2, 16, 2]), not {net!r}.")
         for name in sorted({"u0", "p", "saveat"} & set(options)):
@@ -31,7 +34,7 @@ class NeuralODE(Layer):
     def draw(self, rng: np.random.Generator) -> trees.Tree:
         return self.net.draw(rng)
 
-    def _slope(self, u: Any, p: trees.Tree, t: Any) -> Any:
+    def _slope(self, u: np.ndarray, p: trees.Tree, t: float) -> np.ndarray:
         slope = self.net(p, u)
         if slope.shape != u.shape:
             raise ValueError(
