@@ -5,19 +5,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from neuralode.pde.finite_volumes import Quantity
+
 
 class Isotherm:
     """The sorbed mass per mass of solid, s, in equilibrium with a dissolved concentration c."""
 
-    def sorbed(self, c: Any) -> Any:
+    def sorbed(self, c: Quantity) -> Any:
         """s(c)."""
         raise NotImplementedError
 
-    def slope(self, c: Any) -> Any:
+    def slope(self, c: Quantity) -> Any:
         """ds/dc."""
         raise NotImplementedError
 
-    def retardation(self, c: Any, porosity: Any, solid_density: Any) -> Any:
+    def retardation(self, c: Quantity, porosity: Quantity, solid_density: Quantity) -> Any:
         """R(c) = 1 + (1 - porosity) / porosity * solid_density * ds/dc."""
         return 1 + (1 - porosity) / porosity * solid_density * self.slope(c)
 
@@ -26,12 +28,12 @@ class Isotherm:
 class Linear(Isotherm):
     """s = k_d c."""
 
-    k_d: Any
+    k_d: Quantity
 
-    def sorbed(self, c: Any) -> Any:
+    def sorbed(self, c: Quantity) -> Any:
         return self.k_d * c
 
-    def slope(self, c: Any) -> Any:
+    def slope(self, c: Quantity) -> Any:
         return self.k_d * np.ones_like(c)
 
 
@@ -39,13 +41,13 @@ class Linear(Isotherm):
 class Langmuir(Isotherm):
     """s = s_max c / (c + k_l), so that half the sites are taken at c = k_l."""
 
-    s_max: Any
-    k_l: Any
+    s_max: Quantity
+    k_l: Quantity
 
-    def sorbed(self, c: Any) -> Any:
+    def sorbed(self, c: Quantity) -> Any:
         return self.s_max * c / (c + self.k_l)
 
-    def slope(self, c: Any) -> Any:
+    def slope(self, c: Quantity) -> Any:
         return self.s_max * self.k_l / (c + self.k_l) ** 2
 
 
@@ -57,12 +59,12 @@ class Freundlich(Isotherm):
     nothing would ever enter a clean column. Choose units in which c is well above the floor.
     """
 
-    k_f: Any
-    n: Any
+    k_f: Quantity
+    n: Quantity
     floor: ClassVar[float] = 1e-6
 
-    def sorbed(self, c: Any) -> Any:
+    def sorbed(self, c: Quantity) -> Any:
         return self.k_f * np.maximum(c, 0) ** self.n
 
-    def slope(self, c: Any) -> Any:
+    def slope(self, c: Quantity) -> Any:
         return self.k_f * self.n * (np.maximum(c, 0) + self.floor) ** (self.n - 1)
