@@ -5,11 +5,11 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from neuralode.errors import defined_at
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def refusing_unknown(other_names: Mapping[str, str], usage: str = "") -> Callable[[F], F]:
@@ -29,7 +29,7 @@ def refusing_unknown(other_names: Mapping[str, str], usage: str = "") -> Callabl
         owner = function.__qualname__.removesuffix(".__init__")
 
         @functools.wraps(function)
-        def checked(*args: Any, **keywords: Any) -> Any:
+        def checked(*args: object, **keywords: object) -> object:
             if len(args) > len(positional):
                 listed = ", ".join(name for name in positional if name != "self") or "nothing"
                 named = ", ".join(f"{name}=" for name in known if name not in positional)
@@ -48,7 +48,9 @@ def refusing_unknown(other_names: Mapping[str, str], usage: str = "") -> Callabl
     return decorate
 
 
-def require_signature(function: Any, role: str, passed: Sequence[str], remedy: str) -> None:
+def require_signature(
+    function: Callable[..., object], role: str, passed: Sequence[str], remedy: str
+) -> None:
     """Raise unless the user's `function` accepts the arguments that are named in `passed`."""
     if type(function) is FunctionType and function.__code__.co_argcount == len(passed):
         return  # the usual case, and a signature takes longer to make than a small solve to run
@@ -74,7 +76,7 @@ class called:
     def __set_name__(self, owner: type, name: str) -> None:
         self.text = f"A {owner.__name__} has no .{name}. Use .{self.ours}."
 
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> Self:
         if instance is None:
             return self
         raise AttributeError(self.text)

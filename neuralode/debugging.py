@@ -1,7 +1,6 @@
 """`find_nan`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,12 @@ from neuralode.problems.failures import SolverError
 from neuralode.tracing.packing import pack
 from neuralode.tracing.provenance import Provenance
 from neuralode.tracing.traces import ROOT, current
+from neuralode.tracing.trees import Tree
 
 _FROM_OUTSIDE = "The result is not finite, but no operation made it so. Look at the arguments."
 
 
-def find_nan(f: Callable[..., Any], x: Any, *args: Any) -> str | None:
+def find_nan(f: Callable[..., object], x: Tree, *args: object) -> str | None:
     """Say what makes `f(x, *args)`, or its gradient in `x`, NaN or infinite; `None` if neither is.
 
     The answer names the operation with its operands, whether its value or its derivative is at
@@ -37,7 +37,9 @@ def find_nan(f: Callable[..., Any], x: Any, *args: Any) -> str | None:
     return None if found is None else found or _FROM_OUTSIDE
 
 
-def _search(provenance: Provenance, f: Callable[..., Any], args: tuple[Any, ...]) -> str | None:
+def _search(
+    provenance: Provenance, f: Callable[..., object], args: tuple[object, ...]
+) -> str | None:
     tape, inputs, result, _ = record(*partial_in(f, 0, args, {}), reverse=True)
     values = pack(result[0] if isinstance(result, tuple) and result else result)[0]
     values = [value for value in values if is_float(value)]

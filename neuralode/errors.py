@@ -5,8 +5,8 @@ import linecache
 import os
 import sys
 import sysconfig
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _OURS = [os.path.join(_HERE, name) for name in ("solvers", "adjoints")]  # perhaps links
@@ -39,7 +39,7 @@ def user_line() -> str:
     return "" if frame is None else quoted_line(frame.f_code.co_filename, frame.f_lineno)
 
 
-def defined_at(function: Any) -> str:
+def defined_at(function: Callable[..., object]) -> str:
     """A last line for a message about a function of the user's that no traceback will show."""
     function = inspect.unwrap(getattr(function, "func", function))
     code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)

@@ -5,9 +5,10 @@ Further keywords go to Matplotlib. Calls on the same axes add to them.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from neuralode.tracing import trees
 from neuralode.tracing.devices import to_host
@@ -16,13 +17,25 @@ __all__ = [
     "plot_breakthrough", "plot_field", "plot_function", "plot_loss", "plot_phase", "plot_solution",
 ]  # fmt: skip
 
-Axes = Any
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from neuralode.problems.solution import Solution
+
+Curve = (
+    npt.ArrayLike | Callable[[np.ndarray], npt.ArrayLike]
+)  # its values, or a function that gives them
 _MOST_IN_LEGEND = 8
 _SMOOTH = 500  # points at which a solution without saveat is interpolated
-_DATA_STYLE = {"linestyle": "none", "marker": "o", "markersize": 3.5, "color": "0.25"}
+_DATA_STYLE: dict[str, Any] = {
+    "linestyle": "none",
+    "marker": "o",
+    "markersize": 3.5,
+    "color": "0.25",
+}
 
 
-def _axes(ax: Axes) -> Axes:
+def _axes(ax: "Axes | None") -> "Axes":
     if ax is not None:
         return ax
     import matplotlib.pyplot as plt
@@ -30,18 +43,18 @@ def _axes(ax: Axes) -> Axes:
     return plt.subplots(layout="constrained")[1]
 
 
-def _host(array: Any) -> np.ndarray:
+def _host(array: npt.ArrayLike) -> np.ndarray:
     return np.asarray(trees.map_leaves(to_host, array))
 
 
-def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
+def _finish(ax: "Axes", xlabel: str, ylabel: str) -> "Axes":
     ax.set(xlabel=ax.get_xlabel() or xlabel, ylabel=ax.get_ylabel() or ylabel)
     if ax.get_legend_handles_labels()[0]:
         ax.legend(edgecolor="none")
     return ax
 
 
-def _trajectories(sol: Any) -> tuple[np.ndarray, np.ndarray]:
+def _trajectories(sol: "Solution") -> tuple[np.ndarray, np.ndarray]:
     """Times `(members, rows)` in rising order, and real states `(members, rows, components)`."""
     t, u = _host(sol.t), _host(sol.u)
     if np.ndim(to_host(sol.success)) == 0:
@@ -67,8 +80,8 @@ def _joined(rows: np.ndarray) -> np.ndarray:
 
 
 def plot_solution(
-    sol: Any, ax: Axes = None, *, labels: Sequence[str] | None = None, **style: Any
-) -> Axes:
+    sol: "Solution", ax: "Axes | None" = None, *, labels: Sequence[str] | None = None, **style: Any
+) -> "Axes":
     """Each component of a solution against time, in one colour for all members of an ensemble."""
     t, u = _trajectories(sol)
     count = u.shape[-1]
@@ -82,7 +95,7 @@ def plot_solution(
     from matplotlib import colormaps
 
     for component, label in enumerate(labels):
-        own = {"label": label or None}
+        own: dict[str, Any] = {"label": label or None}
         if count > _MOST_IN_LEGEND and not {"c", "color"} & set(style):  # a cycle would repeat
             own["color"] = colormaps["viridis"](0.9 * component / count)
         ax.plot(_joined(t), _joined(u[..., component]), **own | style)
@@ -90,8 +103,8 @@ def plot_solution(
 
 
 def plot_phase(
-    sol: Any, ax: Axes = None, *, components: tuple[int, int] = (0, 1), **style: Any
-) -> Axes:
+    sol: "Solution", ax: "Axes | None" = None, *, components: tuple[int, int] = (0, 1), **style: Any
+) -> "Axes":
     """One component of a solution against another, with a dot at the earliest time."""
     _, u = _trajectories(sol)
     if len(components) != 2 or not all(-u.shape[-1] <= k < u.shape[-1] for k in components):
@@ -103,7 +116,14 @@ def plot_phase(
     return _finish(ax, *(f"u[{k}]" for k in components))
 
 
-def plot_field(sol: Any, ax: Axes = None, *, x: Any = None, label: str = "u", **style: Any) -> Axes:
+def plot_field(
+    sol: "Solution",
+    ax: "Axes | None" = None,
+    *,
+    x: npt.ArrayLike | None = None,
+    label: str = "u",
+    **style: Any,
+) -> "Axes":
     """A solution on a 1-D grid as colour over time and position `x`, with a colour bar."""
     t, u = _trajectories(sol)
     if sol.u.ndim != 2 or len(u) != 1 or sol.u.dtype.kind == "c":
@@ -113,14 +133,15 @@ def plot_field(sol: Any, ax: Axes = None, *, x: Any = None, label: str = "u", **
         )
     positions = np.arange(u.shape[-1]) if x is None else _host(x)
     ax = _axes(ax)
-    mesh = ax.pcolormesh(t[0], positions, u[0].T, **{"shading": "nearest"} | style)
+    own: dict[str, Any] = {"shading": "nearest"}
+    mesh = ax.pcolormesh(t[0], positions, u[0].T, **own | style)
     if t[0, 0] < t[0, -1]:  # the outer cells reach beyond the solved times
         ax.set_xlim(t[0, 0], t[0, -1])
     ax.figure.colorbar(mesh, ax=ax, label=label)
     return _finish(ax, "t", "cell" if x is None else "x")
 
 
-def _along(x: np.ndarray, y: Any) -> tuple[np.ndarray, np.ndarray]:
+def _along(x: np.ndarray, y: npt.ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The points in rising order, and a column of values for each curve."""
     y = _host(y)
     if not y.ndim or len(y) != len(x):
@@ -129,7 +150,13 @@ def _along(x: np.ndarray, y: Any) -> tuple[np.ndarray, np.ndarray]:
     return x[order], y.reshape(len(x), -1)[order]
 
 
-def _curves(ax: Axes, x: np.ndarray, y: Any, band: Any, style: dict[str, Any]) -> Any:
+def _curves(
+    ax: "Axes",
+    x: np.ndarray,
+    y: npt.ArrayLike,
+    band: tuple[npt.ArrayLike, npt.ArrayLike] | None,
+    style: dict[str, Any],
+) -> Any:
     """Draw lines with their bands, and return the colour of the first."""
     lines = ax.plot(*_along(x, y), **style)
     if band is not None:
@@ -140,15 +167,15 @@ def _curves(ax: Axes, x: np.ndarray, y: Any, band: Any, style: dict[str, Any]) -
 
 
 def plot_breakthrough(
-    t: Any,
-    c: Any,
-    ax: Axes = None,
+    t: npt.ArrayLike,
+    c: npt.ArrayLike,
+    ax: "Axes | None" = None,
     *,
-    data: tuple[Any, Any] | None = None,
-    band: tuple[Any, Any] | None = None,
-    residuals: Axes = False,
+    data: tuple[npt.ArrayLike, npt.ArrayLike] | None = None,
+    band: tuple[npt.ArrayLike, npt.ArrayLike] | None = None,
+    residuals: "bool | Axes" = False,
     **style: Any,
-) -> Axes:
+) -> "Axes":
     """A modelled concentration `c` against time `t`.
 
     `data` is `(times, measured)` and `band` is `(lower, upper)` at `t`. With `residuals`, which is
@@ -174,11 +201,12 @@ def plot_breakthrough(
     return _finish(ax, "" if ax.child_axes else "time", "concentration")
 
 
-def _residual_strip(ax: Axes) -> Axes:
-    for child in ax.child_axes:
+def _residual_strip(ax: "Axes") -> "Axes":
+    children: list[Any] = ax.child_axes
+    for child in children:
         if child.get_label() == "residuals":
             return child
-    strip = ax.inset_axes([0, -0.3, 1, 0.25], sharex=ax, label="residuals")
+    strip = ax.inset_axes((0, -0.3, 1, 0.25), sharex=ax, label="residuals")
     strip.set_xlabel(ax.get_xlabel())
     ax.set_xlabel("")
     ax.tick_params(labelbottom=False)
@@ -186,14 +214,14 @@ def _residual_strip(ax: Axes) -> Axes:
 
 
 def plot_function(
-    f: Callable[[Any], Any] | Any,
+    f: Curve,
     x: Any,
-    ax: Axes = None,
+    ax: "Axes | None" = None,
     *,
-    truth: Callable[[Any], Any] | Any = None,
-    band: tuple[Any, Any] | None = None,
+    truth: Curve | None = None,
+    band: tuple[npt.ArrayLike, npt.ArrayLike] | None = None,
     **style: Any,
-) -> Axes:
+) -> "Axes":
     """A learned function at the points `x`, against the `truth` if it is known.
 
     `f` and `truth` are functions of `x`, or their values there. `band` is `(lower, upper)`.
@@ -210,7 +238,7 @@ def plot_function(
     return _finish(ax, "x", "f(x)")
 
 
-def plot_loss(fits: Any, ax: Axes = None, **style: Any) -> Axes:
+def plot_loss(fits: Any, ax: "Axes | None" = None, **style: Any) -> "Axes":
     """The loss against the iteration, from a fit, a list of successive fits, or its values."""
     fits = [fits] if hasattr(fits, "history") else fits
     if len(fits) and hasattr(fits[0], "history"):

@@ -11,7 +11,7 @@ import types
 import warnings
 import zipfile
 from collections.abc import Iterable
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -117,7 +117,7 @@ def _encode(node: Tree, arrays: dict[str, np.ndarray], depth: int) -> object:
     return {"scalar" if isinstance(node, np.generic) else "array": name}
 
 
-def load(path: Path, *, classes: Iterable[type] = (), max_bytes: int = MAX_BYTES) -> Tree:
+def load(path: Path, *, classes: Iterable[type] = (), max_bytes: int = MAX_BYTES) -> Any:
     """Read what `save` wrote, with NumPy arrays as leaves. Nothing is imported or executed.
 
     A dataclass or named tuple is rebuilt if its class is among `classes` or in a module that is
