@@ -17,6 +17,7 @@ from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.graph.tiling import tile_rows
 from neuralode.compiler.kernels import planning, shapes, steps
 from neuralode.compiler.kernels.lowering import KernelBuilder
+from neuralode.compiler.kernels.rows import with_chains
 from neuralode.compiler.loops import ir, products
 from neuralode.compiler.loops.barriers import order_by_phase, place_barriers
 from neuralode.compiler.loops.fusion import fuse
@@ -77,7 +78,7 @@ def generate(
 def generate_kernels(prepared: Lowerable, fast_bytes: int) -> tuple[list[str], LaunchPlan]:
     """The source of each kernel, for the schedule that launches many."""
     graph, team = expand(prepared.graph, _is_large), Team("kernels", threads=GRID_BLOCK)
-    program = lower(tile_rows(graph, team), team, prepared.reported, KernelBuilder)
+    program = lower(with_chains(graph, fast_bytes), team, prepared.reported, KernelBuilder)
     sources, nodes, memory = planning.plan(program, fast_bytes)
     blocks = GRID_THREADS // GRID_BLOCK
     return sources, LaunchPlan(memory, program.constants, _stacks(program, graph), 0, blocks, nodes)

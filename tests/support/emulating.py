@@ -16,7 +16,7 @@ import pytest
 
 from neuralode.compiler import building
 from neuralode.compiler.graph.passes import prepare
-from neuralode.compiler.kernels import lowering, shapes, steps
+from neuralode.compiler.kernels import lowering, rows, shapes, steps
 from neuralode.compiler.runtime import cpu
 from neuralode.compiler.runtime.executable import Executable
 from neuralode.tracing.primitives.composites import FFT, spectrum_shape
@@ -44,6 +44,7 @@ def with_everything_large(function):
         with (
             mock.patch.multiple(shapes, **least, MANY_ROWS=8),
             mock.patch.multiple(lowering, RECOMPUTED_SIZE=32, RECOMPUTED_GAIN=4, SEGMENT_TERMS=4),
+            mock.patch.object(rows, "LEAST_ROWS", 5),
             mock.patch.object(building, "_version", lambda: "everything large"),
         ):
             return function(*args, **options)

@@ -111,6 +111,13 @@ def gathered(rng, x, y):
     return x[np.clip((np.abs(np.nan_to_num(picker)) * 2.123).astype(np.int64), 0, len(x) - 1)]
 
 
+def layered(rng, x, y):
+    for _ in range(rng.randint(2, 3)):
+        x = multiplied(rng, x, y)
+        x = np.tanh(x + fitted(rng, y, x.shape[-1:]))
+    return x
+
+
 def scattered(rng, x, _):
     if not x.ndim:
         return x
@@ -183,7 +190,7 @@ STEPS = [
     combined,
     combined,
 ]
-STEPS += [scattered, paired, transformed, convolved]
+STEPS += [layered, scattered, paired, transformed, convolved]
 STEPS += [lambda rng, x, _: rng.choice(UNARY)(x)] * 2
 
 

@@ -64,7 +64,8 @@ class Nest:
         self.tiles = self._choose_tiles() if reduction else self._unroll_if_tiny()
         if self.vector_axis is not None and reduction and len(self.order) > 1:
             self._order_for_reuse(reduction)
-        self.unrolled = writer.team.on_gpu and loop.work <= UNROLLED_WORK * size
+        in_registers = writer.team.by_rows and not writer.team.cooperates
+        self.unrolled = in_registers or (writer.team.on_gpu and loop.work <= UNROLLED_WORK * size)
 
     def _choose_vector_axes(self) -> None:
         shape, reduction, lanes = self.loop.shape, self.reduction, self.lanes

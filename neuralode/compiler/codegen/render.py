@@ -86,8 +86,8 @@ class Unit:
         return "\n".join([defines, _prelude(), *self.vectors.definitions.values()])
 
     @contextmanager
-    def definition(self, header: str, team: Team, inside_map: bool = False) -> Iterator["_Writer"]:
-        writer = _Writer(self, team, Code(), inside_map)
+    def definition(self, header: str, team: Team, inside_map: bool = False) -> Iterator["Writer"]:
+        writer = Writer(self, team, Code(), inside_map)
         yield writer
         self.declarations += [] if team.on_gpu else [header + ";"]
         self.definitions.append("\n".join([header + " {", *writer.code.lines, "}"]))
@@ -120,7 +120,7 @@ class Unit:
                 writer.code.line("return results;")
 
 
-class _Writer(Expressions):
+class Writer(Expressions):
     """Writes statements."""
 
     def __init__(self, unit: Unit, team: Team, code: Code, inside_map: bool) -> None:
@@ -191,7 +191,7 @@ class _Writer(Expressions):
             nests.Nest(self, loop, loop.reduction).write()
 
     def _write_serial(self, serial: ir.Serial) -> None:
-        alone = _Writer(self.unit, Team("thread"), self.code, self.inside_map)
+        alone = Writer(self.unit, Team("thread"), self.code, self.inside_map)
         with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):
             alone.block(serial.body)
 
@@ -265,7 +265,7 @@ class _Writer(Expressions):
         if not map.team.on_gpu:
             width = map.team.lanes if map.team.kind == "lanes" else 1
 
-            def write(writer: _Writer) -> None:
+            def write(writer: Writer) -> None:
                 writer._claim_scratch("thread")
                 writer._members(map, f"task * {width}")
 
@@ -276,7 +276,7 @@ class _Writer(Expressions):
             warp = f"(threadIdx.x / {WARP} * gridDim.x + blockIdx.x)"
             slot = f"(i32)(({warp} * {WARP} + threadIdx.x % {WARP}) / {map.team.threads})"
             slots += f" * {map.team.per_block}"
-        first, writer = self.code.name("w"), _Writer(self.unit, map.team, self.code, True)
+        first, writer = self.code.name("w"), Writer(self.unit, map.team, self.code, True)
         writer.mask = Text("~0u", BOOL)
         with self.code.block():
             self.code.line("__syncthreads();")  # a product may still be using shared memory
@@ -329,7 +329,7 @@ class _Writer(Expressions):
         self.code.line(f"{name}({', '.join(['PASS(frame, heap)', *(x.name for x in free)])});")
 
     def _in_threads(
-        self, block: Block, team: Team, tasks: int, write: Callable[["_Writer"], None]
+        self, block: Block, team: Team, tasks: int, write: Callable[["Writer"], None]
     ) -> None:
         """Move `block` into a function of (task, thread), and have the pool run it."""
         self.unit.outlined += 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from math import prod
 
 from neuralode.compiler.kernels import shapes
+from neuralode.compiler.kernels.rows import RowLoop
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.fusion import Footprint, drop_local_buffers, fuse_block
 from neuralode.compiler.loops.ir import Assign, Block, Buffer, Load, Loop, Scalar, Statement
@@ -17,7 +18,7 @@ LOOK_BACK = 32
 @dataclass(eq=False)
 class Kernel(Statement):
     """One launch. Its `kind` is "small" (one block runs the body in order), "points",
-    "reduction" or "product" (loops, side by side), or "map".
+    "reduction" or "product" (loops, side by side), "rows" or "map".
 
     Scalars pass between kernels through memory: `prologue` reads them and `epilogue` writes them.
     """
@@ -49,7 +50,7 @@ def _kind(statement: Statement) -> str:
     if _is_small(statement):
         return "small"
     if not isinstance(statement, Loop):
-        return "map" if isinstance(statement, ir.Map) else ""
+        return {ir.Map: "map", RowLoop: "rows"}.get(type(statement), "")
     if statement.reduction is None:
         return "points"
     return "product" if shapes.product(statement.reduction, statement.shape) else "reduction"
@@ -128,7 +129,7 @@ def _through_memory(block: Block, team: Team) -> None:
     kernels = [s for s in ir.statements(block) if isinstance(s, Kernel)]
     taken: dict[Kernel, list[Scalar]] = {}
     for kernel in kernels:
-        declared = {x for s in kernel.inside() for x in ir.declared(s)} | {ir.CAPACITY}
+        declared = {x for s in kernel.inside() for x in s.declared()} | {ir.CAPACITY}
         used = [x for x in (*ir.reads(kernel), *kernel.targets()) if isinstance(x, Scalar)]
         taken[kernel] = [x for x in dict.fromkeys(used) if x not in declared]
     branches = [s for s in ir.statements(block) if isinstance(s, (ir.While, ir.If))]
@@ -168,4 +169,4 @@ def into_kernels(main: ir.Function) -> None:
     kernels = [s for s in ir.statements(main.body) if isinstance(s, Kernel)]
     others = [s for s in ir.statements(main.body) if not isinstance(s, Kernel)]
     flat = [s for kernel in kernels for s in kernel.prologue + kernel.body + kernel.epilogue]
-    drop_local_buffers(flat, keep=others)
+    drop_local_buffers(flat, keep={x for s in others for x in ir.buffers_used(s)})

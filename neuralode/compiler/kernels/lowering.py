@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from math import prod
+from typing import Any
 
 import numpy as np
 
+from neuralode.compiler.kernels import rows as row_loops
 from neuralode.compiler.kernels import shapes
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, clamp, dense_strides, integer, moved, view
@@ -87,7 +89,7 @@ class KernelBuilder(Builder):
         def reads_a_ref(x: Array) -> bool:
             return any(isinstance(n, Load) and n.buffer in refs for n in x.expr.walk())
 
-        results = self.run(graph, [self._without_reduction(x) for x in args])
+        results = self.run(graph, [self.stored(x) for x in args])
         return [self.copied(x) if x.expr.reduction or reads_a_ref(x) else x for x in results]
 
     def _map(self, args: list[Array], body: Graph, shared: int, summed: int) -> list[Array]:
@@ -96,6 +98,10 @@ class KernelBuilder(Builder):
         results = super()._map(args, body, shared, summed)
         self.shared = outer
         return results
+
+    def _rows(self, args: list[Array], **params: Any) -> list[Array]:
+        ready = [self.copied(x) if x.expr.reduction or _has_segment(x.expr) else x for x in args]
+        return row_loops.lower(self, ready, **params)
 
     def _reduced(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> Array:
         if not 1 < prod(extents) <= shapes.SHORT:

@@ -16,6 +16,8 @@ from neuralode.compiler.kernels import shapes
 from neuralode.compiler.kernels.grouping import Kernel
 from neuralode.compiler.kernels.products import write_product
 from neuralode.compiler.kernels.reductions import write_reductions
+from neuralode.compiler.kernels.row_text import write_rows
+from neuralode.compiler.kernels.rows import RowLoop
 from neuralode.compiler.kernels.shapes import BLOCK
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.barriers import order_by_phase, place_barriers
@@ -71,6 +73,9 @@ def write(statement: Kernel | ir.Routine, fast_bytes: int) -> Written:
             blocks = _write_points(writer, loops[0])
         elif statement.kind == "reduction":
             blocks, fast = write_reductions(writer, loops)
+        elif isinstance(first := statement.body[0], RowLoop):
+            blocks, threads, fast = write_rows(writer, first)
+            headers = [_header("rows.h")]
         elif statement.kind == "product":
             blocks, threads, fast = write_product(writer, loops[0], fast_bytes)
             headers = [_header("product.h")]

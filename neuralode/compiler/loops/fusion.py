@@ -1,7 +1,7 @@
 """Merging loops of one shape, and dropping the buffers that then never leave a loop."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from neuralode.compiler.loops.ir import (
     Assign,
@@ -113,12 +113,13 @@ def _merge_last(done: list[Footprint], team: Team) -> None:
             return
 
 
-def drop_local_buffers(block: Block, keep: Iterable[Statement] = ()) -> None:
-    """`keep` lists statements outside the block that may use its buffers."""
+def drop_local_buffers(block: Block, keep: Container[Buffer] = ()) -> None:
+    """`keep` holds buffers that are used outside the block."""
     users: dict[Buffer, list[Statement]] = defaultdict(list)
-    for statement in (*statements(block), *keep):
+    for statement in statements(block):
         for buffer in set(buffers_used(statement)):
-            users[buffer].append(statement)
+            if buffer not in keep:
+                users[buffer].append(statement)
     for buffer, (loop, *others) in users.items():
         if buffer.space == "frame" and not others and isinstance(loop, Loop) and not loop.ordered:
             stores = [store for store in loop.stores if store.target.buffer is buffer]

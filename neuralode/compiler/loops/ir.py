@@ -226,6 +226,10 @@ class Statement:
         """What the statement itself changes."""
         return ()
 
+    def declared(self) -> Sequence[Scalar]:
+        """The scalars that it brings into being."""
+        return ()
+
     def blocks(self) -> Sequence[list["Statement"]]:
         return ()
 
@@ -246,6 +250,9 @@ class Assign(Statement):
 
     def targets(self) -> Sequence[Load | Scalar]:
         return (self.target,)
+
+    def declared(self) -> Sequence[Scalar]:
+        return [self.target] * self.new
 
 
 @dataclass(eq=False)
@@ -339,6 +346,9 @@ class Call(Statement):
     def targets(self) -> Sequence[Load | Scalar]:
         return [*self.written, *self.results]
 
+    def declared(self) -> Sequence[Scalar]:
+        return self.results
+
 
 @dataclass(eq=False)
 class Map(Statement):
@@ -355,6 +365,9 @@ class Map(Statement):
     worker: Scalar
     prologue: Block
     body: Block
+
+    def declared(self) -> Sequence[Scalar]:
+        return self.member, self.worker
 
     def blocks(self) -> Sequence[Block]:
         return self.prologue, self.body
@@ -445,15 +458,6 @@ def reads(statement: Statement) -> list[Load | Scalar]:
     """The loads and scalars in what a statement itself evaluates."""
     nodes = (node for expression in statement.expressions() for node in expression.walk())
     return [node for node in nodes if isinstance(node, (Load, Scalar))]
-
-
-def declared(statement: Statement) -> list[Scalar]:
-    """The scalars that a statement itself brings into being."""
-    if isinstance(statement, Map):
-        return [statement.member, statement.worker]
-    if isinstance(statement, Assign):
-        return [statement.target] * statement.new
-    return statement.results if isinstance(statement, Call) else []
 
 
 def buffers_used(statement: Statement) -> list[Buffer]:

@@ -34,7 +34,7 @@ class Team:
     lanes: int = 1
     threads: int = 1
     member: bool = False  # it runs the body of a map
-    by_rows: bool = False  # a GPU block whose arrays have a row for each thread
+    by_rows: bool = False  # a GPU block whose arrays have a row for each thread, or such a thread
 
     @property
     def on_gpu(self) -> bool:
@@ -56,7 +56,7 @@ class Team:
         return GRID_BLOCK // self.threads if self.on_gpu and self.member else 1
 
     def has_a_row_each(self, shape: Shape) -> bool:
-        return self.by_rows and shape[:1] == (self.threads,)
+        return self.by_rows and self.cooperates and shape[:1] == (self.threads,)
 
     def layout(self, shape: Shape, leading: int = 0) -> tuple[list[int], int, int | None]:
         """The strides and size of an array, and the axis that is padded to whole vectors.
@@ -92,7 +92,7 @@ def _operations(graph: Graph, into_maps: bool, looped: bool = False) -> Iterator
                 yield from _operations(inner, into_maps, looped or op.primitive is WHILE)
 
 
-def _work(op: Op) -> tuple[int, int]:
+def work_of(op: Op) -> tuple[int, int]:
     """The size of an operation's largest array, and its count of multiplications."""
     if op.primitive.structural or op.primitive.name in (
         "reshape",
@@ -116,7 +116,7 @@ def _hot_work(graph: Graph, into_maps: bool) -> list[tuple[Op, int, int]]:
     """The work of the operations in loops, or of all of them if there is no loop."""
     found = [(op, looped) for op, looped in _operations(graph, into_maps)]
     any_loop = any(looped for _, looped in found)
-    return [(op, *_work(op)) for op, looped in found if looped or not any_loop]
+    return [(op, *work_of(op)) for op, looped in found if looped or not any_loop]
 
 
 def _largest(graph: Graph) -> tuple[int, int]:
@@ -150,7 +150,7 @@ def fills_a_gpu(graph: Graph) -> bool:
 def gpu_team(graph: Graph) -> Team:
     """One block while that beats paying a microsecond for each barrier of the whole GPU."""
     size, work = _largest(graph)
-    once = max((_work(op)[1] for op, _ in _operations(graph, into_maps=False)), default=0)
+    once = max((work_of(op)[1] for op, _ in _operations(graph, into_maps=False)), default=0)
     has_map = any(op.primitive is MAP for op, _ in _operations(graph, into_maps=False))
     if has_map or size > 8192 or work > 2**16 or once > 2**21:
         return Team("grid", threads=GRID_BLOCK)
