@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +10,13 @@ from neuralode.adjoints.continuous import BackwardStep, ContinuousAdjoint, March
 from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
-from neuralode.solvers.integrate.events import replayed
+from neuralode.solvers.integrate.events import Firing, replayed
 from neuralode.solvers.integrate.loop import Entry, Outcome
-from neuralode.solvers.integrate.step_control import Tolerance
 from neuralode.solvers.integrate.system import System
-from neuralode.solvers.interface import Solver, VectorField
+from neuralode.solvers.interface import Solver, Step, VectorField
+from neuralode.solvers.methods.implicit import ImplicitSolver
+from neuralode.solvers.norms import Tolerance
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.refs import Ref
 from neuralode.tracing.primitives.stacks import Stack, counter, row
 from neuralode.tracing.tracer import Tracer, lift
@@ -34,10 +36,15 @@ class BacksolveAdjoint(ContinuousAdjoint, name="backsolve"):
         return _Backsolve(system, active)
 
     def check(self, solver: Solver) -> None:
-        if solver.implicit:
+        if isinstance(solver, ImplicitSolver):
             raise ValueError(
                 f"BacksolveAdjoint is unstable for the stiff problems that {solver!r} is for: run "
                 "backward, their fast decay is fast growth. Use GaussAdjoint() instead."
+            )
+        if not solver.one_step:
+            raise ValueError(
+                f"BacksolveAdjoint changes what it integrates between steps, which would not reach "
+                f"the history that {solver!r} keeps. Use GaussAdjoint() instead."
             )
 
 
@@ -47,7 +54,7 @@ class _Rebuilt(NamedTuple):
     firings: Tracer  # that are still to be reversed
 
 
-class _Backsolve(Marching):
+class _Backsolve(Marching[None]):
     """`y` is the state, λ, and what the step adds to the gradient."""
 
     def __init__(self, system: System, active: Sequence[bool]) -> None:
@@ -66,13 +73,13 @@ class _Backsolve(Marching):
 
     def run(self, outcome: Outcome, seeds: Outcome, throw: bool) -> Gradient:
         if seeds.rows is None and outcome.rows is not None:  # they still serve to reset the state
-            seeds = seeds._replace(rows=np.zeros_like(outcome.rows))
+            seeds = seeds._replace(rows=tnp.zeros_like(outcome.rows))
         return super().run(outcome, seeds, throw)
 
     def start_extra(self, outcome: Outcome) -> _Rebuilt:
         u = outcome.u
         if outcome.logs:  # a terminal event leaves it at a time that moves, but a firing comes next
-            u = np.where(outcome.status == status.TERMINATED, np.nan, u)
+            u = tnp.where(outcome.status == status.TERMINATED, np.nan, u)
         return _Rebuilt(u, _size(u), sum([log.fired for log in outcome.logs], counter()))
 
     def _part(self, y: Tracer, k: int) -> Tracer:
@@ -86,6 +93,9 @@ class _Backsolve(Marching):
         extra = back.own.extra._replace(u=self._part(y, 0))
         return Back(self._part(y, 1), back.save, back.own._replace(extra=extra))
 
+    def recall(self, number: Tracer) -> None:
+        """Nothing was recorded."""
+
     def field(self, entry: Entry, piece: None) -> VectorField:
         def slope(y: Tracer, back: Tracer) -> Tracer:
             du, *pulled = self.products(entry, self._part(y, 0), -back, self._part(y, 1))
@@ -93,12 +103,12 @@ class _Backsolve(Marching):
 
         return VectorField(slope)
 
-    def level(self, tolerance: Tolerance, y: Tracer, step: Any) -> Tracer:
+    def level(self, tolerance: Tolerance, y: Tracer, step: Step) -> Tracer:
         state, lam = (
-            within.level(*[self._part(x, k) for x in (step.error, y, step.u)])
+            within.level(*[self._part(x, k) for x in (step.estimate, y, step.u)])
             for k, within in enumerate((self.inputs.tolerance, tolerance))
         )
-        return np.maximum(state, lam)
+        return tnp.maximum(state, lam)
 
     def commit(self, entry: Entry, piece: None, stretch: BackwardStep) -> None:
         self.add_to_sinks(stretch.step.u[2 * self.inputs.u0.size :])
@@ -106,11 +116,11 @@ class _Backsolve(Marching):
     def _reset(self, back: Back, expected: Tracer, u: Tracer) -> Back:
         """Go on from `u`, having compared the rebuilt state with the `expected` one."""
         march, (rtol, atol) = back.own, self.inputs.tolerance
-        size = np.maximum(march.extra.size, _size(expected))
+        size = tnp.maximum(march.extra.size, _size(expected))
         allowed = DRIFT_OF_STATE * size + 10 * atol
         if self.system.plan.adaptive:
-            allowed = np.minimum(allowed, DRIFT_IN_TOLERANCES * (atol + rtol * size))
-        is_close = np.all(abs(march.extra.u - expected) <= allowed)
+            allowed = tnp.minimum(allowed, DRIFT_IN_TOLERANCES * (atol + rtol * size))
+        is_close = tnp.all(abs(march.extra.u - expected) <= allowed)
         # Nothing has been rebuilt yet just after a terminal event, or while a failed solve idles.
         rebuilt = (size == size) & ~self.is_idle(march)
         code = status.unless_ended(march.status, ~is_close & rebuilt, status.DRIFTED)
@@ -121,18 +131,18 @@ class _Backsolve(Marching):
         saved = row(self.outcome.rows, back.save)
         return self._reset(back, saved, saved)
 
-    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
+    def before_jump(self, number: Tracer, firing: Firing, back: Back) -> tuple[Tracer, Back]:
         entry, extra = self.entries.read(number), back.own.extra
         u = self.before.read(extra.firings - 1)
         back = back._replace(own=back.own._replace(extra=extra._replace(firings=extra.firings - 1)))
-        return u, self._reset(back, replayed(self.system, entry.firing, u, entry.t), u)
+        return u, self._reset(back, replayed(self.system, firing, u, entry.t), u)
 
-    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
+    def finish(self, back: Back) -> tuple[Tracer, Tracer, Tracer]:
         u0, stalled = self.inputs.u0, back.own.status != status.SUCCESS
         lam, code, t = super().finish(self._reset(back, u0, u0))
         drifted = stalled & (code != status.MAX_ITERS)  # it blew up on the way
-        return lam, np.where(drifted, status.DRIFTED, code), t
+        return lam, tnp.where(drifted, status.DRIFTED, code), t
 
 
 def _size(u: Tracer) -> Tracer:
-    return np.max(abs(stop_gradient(u)))
+    return tnp.max(abs(stop_gradient(u)))

@@ -4,7 +4,7 @@ The times of the steps are known, so the placing is Griewank's binomial one, whi
 fewest steps: s checkpoints reverse C(s + r, s) steps with none computed more than r times.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,11 @@ from neuralode.solvers.integrate.dense_output import DenseOutput, weak
 from neuralode.solvers.integrate.events import NO_EVENT, replayed
 from neuralode.solvers.integrate.loop import Entry
 from neuralode.solvers.integrate.system import System
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, for_loop, while_loop
 from neuralode.tracing.primitives.stacks import Stack, counter
 from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.trees import Tree
 
 
 def stride(states: Tracer, slots: Tracer) -> Tracer:
@@ -22,61 +24,76 @@ def stride(states: Tracer, slots: Tracer) -> Tracer:
     length, s = states.astype(np.float64), slots.astype(np.float64)
 
     def reach(r: Tracer, fewer: Tracer) -> Tracer:
-        return np.rint(fewer * (s + r) / r)
+        return tnp.rint(fewer * (s + r) / r)
 
     # `fewer` is C(s + r - 1, s): the most that one repetition fewer could reverse.
     one = lift(1.0).astype(np.float64)
     r, fewer = while_loop(lambda x: reach(*x) < length, lambda x: (x[0] + 1, reach(*x)), (one, one))
-    beyond = np.rint(fewer * s / (s + r - 1))
-    return counter(np.maximum(np.minimum(fewer, length - beyond), 1.0))
+    beyond = tnp.rint(fewer * s / (s + r - 1))
+    return counter(tnp.maximum(tnp.minimum(fewer, length - beyond), 1.0))
+
+
+class Point(NamedTuple):
+    """What a step starts from."""
+
+    u: Tracer
+    state: Tree  # the method's; None where it is to be made again from `u`
 
 
 class Checkpoints:
-    """A stack of entry numbers, each with the state before that entry. The first holds u0."""
+    """A stack of entry numbers, each with the point before that entry. The first holds u0."""
 
-    def __init__(self, system: System, entries: Stack, count: int) -> None:
+    def __init__(self, system: System, entries: Stack[Entry], count: int) -> None:
         self.system, self.entries, self.count = system, entries, count
-        self.slots = Stack((counter(), system.inputs.u0), count)
+        u0, t0, one_step = system.inputs.u0, system.inputs.t0, system.solver.one_step
+        self.first = Point(
+            u0, None if one_step else system.solver_state(system.first_stop(), u0, t0)
+        )
+        self.slots = Stack((counter(), self.first), count)
 
-    def start(self) -> tuple[Tracer, Tracer]:
-        u0 = self.system.inputs.u0
-        self.slots.write((counter(), u0), counter())
-        return counter(), u0
+    def start(self) -> tuple[Tracer, Point]:
+        self.slots.write((counter(), self.first), counter())
+        return counter(), self.first
 
-    def recall(self, wanted: Tracer, top: Tracer) -> tuple[Tracer, Tracer]:
-        """The new top of the stack, and the state before the entry `wanted`."""
-        top = np.where(self.slots.refs[0].read(top) > wanted, top - 1, top)
+    def recall(self, wanted: Tracer, top: Tracer) -> tuple[Tracer, Point]:
+        """The new top of the stack, and the point before the entry `wanted`."""
+        top = tnp.where(self.slots.refs[0].read(top) > wanted, top - 1, top)
 
-        def advance(state: Any) -> Any:
-            top, at, u = state
+        def advance(state: tuple[Tracer, Tracer, Point]) -> tuple[Tracer, Tracer, Point]:
+            top, at, point = state
             has_room = top + 1 < self.count
-            further = np.where(has_room, at + stride(wanted - at + 1, self.count - top), wanted)
-            u = for_loop(at, further, self._replay, u)
-            cond(has_room, lambda: self.slots.write((further, u), top + 1), lambda: None)
-            return top + counter(has_room), further, u
+            further = tnp.where(has_room, at + stride(wanted - at + 1, self.count - top), wanted)
+            point = for_loop(at, further, self._replay, point)
+            cond(has_room, lambda: self.slots.write((further, point), top + 1), lambda: None)
+            return top + counter(has_room), further, point
 
-        top, _, u = while_loop(lambda s: s[1] < wanted, advance, (top, *self.slots.read(top)))
-        return top, u
+        top, _, point = while_loop(lambda s: s[1] < wanted, advance, (top, *self.slots.read(top)))
+        return top, point
 
-    def _replay(self, number: Tracer, u: Tracer) -> Tracer:
-        entry: Entry = self.entries.read(number)
+    def _replay(self, number: Tracer, point: Point) -> Point:
+        entry = self.entries.read(number)
         firing = entry.firing
         if firing is None:
-            return self._step(entry, u)
+            return self._step(entry, point)
         return cond(
             firing.event == NO_EVENT,
-            lambda: self._step(entry, u),
-            lambda: replayed(self.system, firing, u, entry.t),
+            lambda: self._step(entry, point),
+            lambda: point._replace(u=replayed(self.system, firing, point.u, entry.t)),
         )
 
-    def _step(self, entry: Entry, u: Tracer) -> Tracer:
-        solver, t, h = self.system.solver, entry.t, weak(entry.end - entry.t)
-        f = self.system.field(entry.stop)
-        step = solver.step(f, u, f(u, t), t, h)
-        if entry.cut is None:
-            return step.u
-        return cond(
-            entry.cut < entry.end,
-            lambda: DenseOutput(t, h, u, solver.dense(f, u, step, t, h)).at(entry.cut),
-            lambda: step.u,
-        )
+    def _step(self, entry: Entry, point: Point) -> Point:
+        solver, u, t, h = self.system.solver, point.u, entry.t, weak(entry.end - entry.t)
+        f, cut = self.system.field(entry.stop), entry.cut
+        if solver.one_step:
+            state = solver.init(f, u, f(u, t), t)
+        else:
+            state = self.system.resumed(entry.fresh, entry.stop, u, t, point.state)
+        step = solver.step(f, u, state, t, h)
+        end = step.u
+        if cut is not None:
+            end = cond(
+                cut < entry.end,
+                lambda: DenseOutput(t, h, u, solver.dense(f, u, step, t, h)).at(cut),
+                lambda: step.u,
+            )
+        return Point(end, None if solver.one_step else step.state)

@@ -8,29 +8,36 @@ The backward clock, `back`, is minus the time.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from neuralode.adjoints.base import Sensealg
 from neuralode.adjoints.sweep import Back, Sweep
+from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
 from neuralode.solvers.integrate.dense_output import DenseOutput
+from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.loop import Entry, Outcome
-from neuralode.solvers.integrate.step_control import Controller, Tolerance, aim
+from neuralode.solvers.integrate.selecting import choose
+from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import System
-from neuralode.solvers.interface import Solver, Step, VectorField
+from neuralode.solvers.interface import Proposal, Solver, Step, VectorField
+from neuralode.solvers.methods.implicit import ImplicitSolver, mass_of
+from neuralode.solvers.norms import Tolerance
 from neuralode.solvers.sensitivity.tangent_control import LOOSENESS
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import Stack, counter, row
 from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.trees import Tree
 
 
 @dataclass(frozen=True)
 class ContinuousAdjoint(Sensealg):
     def check(self, solver: Solver) -> None:
-        if solver.has_mass_matrix:
+        if mass_of(solver) is not None:
             raise ValueError(
                 f"{type(self).__name__} does not support a mass_matrix, under which the adjoint "
                 "has algebraic conditions of its own. Use DiscreteAdjoint() or "
@@ -38,13 +45,18 @@ class ContinuousAdjoint(Sensealg):
             )
 
 
+class Interpolant(Protocol):
+    def at(self, time: Tracer) -> Tracer:
+        """The forward solution."""
+
+
 class March(NamedTuple):
     """The state of the backward integration, beside λ."""
 
     t: Tracer
-    slope: Tracer
-    stale: Tracer  # whether the slope must be evaluated again
-    controller: Controller
+    solver_state: Tree
+    stale: Tracer  # whether the method must start again
+    proposal: Proposal
     largest: Tracer  # cotangent so far
     turns: Tracer
     status: Tracer
@@ -61,10 +73,19 @@ class BackwardStep(NamedTuple):
     h: Tracer
 
 
-class Marching(Sweep):
+Piece = TypeVar("Piece")  # what is recorded of a forward step
+
+
+class Marching(Sweep, Generic[Piece]):
     """A subclass says what is integrated, `y`, and how a step of it adds to the gradient."""
 
     can_fail = True
+
+    def __init__(self, system: System, active: Sequence[bool]) -> None:
+        super().__init__(system, active)
+        solver = self.solver
+        self.backward_solver = solver.transposed() if isinstance(solver, ImplicitSolver) else solver
+        self.controller = controller_of(solver)
 
     def start_of_step(self, back: Back) -> Tracer:
         """`y` from the state of the reverse loop."""
@@ -74,33 +95,38 @@ class Marching(Sweep):
         """The inverse of `start_of_step`."""
         return back._replace(lam=y)
 
-    def field(self, entry: Entry, piece: Any) -> VectorField:
+    def field(self, entry: Entry, piece: Piece) -> VectorField:
         """dy/d(back) within a forward step."""
         raise NotImplementedError
 
-    def commit(self, entry: Entry, piece: Any, stretch: BackwardStep) -> None:
+    def commit(self, entry: Entry, piece: Piece, stretch: BackwardStep) -> None:
         """Add an accepted step's part of the parameters' gradient to the sinks."""
         raise NotImplementedError
 
-    def level(self, tolerance: Tolerance, y: Tracer, step: Any) -> Tracer:
-        return tolerance.level(step.error, y, step.u)
+    def level(self, tolerance: Tolerance, y: Tracer, step: Step) -> Tracer:
+        return tolerance.level(step.estimate, y, step.u)
 
-    def recall(self, number: Tracer) -> Any:
+    def recall(self, number: Tracer) -> Piece:
         """What was recorded of a step."""
+        raise NotImplementedError
 
     def arrive_at_save(self, back: Back) -> Back:
         return back
 
-    def start_extra(self, outcome: Outcome) -> Any:
+    def start_extra(self, outcome: Outcome) -> Tree:
         return None
 
-    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
-        zero = np.zeros_like(np.sum(lam))
+    def begin(self, outcome: Outcome, lam: Tracer) -> March:
+        zero = tnp.zeros_like(tnp.sum(lam))
+        t, dt = stop_gradient(outcome.t), zero + np.inf
         march = March(
-            *(stop_gradient(outcome.t), lam, lift(True), Controller.starting(zero + np.inf)),
+            *(t, None, lift(True), Proposal(dt, self.controller.init(dt))),
             *(zero, counter(), counter(), self.start_extra(outcome)),
         )
-        return march._replace(slope=np.zeros_like(self.start_of_step(Back(lam, counter(), march))))
+        # The state is stale, so only its shapes matter.
+        y = tnp.zeros_like(self.start_of_step(Back(lam, counter(), march)))
+        blank = self.backward_solver.init(VectorField(lambda y, _: y), y, y, t)
+        return march._replace(solver_state=blank)
 
     def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
         piece, overlap = self.recall(number), self._longest_overlap(number, entry)
@@ -117,9 +143,9 @@ class Marching(Sweep):
         """The longest step that may run on into the forward step before, to reach a save time."""
         if not self.may_overlap():
             return None
-        before = self.entries.read(np.maximum(number - 1, 0))
-        length = np.minimum(entry.t - before.t, entry.end - entry.t)
-        return length if entry.fresh is None else np.where(entry.fresh, 0.0, length)
+        before = self.entries.read(tnp.maximum(number - 1, 0))
+        length = tnp.minimum(entry.t - before.t, entry.end - entry.t)
+        return length if entry.fresh is None else tnp.where(entry.fresh, 0.0, length)
 
     def may_overlap(self) -> bool:
         return self.seeds.rows is not None and self.system.rows > 1
@@ -135,18 +161,21 @@ class Marching(Sweep):
 
         return while_loop(lambda back: self.has_save(back.save, back.own.t), take, back)
 
-    def _attempt(self, entry: Entry, piece: Any, overlap: Any, back: Back) -> Back:
+    def _attempt(self, entry: Entry, piece: Piece, overlap: Tracer | None, back: Back) -> Back:
         march: March = back.own
         target, clock = entry.t, -stop_gradient(march.t)
         if self.seeds.rows is not None:
             saved = row(self.inputs.saves, back.save - 1)
-            reach = entry.t if overlap is None else np.minimum(entry.t, march.t - overlap)
-            target = np.where(self.has_save(back.save, reach), saved, target)
-        end, h, arrives = aim(clock, stop_gradient(march.controller.dt), -target)
+            reach = entry.t if overlap is None else tnp.minimum(entry.t, march.t - overlap)
+            target = tnp.where(self.has_save(back.save, reach), saved, target)
+        end, h, arrives = aim(clock, stop_gradient(march.proposal.dt), -target)
         f, y = self.field(entry, piece), self.start_of_step(back)
-        slope = cond(march.stale, lambda: f(y, clock), lambda: march.slope)
-        step = self.solver.transposed().step(f, y, slope, clock, h)
-        largest = np.maximum(march.largest, np.max(abs(stop_gradient(back.lam))))
+        solver = self.backward_solver
+        state = cond(
+            march.stale, lambda: solver.init(f, y, f(y, clock), clock), lambda: march.solver_state
+        )
+        step = solver.step(f, y, state, clock, h)
+        largest = tnp.maximum(march.largest, tnp.max(abs(stop_gradient(back.lam))))
         march, accepted = self._judge(march._replace(largest=largest), y, step, h, arrives)
         idle = self.is_idle(march)
         moves = accepted & ~idle
@@ -156,14 +185,14 @@ class Marching(Sweep):
             march.status, march.turns >= self.inputs.maxiters, status.MAX_ITERS
         )
         march = march._replace(
-            t=np.where(idle, target, np.where(accepted, -end, march.t)),
-            slope=np.where(moves, step.slope, slope),
+            t=tnp.where(idle, target, tnp.where(accepted, -end, march.t)),
+            solver_state=choose(moves, step.state, state),
             stale=idle,
-            controller=march.controller._replace(dt=np.where(idle, np.inf, march.controller.dt)),
+            proposal=march.proposal._replace(dt=tnp.where(idle, np.inf, march.proposal.dt)),
             turns=march.turns + counter(~(accepted & arrives)),
-            status=np.where(idle, status.SUCCESS, code),
+            status=tnp.where(idle, status.SUCCESS, code),
         )
-        return self.end_of_step(back._replace(own=march), np.where(moves, step.u, y))
+        return self.end_of_step(back._replace(own=march), tnp.where(moves, step.u, y))
 
     def is_idle(self, march: March) -> Tracer:
         """Between a failure and the last row that counts there is nothing to integrate."""
@@ -172,21 +201,23 @@ class Marching(Sweep):
     def _judge(
         self, march: March, y: Tracer, step: Step, h: Tracer, arrives: Tracer
     ) -> tuple[March, Tracer]:
-        if not self.system.plan.adaptive:
+        if not self.system.plan.adaptive or self.solver.error_order is None:
             return march, lift(True)
         # A cotangent that is not finite passes through, as it does in any other operation.
         hopeless = ~(march.largest < np.inf)
         rtol, atol = self.inputs.tolerance
-        rtol = np.where(rtol > 0, rtol, np.max(atol))
+        rtol = tnp.where(rtol > 0, rtol, tnp.max(atol))
         # λ has no scale but its own, and is held to the tolerance of any other derivative.
         floor = LOOSENESS * rtol * march.largest + float(np.finfo(y.dtype).tiny)
-        level = np.where(hopeless, -np.inf, self.level(Tolerance(rtol, floor), y, step))
-        controller = march.controller.after(h, level, arrives, self.solver.error_order or 0)
+        level = tnp.where(hopeless, -np.inf, self.level(Tolerance(rtol, floor), y, step))
+        proposal = self.controller.propose(march.proposal, step, h, level, arrives)
         accepted = level <= 0
-        code = np.where(accepted, march.status, controller.check(march.status, march.t, level))
-        return march._replace(controller=controller, status=code), accepted
+        code = tnp.where(
+            accepted, march.status, unless_stalled(march.status, proposal.dt, march.t, level)
+        )
+        return march._replace(proposal=proposal, status=code), accepted
 
-    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
+    def finish(self, back: Back) -> tuple[Tracer, Tracer, Tracer]:
         return back.lam, back.own.status, back.own.t
 
     def moving_parameters(self) -> list[int]:
@@ -198,7 +229,7 @@ class Marching(Sweep):
         """f, λᵀ ∂f/∂u, and λᵀ ∂f/∂θ for each moving parameter."""
         places, found = self.moving_parameters(), []
 
-        def slope(tape: Any, system: System, primals: Any) -> Tracer:
+        def slope(tape: Tape, system: System, primals: list[Tracer]) -> Tracer:
             theta = list(system.inputs.theta)
             for k, x in zip(places, primals[1:]):
                 theta[k] = x
@@ -211,10 +242,10 @@ class Marching(Sweep):
         return found + pulled
 
     def joined(self, parts: Sequence[Tracer]) -> Tracer:
-        return np.concatenate([x.reshape(-1).astype(self.inputs.u0.dtype) for x in parts])
+        return tnp.concatenate([x.reshape(-1).astype(self.inputs.u0.dtype) for x in parts])
 
     def parameter_zeros(self) -> list[Tracer]:
-        return [np.zeros_like(self.inputs.theta[k]) for k in self.moving_parameters()]
+        return [tnp.zeros_like(self.inputs.theta[k]) for k in self.moving_parameters()]
 
     def add_to_sinks(self, flat: Tracer) -> None:
         """Add the parameters' cotangents that `joined` put in one vector."""
@@ -228,7 +259,7 @@ class Marching(Sweep):
 class _TwoPieces(NamedTuple):
     """The interpolants of step `number`, which begins at `start`, and of the step before."""
 
-    pieces: Stack
+    pieces: Stack[DenseOutput]
     number: Tracer
     start: Tracer
 
@@ -237,7 +268,7 @@ class _TwoPieces(NamedTuple):
         return self.pieces.read(self.number - counter(earlier)).at(time)
 
 
-class OverInterpolant(Marching):
+class OverInterpolant(Marching[Interpolant]):
     """Integrates λ alone, reading the state from the forward solve's interpolant."""
 
     wants_pieces = True
@@ -254,17 +285,17 @@ class OverInterpolant(Marching):
         super().jump(number, entry, u)
         self.pieces.write(DenseOutput(entry.t, entry.t, u, [u] * self.solver.degree), number)
 
-    def recall(self, number: Tracer) -> Any:
+    def recall(self, number: Tracer) -> Interpolant:
         piece = self.pieces.read(number)
         return _TwoPieces(self.pieces, number, piece.t) if self.may_overlap() else piece
 
-    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
+    def before_jump(self, number: Tracer, firing: Firing, back: Back) -> tuple[Tracer, Back]:
         own = back.own._replace(stale=lift(True))
         return self.pieces.read(number).u, back._replace(own=own)
 
-    def field(self, entry: Entry, piece: DenseOutput) -> VectorField:
+    def field(self, entry: Entry, piece: Interpolant) -> VectorField:
         def slope(lam: Tracer, back: Tracer) -> Tracer:
-            def f(_: Any, system: System, u: Tracer) -> Tracer:
+            def f(_: Tape, system: System, u: Tracer) -> Tracer:
                 return system.field(entry.stop)(u, -back)
 
             return self.pull(f, piece.at(-back), lam, into_theta=False)
@@ -274,4 +305,4 @@ class OverInterpolant(Marching):
     def interpolant(self, stretch: BackwardStep) -> DenseOutput:
         """That of λ, in the backward clock."""
         f, lam, step, back, h = stretch
-        return DenseOutput(back, h, lam, self.solver.transposed().dense(f, lam, step, back, h))
+        return DenseOutput(back, h, lam, self.backward_solver.dense(f, lam, step, back, h))

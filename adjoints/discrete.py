@@ -3,21 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from neuralode.adjoints.base import Sensealg
-from neuralode.adjoints.checkpoints import Checkpoints
+from neuralode.adjoints.checkpoints import Checkpoints, Point
 from neuralode.adjoints.sweep import Back, Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.loop import Entry, Outcome
 from neuralode.solvers.integrate.system import System
+from neuralode.solvers.interface import VectorField
 from neuralode.solvers.sensitivity.tangent_control import Attempt
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import row
 from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.trees import Tree, map_leaves
 
 
 @dataclass(frozen=True)
@@ -44,24 +46,58 @@ class DiscreteAdjoint(Sensealg, name="discrete"):
 
 class _Discrete(Sweep):
     def cross(
-        self, entry: Entry, back: Back, primals: Any, slope_bar: Any, kept: Any
-    ) -> tuple[Any, Tracer]:
-        """The cotangents of a step's `primals`, its state and perhaps its slope, and the save."""
+        self, entry: Entry, back: Back, start: Point, state_bar: Tree, kept: Sequence[Tracer] = ()
+    ) -> tuple[Point, Tracer]:
+        """The cotangent of a step's `start`, and the next save."""
         h = weak(entry.end - entry.t)
         end_bar, piece_bar, save = self._gathered(entry, h, back)
 
-        def step(tape: Tape, system: System, primals: Any) -> Any:
-            u, slope = primals
-            stored = iter(kept)
-            options = {"keep": lambda x: tape.remember(x, next(stored))} if kept else {}
-            f = system.field(entry.stop, **options)
-            step = self.solver.step(f, u, f(u, entry.t) if slope is None else slope, entry.t, h)
+        def step(tape: Tape, system: System, start: Point) -> Tree:
+            (u, state), stored = start, iter(kept)
+            f = system.field(
+                entry.stop, (lambda x: tape.remember(x, next(stored))) if kept else None
+            )
+            if state is None:
+                state = self.solver.init(f, u, f(u, entry.t), entry.t)
+            step = self.solver.step(f, u, state, entry.t, h)
             piece = None if piece_bar is None else [u, *self.solver.dense(f, u, step, entry.t, h)]
-            return step.u, step.slope, piece
+            return step.u, step.state, piece
 
-        return self.pull(step, primals, (end_bar, slope_bar, piece_bar)), save
+        return self.pull(step, start, (end_bar, state_bar, piece_bar)), save
 
-    def _gathered(self, entry: Entry, h: Tracer, back: Back) -> tuple[Tracer, Any, Tracer]:
+    def cross_with_state(
+        self, entry: Entry, back: Back, start: Point, state_bar: Tree, kept: Sequence[Tracer] = ()
+    ) -> Back:
+        """Cross a step and any restart before it. `own` is the cotangent of the method's state."""
+        state = self.system.resumed(entry.fresh, entry.stop, start.u, entry.t, start.state)
+        bar, save = self.cross(entry, back, Point(start.u, state), state_bar, kept)
+
+        def restart(_: Tape, system: System, start: Point) -> Tree:
+            return system.restarted(entry.stop, start.u, entry.t, start.state)
+
+        def restarted() -> Point:
+            more = self.pull(restart, start, bar.state)
+            return Point(bar.u + more.u, more.state)
+
+        lam, own = bar if entry.fresh is None else cond(entry.fresh, restarted, lambda: bar)
+        return Back(lam, save, own)
+
+    def through_init(self, lam: Tracer, state_bar: Tree) -> Tracer:
+        """The cotangent of u0, with that of the method's first state taken in."""
+
+        def init(_: Tape, system: System, u: Tracer) -> Tree:
+            return system.solver_state(system.first_stop(), u, self.inputs.t0)
+
+        return lam + self.pull(init, self.inputs.u0, state_bar)
+
+    def blank_state(self) -> Tree:
+        """A tree of the structure, shapes and dtypes of the method's state."""
+        u0, t0 = self.inputs.u0, self.inputs.t0
+        return self.solver.init(VectorField(lambda u, t: u), u0, u0, t0)
+
+    def _gathered(
+        self, entry: Entry, h: Tracer, back: Back
+    ) -> tuple[Tracer, list[Tracer] | None, Tracer]:
         """The cotangents of the step's end and of its interpolant's terms, and the next save."""
         if self.seeds.rows is None and entry.cut is None:
             return back.lam, None, back.save
@@ -74,82 +110,87 @@ class _Discrete(Sweep):
                 seed = s * seed
             return total
 
-        def take(state: Any) -> Any:
+        def take(state: tuple[list[Tracer], Tracer]) -> tuple[list[Tracer], Tracer]:
             terms, k = state[0], state[1] - 1
             return spread(terms, row(self.seeds.rows, k), row(self.inputs.saves, k)), k
 
         lam, save = back.lam, back.save
-        terms = [np.zeros_like(lam)] * (self.solver.degree + 1)
+        terms = [tnp.zeros_like(lam)] * (self.solver.degree + 1)
         if entry.cut is not None:
             short = entry.cut < entry.end
-            terms = spread(terms, np.where(short, lam, 0.0), entry.cut)
-            lam = np.where(short, 0.0, lam)
+            terms = spread(terms, tnp.where(short, lam, 0.0), entry.cut)
+            lam = tnp.where(short, 0.0, lam)
         if self.seeds.rows is not None:
             terms, save = while_loop(lambda s: self.has_save(s[1], entry.t), take, (terms, save))
         return lam, terms, save
 
 
 class _Stored(_Discrete):
-    """Its own state is the cotangent of the slope that one step hands to the next."""
+    """Its own state is the cotangent of the method's, which one step hands to the next."""
 
     def __init__(self, system: System, active: Sequence[bool]) -> None:
         super().__init__(system, active)
-        self.stages = self.new_stack([self.inputs.u0] * (self.solver.kept + 2))
+        u0, self.blank = self.inputs.u0, self.blank_state()
+        self.stages = self.new_stack((Point(u0, self.blank), [u0] * self.solver.kept))
 
     def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
         super().step(number, entry, attempt)
-        self.stages.write([attempt.u, attempt.slope, *attempt.kept], number)
+        self.stages.write((Point(attempt.u, attempt.state), attempt.kept), number)
 
     def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
         super().jump(number, entry, u)
-        self.stages.write([u] * len(self.stages.refs), number)
+        self.stages.write((Point(u, self.blank), [u] * self.solver.kept), number)
 
-    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
-        return np.zeros_like(lam)
+    def begin(self, outcome: Outcome, lam: Tracer) -> Tree:
+        return map_leaves(tnp.zeros_like, self.blank)
 
     def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
-        u, slope, *kept = self.stages.read(number)
-        (lam, slope_bar), save = self.cross(entry, back, (u, slope), back.own, kept)
-        crossed = Back(lam, save, slope_bar)
-        if entry.fresh is None:
-            return crossed
-        return cond(entry.fresh, lambda: self._settled(crossed, u, entry), lambda: crossed)
+        start, kept = self.stages.read(number)
+        return self.cross_with_state(entry, back, start, back.own, kept)
 
-    def _settled(self, back: Back, u: Tracer, entry: Any) -> Back:
-        """Pass the slope's cotangent through the evaluation of `f` that made it."""
-        more = self.pull(lambda _, system, u: system.field(entry.stop)(u, entry.t), u, back.own)
-        return Back(back.lam + more, back.save, np.zeros_like(more))
-
-    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
+    def before_jump(self, number: Tracer, firing: Firing, back: Back) -> tuple[Tracer, Back]:
         return self.stages.refs[0].read(number), back
 
-    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
-        if not self.system.restarts:
-            t0 = self.inputs.t0
-            back = self._settled(back, self.inputs.u0, Entry(t0, t0, None, None, None, None))
-        return self.succeeded(back.lam)
+    def finish(self, back: Back) -> tuple[Tracer, Tracer, Tracer]:
+        if self.system.restarts and self.solver.one_step:  # its first step counts as a restart
+            return self.succeeded(back.lam)
+        return self.succeeded(self.through_init(back.lam, back.own))
+
+
+class _Recalled(NamedTuple):
+    top: Tracer  # of the stack of checkpoints
+    start: Point  # of the entry
+    state_bar: Tree
 
 
 class _Checkpointed(_Discrete):
-    """Its own state is the number of checkpoints in use, and the state before the entry."""
+    """The state of a one-step method is made again for each step, and so has no cotangent."""
 
     def __init__(self, system: System, active: Sequence[bool], count: int) -> None:
         super().__init__(system, active)
         self.count = count
 
-    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
+    def begin(self, outcome: Outcome, lam: Tracer) -> _Recalled:
         self.checkpoints = Checkpoints(self.system, self.entries, self.count)
-        return self.checkpoints.start()
+        top, start = self.checkpoints.start()
+        return _Recalled(top, start, map_leaves(tnp.zeros_like, start.state))
 
     def prepare(self, number: Tracer, back: Back) -> Back:
-        return back._replace(own=self.checkpoints.recall(number, back.own[0]))
+        top, start = self.checkpoints.recall(number, back.own.top)
+        return back._replace(own=_Recalled(top, start, back.own.state_bar))
 
     def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
-        (lam, _), save = self.cross(entry, back, (back.own[1], None), None, ())
-        return Back(lam, save, back.own)
+        own: _Recalled = back.own
+        if self.solver.one_step:
+            bar, save = self.cross(entry, back, own.start, None)
+            return Back(bar.u, save, own)
+        crossed = self.cross_with_state(entry, back, own.start, own.state_bar)
+        return crossed._replace(own=own._replace(state_bar=crossed.own))
 
-    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
-        return back.own[1], back
+    def before_jump(self, number: Tracer, firing: Firing, back: Back) -> tuple[Tracer, Back]:
+        return back.own.start.u, back
 
-    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
-        return self.succeeded(back.lam)
+    def finish(self, back: Back) -> tuple[Tracer, Tracer, Tracer]:
+        if self.solver.one_step:
+            return self.succeeded(back.lam)
+        return self.succeeded(self.through_init(back.lam, back.own.state_bar))

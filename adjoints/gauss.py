@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from neuralode.adjoints.continuous import BackwardStep, ContinuousAdjoint, OverInterpolant
+from neuralode.adjoints.continuous import (
+    BackwardStep,
+    ContinuousAdjoint,
+    Interpolant,
+    OverInterpolant,
+)
 from neuralode.adjoints.sweep import Sweep
-from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.autodiff.tape import Tape
+from neuralode.solvers.integrate.dense_output import weak
 from neuralode.solvers.integrate.loop import Entry
 from neuralode.solvers.integrate.system import System
 from neuralode.tracing.primitives.control import for_loop
@@ -25,7 +30,7 @@ class GaussAdjoint(ContinuousAdjoint, name="gauss"):
 
 
 class GaussSweep(OverInterpolant):
-    def commit(self, entry: Entry, piece: DenseOutput, stretch: BackwardStep) -> None:
+    def commit(self, entry: Entry, piece: Interpolant, stretch: BackwardStep) -> None:
         if not self.moving_parameters():
             return
         lam = self.interpolant(stretch)
@@ -36,7 +41,7 @@ class GaussSweep(OverInterpolant):
             t = -(lam.t + s * lam.h)
             u, seed = piece.at(t), weak(row(weights / 2, k) * lam.h) * lam.at_position(s)
 
-            def f(_: Any, system: System, __: None) -> Tracer:
+            def f(_: Tape, system: System, __: None) -> Tracer:
                 return system.field(entry.stop)(u, t)
 
             self.pull(f, None, seed)

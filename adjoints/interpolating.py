@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from neuralode.adjoints.continuous import BackwardStep, ContinuousAdjoint, OverInterpolant
+from neuralode.adjoints.continuous import (
+    BackwardStep,
+    ContinuousAdjoint,
+    Interpolant,
+    OverInterpolant,
+)
 from neuralode.adjoints.gauss import GaussSweep
 from neuralode.adjoints.sweep import Back, Sweep
-from neuralode.solvers.integrate.dense_output import DenseOutput
 from neuralode.solvers.integrate.loop import Entry
-from neuralode.solvers.integrate.step_control import Tolerance
 from neuralode.solvers.integrate.system import System
-from neuralode.solvers.interface import VectorField
+from neuralode.solvers.interface import Step, VectorField
+from neuralode.solvers.methods.implicit import ImplicitSolver
+from neuralode.solvers.norms import Tolerance
 from neuralode.tracing.tracer import Tracer
 
 
@@ -24,7 +28,9 @@ class InterpolatingAdjoint(ContinuousAdjoint, name="interpolating"):
     """
 
     def sweep(self, system: System, active: Sequence[bool]) -> Sweep:
-        return (GaussSweep if system.solver.implicit else _Augmented)(system, active)
+        # The gradient's part of `y` is reset at each step, which a method's history would miss.
+        augments = system.solver.one_step and not isinstance(system.solver, ImplicitSolver)
+        return (_Augmented if augments else GaussSweep)(system, active)
 
 
 class _Augmented(OverInterpolant):
@@ -39,15 +45,15 @@ class _Augmented(OverInterpolant):
     def end_of_step(self, back: Back, y: Tracer) -> Back:
         return back._replace(lam=self._lam(y))
 
-    def field(self, entry: Entry, piece: DenseOutput) -> VectorField:
+    def field(self, entry: Entry, piece: Interpolant) -> VectorField:
         return VectorField(
             lambda y, back: self.joined(
                 self.products(entry, piece.at(-back), -back, self._lam(y))[1:]
             )
         )
 
-    def level(self, tolerance: Tolerance, y: Tracer, step: Any) -> Tracer:
-        return tolerance.level(self._lam(step.error), self._lam(y), self._lam(step.u))
+    def level(self, tolerance: Tolerance, y: Tracer, step: Step) -> Tracer:
+        return tolerance.level(self._lam(step.estimate), self._lam(y), self._lam(step.u))
 
-    def commit(self, entry: Entry, piece: DenseOutput, stretch: BackwardStep) -> None:
+    def commit(self, entry: Entry, piece: Interpolant, stretch: BackwardStep) -> None:
         self.add_to_sinks(stretch.step.u[self.inputs.u0.size :])

@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from neuralode.adjoints.continuous import BackwardStep, ContinuousAdjoint, OverInterpolant
+from neuralode.adjoints.continuous import (
+    BackwardStep,
+    ContinuousAdjoint,
+    Interpolant,
+    OverInterpolant,
+)
 from neuralode.adjoints.sweep import Sweep
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.dense_output import weak
 from neuralode.solvers.integrate.loop import Entry
 from neuralode.solvers.integrate.system import System
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import for_loop, while_loop
 from neuralode.tracing.primitives.stacks import row
 from neuralode.tracing.tracer import Tracer, lift
@@ -38,24 +43,24 @@ class QuadratureAdjoint(ContinuousAdjoint, name="quadrature"):
 
 
 class _Quadrature(OverInterpolant):
-    def commit(self, entry: Entry, piece: DenseOutput, stretch: BackwardStep) -> None:
+    def commit(self, entry: Entry, piece: Interpolant, stretch: BackwardStep) -> None:
         if not self.moving_parameters():
             return
         lam, zeros = self.interpolant(stretch), self.joined(self.parameter_zeros())
-        rtol = np.maximum(self.inputs.tolerance.rtol, 50 * float(np.finfo(zeros.dtype).eps))
+        rtol = tnp.maximum(self.inputs.tolerance.rtol, 50 * float(np.finfo(zeros.dtype).eps))
         sinks = [self.sinks[k].read() for k in self.moving_parameters()]
-        so_far = np.max(abs(stop_gradient(self.joined(sinks))))
+        so_far = tnp.max(abs(stop_gradient(self.joined(sinks))))
 
         def integrand(s: Tracer) -> Tracer:
             t = -(lam.t + s * lam.h)
             products = self.products(entry, piece.at(t), t, lam.at_position(weak(s)))
             return weak(lam.h) * self.joined(products[2:])
 
-        def try_panel(state: Any) -> Any:
+        def try_panel(state: tuple[Tracer, Tracer, Tracer]) -> tuple[Tracer, Tracer, Tracer]:
             (start, width), total = stop_gradient(state[:2]), state[2]
-            width = np.minimum(width, 1 - start)
+            width = tnp.minimum(width, 1 - start)
 
-            def add_node(k: Tracer, sums: Any) -> Any:
+            def add_node(k: Tracer, sums: tuple[Tracer, Tracer]) -> tuple[Tracer, Tracer]:
                 term = weak(width) * integrand(start + width * row(NODES, k))
                 fine, error = sums
                 return (
@@ -64,12 +69,12 @@ class _Quadrature(OverInterpolant):
                 )
 
             fine, error = for_loop(0, len(NODES), add_node, (zeros, zeros))
-            size = np.maximum(so_far, np.max(abs(total) + abs(fine)))
-            refine = (np.max(abs(error)) > rtol * size) & (width > NARROWEST)
+            size = tnp.maximum(so_far, tnp.max(abs(total) + abs(fine)))
+            refine = (tnp.max(abs(error)) > rtol * size) & (width > NARROWEST)
             return (
-                np.where(refine, start, start + width),
-                width * np.where(refine, 0.5, 2.0),
-                np.where(refine, total, total + fine),
+                tnp.where(refine, start, start + width),
+                width * tnp.where(refine, 0.5, 2.0),
+                tnp.where(refine, total, total + fine),
             )
 
         whole = (lift(0.0).astype(np.float64), lift(1.0).astype(np.float64), zeros)

@@ -11,15 +11,17 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers import status
-from neuralode.solvers.integrate.events import NO_EVENT, Jump, moving_jump, switch
+from neuralode.solvers.integrate.events import NO_EVENT, Firing, moving_jump
 from neuralode.solvers.integrate.loop import Entry, Outcome, Recorder, blank_entry
+from neuralode.solvers.integrate.selecting import switch
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.sensitivity.tangent_control import Attempt
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, for_loop, while_loop
 from neuralode.tracing.primitives.refs import Ref
 from neuralode.tracing.primitives.stacks import Stack, counter, row
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.trees import Tree
+from neuralode.tracing.trees import T, Tree
 
 
 class Back(NamedTuple):
@@ -44,9 +46,9 @@ class Sweep(Recorder):
         self.system, self.solver, self.inputs = system, system.solver, system.inputs
         self.active = active
         self.entries = Stack(blank_entry(system))
-        self.stacks = [self.entries]
+        self.stacks: list[Stack] = [self.entries]
 
-    def new_stack(self, template: Tree) -> Stack:
+    def new_stack(self, template: T) -> Stack[T]:
         """A stack with a row for each entry."""
         self.stacks.append(Stack(template))
         return self.stacks[-1]
@@ -57,7 +59,7 @@ class Sweep(Recorder):
     def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
         self.entries.write(entry, number)
 
-    def begin(self, outcome: Outcome, lam: Tracer) -> Any:
+    def begin(self, outcome: Outcome, lam: Tracer) -> Tree:
         """The subclass's part of the state at the end of the solve."""
         raise NotImplementedError
 
@@ -69,21 +71,21 @@ class Sweep(Recorder):
         """Cross a step, taking in the rows that were saved in it."""
         raise NotImplementedError
 
-    def before_jump(self, number: Tracer, back: Back) -> tuple[Tracer, Back]:
+    def before_jump(self, number: Tracer, firing: Firing, back: Back) -> tuple[Tracer, Back]:
         """The state just before a firing."""
         raise NotImplementedError
 
-    def finish(self, back: Back) -> tuple[Tracer, Any, Any]:
+    def finish(self, back: Back) -> tuple[Tracer, Tracer, Tracer]:
         """The cotangent of u0, the status of the reverse pass, and the time of a failure."""
         raise NotImplementedError
 
     def pull(
         self,
-        function: Callable[..., Tree],
-        primals: Tree,
+        function: Callable[[Tape, System, T], Tree],
+        primals: T,
         cotangents: Tree,
         into_theta: bool = True,
-    ) -> Tree:
+    ) -> T:
         """The cotangents of `primals` in `function(tape, system, primals)`.
 
         Those of theta are added to `self.sinks`.
@@ -115,7 +117,7 @@ class Sweep(Recorder):
         ]
         count = sum([log.fired for log in outcome.logs], outcome.naccept)
         whole = self.is_whole(count)
-        count = np.where(whole, count, 0)
+        count = tnp.where(whole, count, 0)
         lam, save = self._at_the_end()
         back = Back(lam, save, self.begin(outcome, lam))
         _, back = while_loop(
@@ -126,24 +128,24 @@ class Sweep(Recorder):
         lam, code, t = self.finish(back)
         missing = self._uses_missing_results()
         lacking = missing & status.failed(outcome.status) & throw
-        poison = np.where(missing, np.nan, 0.0)
+        poison = tnp.where(missing, np.nan, 0.0)
         return Gradient(
             lam + poison,
             [ref.read() + poison if ref else None for ref in self.sinks],
-            np.where(lacking, outcome.status, np.where(whole, code, status.SUCCESS)),
-            np.where(lacking, outcome.t, t),
+            tnp.where(lacking, outcome.status, tnp.where(whole, code, status.SUCCESS)),
+            tnp.where(lacking, outcome.t, t),
         )
 
     def is_whole(self, count: Tracer) -> Tracer:
         """Whether the stacks held everything. If not, the program will run again with more room."""
-        return np.all(np.stack([stack.holds(count) for stack in self.stacks]))
+        return tnp.all(tnp.stack([stack.holds(count) for stack in self.stacks]))
 
     def _at_the_end(self) -> tuple[Tracer, Tracer]:
         """The cotangent of the last state, which rows at that time hold too, and the rows left."""
         outcome, seeds = self.outcome, self.seeds
-        lam = np.zeros_like(self.inputs.u0)
+        lam = tnp.zeros_like(self.inputs.u0)
         if seeds.u is not None:
-            lam = np.where(status.failed(outcome.status), 0.0, seeds.u)
+            lam = tnp.where(status.failed(outcome.status), 0.0, seeds.u)
         if seeds.rows is None:
             return lam, outcome.saved
         return while_loop(
@@ -156,42 +158,44 @@ class Sweep(Recorder):
         """Whether a result that was never reached has a cotangent, so that the gradient is NaN."""
         outcome, seeds, used = self.outcome, self.seeds, lift(False)
         if seeds.u is not None:
-            used = status.failed(outcome.status) & np.any(seeds.u != 0)
+            used = status.failed(outcome.status) & tnp.any(seeds.u != 0)
         if seeds.rows is None:
             return used
         return for_loop(
-            outcome.saved, self.system.rows, lambda k, s: s | np.any(row(seeds.rows, k) != 0), used
+            outcome.saved, self.system.rows, lambda k, s: s | tnp.any(row(seeds.rows, k) != 0), used
         )
 
     def _reverse(self, number: Tracer, back: Back) -> Back:
         entry: Entry = self.entries.read(number)
         back = self.prepare(number, back)
-        if entry.firing is None:
+        firing = entry.firing
+        if firing is None:
             return self.reverse_step(number, entry, back)
         return cond(
-            entry.firing.event == NO_EVENT,
+            firing.event == NO_EVENT,
             lambda: self.reverse_step(number, entry, back),
-            lambda: self._reverse_jump(entry, *self.before_jump(number, back)),
+            lambda: self._reverse_jump(entry, firing, *self.before_jump(number, firing, back)),
         )
 
-    def _reverse_jump(self, entry: Any, u: Tracer, back: Back) -> Back:
-        triggers, firing = self.system.plan.triggers, entry.firing
+    def _reverse_jump(self, entry: Entry, firing: Firing, u: Tracer, back: Back) -> Back:
+        triggers = self.system.plan.triggers
 
         def reverse(k: int) -> Tracer:
             trigger, log = triggers[k], self.seeds.logs[k]
             logged = firing.number < trigger.capacity
             time, state = (
-                None if x is None else np.where(logged, row(x, firing.number), 0.0) for x in log[:2]
+                None if x is None else tnp.where(logged, row(x, firing.number), 0.0)
+                for x in log[:2]
             )
             if trigger.terminal and self.seeds.t is not None:
                 time = self.seeds.t if time is None else time + self.seeds.t
             return self.pull(
                 lambda _, system, u: moving_jump(system, trigger, u, entry.t, firing.place),
                 u,
-                Jump(back.lam, time, state),
+                (back.lam, time, state),
             )
 
         return back._replace(lam=switch(firing.event, reverse, len(triggers)))
 
-    def succeeded(self, lam: Tracer) -> tuple[Tracer, Any, Any]:
+    def succeeded(self, lam: Tracer) -> tuple[Tracer, Tracer, Tracer]:
         return lam, counter(status.SUCCESS), self.inputs.t0

@@ -1,12 +1,18 @@
-"""What a one-step method owes the loop, and the function that it steps."""
+"""What a method owes the loop: a state of its own, a step, an interpolant, perhaps step control."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from neuralode.autodiff.tape import Tape
-from neuralode.tracing.tracer import Tracer
+from neuralode.solvers.norms import Tolerance
+from neuralode.tracing.tracer import Operand, Tracer
+
+# Each is a tree of real arrays, whose structure, shapes and dtypes never change during a solve.
+State = TypeVar("State")  # a method's
+Recalled = TypeVar("Recalled")  # a step controller's
+
+Keep = Callable[[Tracer], Tracer]
 
 
 class VectorField:
@@ -19,89 +25,117 @@ class VectorField:
         self,
         function: Callable[[Tracer, Tracer], Tracer],
         timed: bool = True,
-        keep: Callable[[Tracer], Tracer] = lambda x: x,
+        keep: Keep | None = None,
     ) -> None:
-        self._function, self.timed = function, timed
-        # `keep(x)` marks an array of the state's shape that derivatives should not recompute.
-        self.keep = keep
+        self._function, self.timed, self._keep = function, timed, keep
 
     def __call__(self, u: Tracer, t: Tracer) -> Tracer:
         return self._function(u, t)
 
-    def jvp(self, u: Tracer, t: Tracer, du: Any, dt: Any = None) -> Tracer:
-        """The derivative of `f(u, t)` in the direction `(du, dt)`. Either may be `None`."""
+    def keep(self, x: Tracer) -> Tracer:
+        """`x`, of the shape of `u`, marked as an array that derivatives should not recompute."""
+        return x if self._keep is None else self._keep(x)
+
+    def jvp(self, u: Tracer, t: Tracer, du: Operand | None, dt: Operand | None = None) -> Tracer:
+        """The derivative of `f(u, t)` in the direction `(du, dt)`."""
         with Tape(reverse=False) as tape:
             inputs = [x if d is None else tape.watch(x) for x, d in ((u, du), (t, dt))]
             slope = self(*inputs)
         return tape.push(inputs, [du, dt], slope)
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step(Generic[State]):
     """The result of one attempt."""
 
     u: Tracer
-    slope: Tracer  # f(u, t + h), with which the next step starts
-    error: Tracer | None  # the local error estimate, of the state's shape
-    stages: Any  # whatever `dense` needs
+    state: State  # with which the next step starts, if this one is accepted
+    error: Tracer | None = None  # the local error estimate, of the shape of `u`
+    stages: Sequence[Tracer] = ()  # whatever `dense` needs
+
+    @property
+    def estimate(self) -> Tracer:
+        """`error`, for code that runs only if the method has an `error_order`."""
+        if self.error is None:
+            raise TypeError("A method with an error_order must return an error from each step.")
+        return self.error
 
 
-class Solver:
-    """A one-step method. Its methods are pure, and written in NumPy over tracers.
+class Proposal(NamedTuple, Generic[Recalled]):
+    """The length of the next attempt, in the precision of `u`, and what its controller recalls."""
 
-    The loop supplies step control, saving and events, and adjoints differentiate `step` and
-    `dense` mechanically, so these may use calls, maps and rules but no bare loop or branch.
+    dt: Tracer
+    memory: Recalled
+
+
+class StepController(Protocol[Recalled]):
+    """Judges attempts and proposes the next. Nothing that it computes is differentiated.
+
+    The loop may take a shorter step than is proposed: for a stop, `dtmax` or a derivative's sake.
+    """
+
+    def first_step(
+        self, f: VectorField, u: Tracer, slope: Tracer, t: Tracer, span: Tracer, within: Tolerance
+    ) -> Tracer:
+        """The first step, unless the user gives `dt`. It is counted as one evaluation of `f`."""
+
+    def init(self, dt: Tracer) -> Recalled:
+        """The memory before a first attempt of `dt`."""
+
+    def level(self, within: Tolerance, u: Tracer, step: Step) -> Tracer:
+        """At most 0 to accept the step from `u`, and NaN if its result is not finite."""
+
+    def propose(
+        self, last: Proposal[Recalled], step: Step, h: Tracer, level: Tracer, cut_short: Tracer
+    ) -> Proposal[Recalled]:
+        """After an attempt of `h`, which was `cut_short` if it ended on a stop."""
+
+
+class Solver(Generic[State]):
+    """A method. The loop carries its state from each accepted step to the next, unopened.
+
+    Its methods are pure, and written in NumPy over tracers. Adjoints differentiate them
+    mechanically, state included, so they may use calls, maps and rules but no bare loop or branch.
     Time only increases. `t` is float64; `h` is a weak float64, which takes the precision of the
     array that it multiplies. The repr identifies the method in compiled programs.
     """
 
     order: int
-    error_order: int | None  # the estimate shrinks as h ** (error_order + 1); None: fixed steps
+    error_order: int | None = None  # the estimate shrinks as h ** (error_order + 1), if it has one
     degree: int  # how many coefficients `dense` returns
     evaluations: int  # of f in a step
     dense_evaluations = 0
-    kept: int  # how often `step` calls `f.keep`
-    implicit = False
+    kept = 0  # how often `step` calls `f.keep`
     stability = float("inf")  # the largest h |λ| at which a decaying mode is not amplified
-    has_mass_matrix = False
-    eager = False  # whether its steps call a library, and so cannot be compiled
+    # With none of its own it gets a PI controller, or fixed steps if it has no error estimate.
+    controller: StepController | None = None
+    # Whether the state only saves work, and `init` would give it again at the end of any step.
+    one_step = False
 
-    def step(self, f: VectorField, u: Tracer, slope: Tracer, t: Tracer, h: Tracer) -> Step:
-        """Advance by `h` from `u`, where `slope` is `f(u, t)`."""
+    def init(self, f: VectorField, u: Tracer, slope: Tracer, t: Tracer) -> State:
+        """The state at the start of a solve, where `slope` is `f(u, t)`."""
         raise NotImplementedError
 
-    def dense(self, f: VectorField, u: Tracer, step: Step, t: Tracer, h: Tracer) -> list[Tracer]:
+    def restart(self, f: VectorField, u: Tracer, slope: Tracer, t: Tracer, state: State) -> State:
+        """The state after a stop or a firing, where `u` or `f` may have jumped.
+
+        Override it to keep a part of the last step's `state` that outlives a jump.
+        """
+        return self.init(f, u, slope, t)
+
+    def step(self, f: VectorField, u: Tracer, state: State, t: Tracer, h: Tracer) -> Step[State]:
+        """Advance by `h` from `u`. If the step is rejected, the next gets the same `state`."""
+        raise NotImplementedError
+
+    def dense(
+        self, f: VectorField, u: Tracer, step: Step[State], t: Tracer, h: Tracer
+    ) -> list[Tracer]:
         """The coefficients c of the interpolant u + c[0] s + c[1] s² + ... at time t + s h."""
         raise NotImplementedError
 
-    def velocity(self, f: VectorField, u: Tracer, t: Tracer) -> Tracer:
-        """du/dt, which differs from `f` only under a mass matrix."""
+    def slope(self, f: VectorField, u: Tracer, state: State, t: Tracer) -> Tracer:
+        """`f(u, t)`, which a method may be able to read from its state there."""
         return f(u, t)
-
-    def consistent(self, f: VectorField, u: Tracer, t: Tracer, allowed: Tracer) -> Any:
-        """Whether the start meets the algebraic equations, if `u` may be off by `allowed`."""
-        return np.True_
-
-    def anchored(self, f: VectorField, u: Tracer, t: Tracer) -> Tracer:
-        """`u`, with derivatives that keep to the algebraic equations."""
-        return u
-
-    def restored(self, f: VectorField, u: Tracer, t: Tracer, tolerance: Any) -> Tracer:
-        """`u` after a jump, with its algebraic part solved for again."""
-        return u
-
-    def with_mass_matrix(self, matrix: Any, size: int) -> "Solver":
-        """This method for `matrix @ u' = f`, where the flattened state has `size` elements."""
-        raise ValueError(f"{self!r} is explicit and cannot use a mass_matrix. Use Rodas5P().")
-
-    def for_problem(
-        self, function: Any, theta: Sequence[Tracer], u: Tracer, member: bool = False
-    ) -> "Solver":
-        """This method, fitted to one right-hand side, which may be that of an ensemble."""
-        return self
-
-    def transposed(self) -> "Solver":
-        """This method for the adjoint equation, whose Jacobian is the transpose."""
-        return self
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -111,3 +145,15 @@ class Solver:
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and repr(other) == repr(self)
+
+
+class FSALSolver(Solver[Tracer]):
+    """A one-step method whose state is `f(u, t)`: its first stage is the same as the last."""
+
+    one_step = True
+
+    def init(self, f: VectorField, u: Tracer, slope: Tracer, t: Tracer) -> Tracer:
+        return slope
+
+    def slope(self, f: VectorField, u: Tracer, state: Tracer, t: Tracer) -> Tracer:
+        return state

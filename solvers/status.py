@@ -1,10 +1,11 @@
 """How a solve ended. The loop carries one of these numbers."""
 
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
-from neuralode.tracing.tracer import Tracer
+from neuralode.tracing import tnp
+from neuralode.tracing.tracer import Operand, Tracer
 
 (
     SUCCESS,  # also while it is running
@@ -27,10 +28,13 @@ RETCODES = (
 )
 
 
-def failed(status: Any) -> Any:
+Codes = TypeVar("Codes", Tracer, np.ndarray)
+
+
+def failed(status: Codes) -> Codes:
     return status > TERMINATED
 
 
-def unless_ended(status: Tracer, happened: Any, code: Any) -> Tracer:
+def unless_ended(status: Tracer, happened: Operand, code: Operand) -> Tracer:
     """`code` if something `happened` to a running solve: the first cause is the one that stays."""
-    return np.where((status == SUCCESS) & happened, code, status)
+    return tnp.where((status == SUCCESS) & happened, code, status)

@@ -12,8 +12,9 @@ from neuralode.errors import TraceError
 from neuralode.problems.events import Event, TimedEvent
 from neuralode.problems.times import Complaint, require
 from neuralode.problems.values import as_times, is_known, is_watched, settled
-from neuralode.solvers.integrate.step_control import Tolerance
+from neuralode.solvers.integrate.step_control import can_adapt
 from neuralode.solvers.interface import Solver
+from neuralode.solvers.norms import Tolerance
 from neuralode.tracing.ir import FLOAT32, FLOAT64
 from neuralode.tracing.tracer import Tracer
 
@@ -40,9 +41,9 @@ class Options(NamedTuple):
 
     def checked(self) -> "Options":
         solver = _solver(self.solver)
-        adaptive = bool(self.adaptive) and solver.error_order is not None
+        adaptive = bool(self.adaptive) and can_adapt(solver)
         if not adaptive and self.dt is None:
-            who = "adaptive=False" if solver.error_order else f"{solver!r}"
+            who = "adaptive=False" if can_adapt(solver) else f"{solver!r}"
             raise ValueError(f"{who} takes fixed steps, so it needs dt.")
         check_compile_option(self.compile)
         if not isinstance(self.maxiters, Real) or not self.maxiters >= 1:  # type: ignore[operator]

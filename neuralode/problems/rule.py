@@ -102,7 +102,7 @@ class SolveRule(Rule):
                 "smooth it with sigmoid, or wrap the value in stop_gradient.",
             )
         probe = None
-        if system.plan.adaptive:
+        if system.plan.adaptive and system.solver.error_order is not None:
             probe = TangentControl(system, active[:count], sleeps=recorder is not None)
         loop = Integrator(system, recorder, probe, True, sentries(system, active[1:count]))
         return _noted(loop.run()), loop.watches

@@ -20,6 +20,7 @@ from neuralode.problems.options import Options
 from neuralode.problems.solution import Solution, Thrower
 from neuralode.problems.steps import Steps, Unsaved, keep_steps
 from neuralode.solvers import status
+from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.solvers.methods.tsit5 import Tsit5
 from neuralode.tracing import trees
 from neuralode.tracing.packing import export, on_device, pack
@@ -176,7 +177,7 @@ def _delivered(
 ) -> Solution:
     """The solution as the user gets it, unless it failed and that is to raise."""
     circumstances = Circumstances(
-        options.adaptive and not options.solver.implicit, bool(options.events)
+        options.adaptive and not isinstance(options.solver, ImplicitSolver), bool(options.events)
     )
     whole = solution if unsaved is None else replace(solution, _steps=unsaved)
     if options.throw and current().staging:

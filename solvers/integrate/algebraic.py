@@ -12,9 +12,10 @@ from neuralode.autodiff.transforms import stop_gradient
 from neuralode.linalg.structures import Structure
 from neuralode.linalg.systems import Factored, finite_part
 from neuralode.solvers.integrate.jacobian import jacobian
-from neuralode.solvers.integrate.mass import compressed
-from neuralode.solvers.integrate.step_control import Tolerance
+from neuralode.solvers.integrate.mass import Mass, compressed
 from neuralode.solvers.interface import VectorField
+from neuralode.solvers.norms import Tolerance
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import while_loop
 from neuralode.tracing.primitives.stacks import counter
 from neuralode.tracing.tracer import Tracer, lift
@@ -31,12 +32,12 @@ def _without_derivatives(function: Callable[[], Tracer]) -> Tracer:
     return Tracer(interpret(graph, [stop_gradient(Tracer(x)).value for x in captured])[0])
 
 
-class Algebra(NamedTuple):
+class DAE(NamedTuple):
     structure: Structure
-    mass: Any
+    mass: Mass
     f: VectorField
 
-    def _linearised(self, u: Tracer, t: Tracer) -> tuple[Factored, Any]:
+    def _linearised(self, u: Tracer, t: Tracer) -> tuple[Factored, Tracer | None]:
         entries, drift = jacobian(self.structure, self.f, u, t)
         matrix = self.mass.algebraic_rows(self.structure, entries)
         matrix = matrix + compressed(self.mass, self.structure)
@@ -52,6 +53,11 @@ class Algebra(NamedTuple):
         """What Newton's method takes from `u` to meet the algebraic equations, leaving M u."""
         residual = self.mass.algebraic(self.f(u, t).reshape(-1))
         return self._linearised(u, t)[0].solve(residual).reshape(u.shape)
+
+    def is_consistent(self, u: Tracer, t: Tracer, tolerance: Tolerance) -> Tracer:
+        """Whether `u` meets the algebraic equations."""
+        allowed = tolerance.allowed(abs(u))
+        return tnp.all(abs(self.correction(u, t)) <= allowed)
 
     def anchored(self, u: Tracer, t: Tracer) -> Tracer:
         """`u`, with the derivatives of the solution near it. The second turn is for Hessians."""

@@ -1,11 +1,11 @@
 """The interpolant of one step."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import Operand, Tracer, lift
 
 
-def weak(time: Any) -> Tracer:
+def weak(time: Operand) -> Tracer:
     """A float64 time that takes the precision of the state that it multiplies."""
     return Tracer(lift(time).value, weak=True)
 
@@ -18,14 +18,14 @@ class DenseOutput(NamedTuple):
     u: Tracer
     coefficients: list[Tracer]
 
-    def position(self, time: Any) -> Tracer:
+    def position(self, time: Operand) -> Tracer:
         return weak((time - self.t) / self.h)
 
-    def at_position(self, s: Any) -> Tracer:
+    def at_position(self, s: Operand) -> Tracer:
         total = self.coefficients[-1]
         for coefficient in self.coefficients[-2::-1]:
             total = coefficient + s * total
         return self.u + s * total
 
-    def at(self, time: Any) -> Tracer:
+    def at(self, time: Operand) -> Tracer:
         return self.at_position(self.position(time))

@@ -1,20 +1,20 @@
 """Events inside the loop: finding where conditions cross zero, and jumping there."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.selecting import choose, switch
 from neuralode.solvers.integrate.step_control import TIME_ROUNDING
-from neuralode.solvers.integrate.system import System, Trigger, carried
+from neuralode.solvers.integrate.system import Placed, System, Trigger, Velocity, carried
 from neuralode.solvers.interface import VectorField
-from neuralode.tracing.primitives.control import cond, while_loop
+from neuralode.tracing import tnp
+from neuralode.tracing.primitives.control import while_loop
 from neuralode.tracing.primitives.stacks import counter, row
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.trees import Tree, map_leaves
 
 SAMPLES = 10  # points of each step at which conditions are looked at
 BISECTIONS = 60
@@ -46,22 +46,9 @@ class RootState(NamedTuple):
 class Agenda(NamedTuple):
     """The events' part of the loop's state."""
 
-    lookout: RootState | None
+    root_state: RootState | None
     scheduled: Tracer | None  # the next entry of the schedule
     counts: list[Tracer]
-
-
-def choose(flag: Tracer, chosen: Tree, other: Tree) -> Tree:
-    return map_leaves(lambda a, b: np.where(flag, a, b), chosen, other)
-
-
-def switch(index: Tracer, branch: Callable[[int], Tree], count: int, first: int = 0) -> Tree:
-    """`branch(index)`, for a traced index below `count`."""
-    if first == count - 1:
-        return branch(first)
-    return cond(
-        index == first, lambda: branch(first), lambda: switch(index, branch, count, first + 1)
-    )
 
 
 def jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: Tracer) -> Jump:
@@ -70,9 +57,9 @@ def jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: Tracer) 
         return Jump(u, t, u)
     values = [] if trigger.values is None else [row(system.inputs.theta[trigger.values], place)]
     new = system.call(trigger.affect, u, t, *values)
-    if system.solver.has_mass_matrix:
+    if system.constrained:
         f = system.field_near(stop_gradient(t), 1)
-        new = system.solver.restored(f, new, t, system.inputs.tolerance)
+        new = system.dae(f).restored(new, t, system.inputs.tolerance)
     return Jump(new, t, u)
 
 
@@ -83,9 +70,9 @@ def moving_jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: T
     """
     t = stop_gradient(t)
     velocity = system.velocity_at(t, -1)
-    if trigger.times is None:
-        shift = _shift_of_root(system, trigger, velocity, u, t)
-    else:
+    if trigger.condition is not None:
+        shift = _shift_of_root(system, trigger.condition, velocity, u, t)
+    elif trigger.times is not None:
         time = row(system.inputs.theta[trigger.times], place)
         shift = time - stop_gradient(time)
     fired = jump(system, trigger, carried(velocity, u, t, shift), t + shift, place)
@@ -104,14 +91,15 @@ def replayed(system: System, firing: Firing, u: Tracer, t: Tracer) -> Tracer:
     )
 
 
-def _shift_of_root(system: System, trigger: Trigger, velocity: Any, u: Tracer, t: Tracer) -> Tracer:
+def _shift_of_root(
+    system: System, placed: Placed, velocity: Velocity, u: Tracer, t: Tracer
+) -> Tracer:
     """Zero, with the root's derivatives: each chord iteration makes one more order right."""
-    placed: Any = trigger.condition
     frozen, fixed = System(system.plan, stop_gradient(system.inputs)), stop_gradient(u)
     condition = VectorField(lambda u, t: frozen.call(placed, u, t))
     rate = stop_gradient(condition.jvp(fixed, t, stop_gradient(velocity(fixed, t)), 1.0))
     # Where the condition only grazes zero the derivative is unbounded, but the value stays zero.
-    rate = np.where(abs(rate) > 0, rate.astype(np.float64), float(np.finfo(u.dtype).tiny))
+    rate = tnp.where(abs(rate) > 0, rate.astype(np.float64), float(np.finfo(u.dtype).tiny))
 
     def correction(value: Tracer) -> Tracer:
         return (stop_gradient(value) - value) / rate
@@ -130,103 +118,105 @@ class Events:
         self.directions = np.array([float(self.triggers[k].direction) for k in self.watched])
 
     def start(self, u: Tracer, t: Tracer, dt: Tracer) -> Agenda:
-        scheduled = lookout = None
+        scheduled = root_state = None
         if self.schedule is not None:
-            scheduled = counter(np.sum(self.schedule.times < t))
+            scheduled = counter(tnp.sum(self.schedule.times < t))
         if self.watched:
             zeros = lift(np.zeros(len(self.watched)), weak=False)
             blank = RootState(zeros, zeros > 0, zeros > 0, zeros, zeros - np.inf)
-            lookout = self._reoriented(blank, u, t, dt)
-        return Agenda(lookout, scheduled, [counter() for _ in self.triggers])
+            root_state = self._reoriented(blank, u, t, dt)
+        return Agenda(root_state, scheduled, [counter() for _ in self.triggers])
 
     def due(self, agenda: Agenda, t: Tracer) -> Firing:
         """The first in the list of the events that fire at `t`, or `NO_EVENT`."""
         event, place, number = counter(len(self.triggers)), counter(), counter()
         if self.schedule is not None:
             time, timed, place = (row(x, agenda.scheduled) for x in self.schedule)
-            event = np.where(time <= t, timed, event)
-        if agenda.lookout is not None:
-            for k, crossed in zip(self.watched, agenda.lookout.crossed):
-                event = np.where(crossed, np.minimum(event, k), event)
+            event = tnp.where(time <= t, timed, event)
+        if agenda.root_state is not None:
+            for k, crossed in zip(self.watched, agenda.root_state.crossed):
+                event = tnp.where(crossed, tnp.minimum(event, k), event)
         for k, count in enumerate(agenda.counts):
-            number = np.where(event == k, count, number)
-        return Firing(np.where(event < len(self.triggers), event, NO_EVENT), place, number)
+            number = tnp.where(event == k, count, number)
+        return Firing(tnp.where(event < len(self.triggers), event, NO_EVENT), place, number)
 
     def after(self, agenda: Agenda, firing: Firing, u: Tracer, t: Tracer, dt: Tracer) -> Agenda:
         """The agenda once `firing` has left the state at `u`."""
-        lookout, scheduled = agenda.lookout, agenda.scheduled
+        root_state, scheduled = agenda.root_state, agenda.scheduled
         fired = firing.event == np.array(self.watched, np.int32)
         if scheduled is not None:
             scheduled = (
-                np.where(np.any(fired), scheduled, scheduled + 1) if lookout else scheduled + 1
+                tnp.where(tnp.any(fired), scheduled, scheduled + 1) if root_state else scheduled + 1
             )
-        if lookout is not None:
-            lookout = self._reoriented(lookout._replace(crossed=lookout.crossed & ~fired), u, t, dt)
+        if root_state is not None:
+            root_state = self._reoriented(
+                root_state._replace(crossed=root_state.crossed & ~fired), u, t, dt
+            )
         counts = [count + counter(firing.event == k) for k, count in enumerate(agenda.counts)]
-        return Agenda(lookout, scheduled, counts)
+        return Agenda(root_state, scheduled, counts)
 
     def _values(self, u: Tracer, t: Tracer) -> Tracer:
-        conditions: Sequence[Any] = [self.triggers[k].condition for k in self.watched]
-        return np.stack([self.system.call(c, u, t) for c in conditions]).astype(np.float64)
+        conditions = [trigger.condition for trigger in self.triggers if trigger.condition]
+        return tnp.stack([self.system.call(c, u, t) for c in conditions]).astype(np.float64)
 
-    def _reoriented(self, lookout: RootState, u: Tracer, t: Tracer, dt: Tracer) -> RootState:
+    def _reoriented(self, root_state: RootState, u: Tracer, t: Tracer, dt: Tracer) -> RootState:
         """Find each condition's side. One that stands at zero takes the side that it heads for."""
         u, t, dt = stop_gradient((u, t, dt))
         values = self._values(u, t)
         t0, t1 = self.system.inputs.t0, self.system.inputs.t1
-        reach = float(np.finfo(u.dtype).eps) ** 0.25 * np.minimum(dt, t1 - t0)
+        reach = float(np.finfo(u.dtype).eps) ** 0.25 * tnp.minimum(dt, t1 - t0)
         move = weak(reach) * self.system.velocity_at(t, 1)(u, t)
-        ahead = self._values(u + move, np.minimum(t + reach, t1))
-        heading = ahead - self._values(u - move, np.maximum(t - reach, t0))
-        clear = abs(values) > lookout.fuzz
-        side = np.sign(np.where(~clear & (abs(heading) > 0), heading, values))
-        return lookout._replace(side=side, armed=clear)
+        ahead = self._values(u + move, tnp.minimum(t + reach, t1))
+        heading = ahead - self._values(u - move, tnp.maximum(t - reach, t0))
+        clear = abs(values) > root_state.fuzz
+        side = tnp.sign(tnp.where(~clear & (abs(heading) > 0), heading, values))
+        return root_state._replace(side=side, armed=clear)
 
-    def _crossings(self, lookout: RootState, values: Tracer) -> Tracer:
-        beyond = (lookout.side * values < 0) | (lookout.armed & (values == 0))
-        return beyond & (lookout.side * self.directions <= 0)
+    def _crossings(self, root_state: RootState, values: Tracer) -> Tracer:
+        beyond = (root_state.side * values < 0) | (root_state.armed & (values == 0))
+        return beyond & (root_state.side * self.directions <= 0)
 
     def search(
-        self, lookout: RootState, piece: DenseOutput, end: Tracer
+        self, root_state: RootState, piece: DenseOutput, end: Tracer
     ) -> tuple[RootState, Tracer, Tracer]:
         """The state at the first crossing in a step or else at its `end`, that time, a status."""
         piece = stop_gradient(piece)
 
         def look(time: Tracer, bracket: _Bracket) -> _Bracket:
             values = self._values(piece.at(time), time)
-            seen = bracket.lookout
-            found = np.any(self._crossings(seen, values))
-            side = np.where(abs(values) > 0, np.sign(values), seen.side)
+            seen = bracket.root_state
+            found = tnp.any(self._crossings(seen, values))
+            side = tnp.where(abs(values) > 0, tnp.sign(values), seen.side)
             passed = seen._replace(side=side, armed=seen.armed | (abs(values) > 0))
             return choose(
                 found,
                 bracket._replace(high=time, above=values, found=found, turn=bracket.turn + 1),
-                bracket._replace(low=time, below=values, lookout=passed, turn=bracket.turn + 1),
+                bracket._replace(low=time, below=values, root_state=passed, turn=bracket.turn + 1),
             )
 
         def sample(bracket: _Bracket) -> _Bracket:
             time = piece.t + piece.h * ((bracket.turn + 1).astype(np.float64) / SAMPLES)
-            return look(np.where(bracket.turn == SAMPLES - 1, end, time), bracket)
+            return look(tnp.where(bracket.turn == SAMPLES - 1, end, time), bracket)
 
         def is_wide(b: _Bracket) -> Tracer:
             return b.found & (b.turn < BISECTIONS) & (b.low < b.middle) & (b.middle < b.high)
 
-        zeros = np.zeros_like(lookout.side)
-        bracket = _Bracket(piece.t, end, zeros, zeros, lookout, lift(False), counter())
+        zeros = tnp.zeros_like(root_state.side)
+        bracket = _Bracket(piece.t, end, zeros, zeros, root_state, lift(False), counter())
         bracket = while_loop(lambda b: ~b.found & (b.turn < SAMPLES), sample, bracket)
         bracket = while_loop(is_wide, lambda b: look(b.middle, b), bracket._replace(turn=counter()))
         return self._concluded(bracket)
 
     def _concluded(self, bracket: "_Bracket") -> tuple[RootState, Tracer, Tracer]:
-        seen, time = bracket.lookout, bracket.high
+        seen, time = bracket.root_state, bracket.high
         crossed = bracket.found & self._crossings(seen, bracket.above)
         # It came back without having been seen to leave, or sooner than time can resolve.
         again = (~seen.armed & (seen.last > -np.inf)) | (
             time - seen.last <= 16 * TIME_ROUNDING * abs(time)
         )
-        code = np.where(np.any(crossed & again), counter(status.ENDLESS_EVENT), status.SUCCESS)
-        fuzz = np.where(crossed, 4 * (abs(bracket.below) + abs(bracket.above)), 0.0)
-        last = np.where(crossed, time, seen.last)
+        code = tnp.where(tnp.any(crossed & again), counter(status.ENDLESS_EVENT), status.SUCCESS)
+        fuzz = tnp.where(crossed, 4 * (abs(bracket.below) + abs(bracket.above)), 0.0)
+        last = tnp.where(crossed, time, seen.last)
         return seen._replace(crossed=crossed, fuzz=fuzz, last=last), time, code
 
 
@@ -237,7 +227,7 @@ class _Bracket(NamedTuple):
     high: Tracer
     below: Tracer
     above: Tracer
-    lookout: RootState  # as of `low`
+    root_state: RootState  # as of `low`
     found: Tracer
     turn: Tracer
 

@@ -12,6 +12,7 @@ from neuralode.autodiff.tape import Tape
 from neuralode.errors import TraceError, user_line
 from neuralode.solvers.integrate.system import UserFunction
 from neuralode.solvers.integrate.thresholds import Reading, is_threshold, moved_by, reading
+from neuralode.tracing import tnp
 from neuralode.tracing.ir import Graph, Op, Primitive, Value, Var
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import interpret, on_host, stage_closed
@@ -19,6 +20,7 @@ from neuralode.tracing.traces import interpret, on_host, stage_closed
 PLACES = 1024  # for the thresholds of an eager f, beyond which they share
 
 Name = tuple[str, int]  # of a threshold in an eager f: its line, and how many came before it there
+Test = Callable[..., Tracer]  # of a threshold's readings at several points
 
 
 class Gauge(Protocol):
@@ -26,10 +28,10 @@ class Gauge(Protocol):
 
     count: int
 
-    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer) -> Any:
+    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer) -> object:
         """Their readings at a point."""
 
-    def flags(self, test: Callable[..., Any], *points: Any) -> Tracer:
+    def flags(self, test: Test, *points: Any) -> Tracer:
         """For each threshold, the `test` of its readings at these points."""
 
 
@@ -58,8 +60,8 @@ class _GraphGauge:
         found = self.reader.outputs(theta, u, t)
         return list(map(Reading, found[::2], found[1::2]))
 
-    def flags(self, test: Callable[..., Any], *points: list[Reading]) -> Tracer:
-        return np.stack(list(map(test, *points)))
+    def flags(self, test: Test, *points: list[Reading]) -> Tracer:
+        return tnp.stack(list(map(test, *points)))
 
 
 @lru_cache(maxsize=64)
@@ -86,7 +88,7 @@ class _TapeGauge:
     ) -> None:
         self.function, self.active, self.on_state = function, active, on_state
         self.places: dict[Name, int] = {}
-        self._latest: tuple[Any, dict[Name, Reading]] = None, {}
+        self._latest: tuple[list[bytes] | None, dict[Name, Reading]] = None, {}
 
     def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer) -> dict[Name, Reading]:
         # A step starts where the last one ended, and theta is the same throughout a solve.
@@ -103,7 +105,7 @@ class _TapeGauge:
             self.function([witness.watch(x) if a else x for x, a in zip(theta, self.active)], u, t)
         return witness.readings
 
-    def flags(self, test: Callable[..., Any], *points: dict[Name, Reading]) -> Tracer:
+    def flags(self, test: Test, *points: dict[Name, Reading]) -> Tracer:
         found = np.zeros(self.count, bool)
         for name in points[0]:
             readings = [point[name] for point in points if name in point]
@@ -119,7 +121,7 @@ class _Witness(Tape):
     def __init__(self, on_state: Collection[bool]) -> None:
         super().__init__(reverse=False)
         self.on_state = on_state
-        self.from_state: set[Var] = set()
+        self.from_state: set[object] = set()
         self.readings: dict[Name, Reading] = {}
         self._met: Counter[str] = Counter()
 

@@ -9,7 +9,7 @@ from neuralode.linalg.systems import finite_part
 from neuralode.solvers.interface import VectorField
 from neuralode.tracing.ir import Primitive, Value
 from neuralode.tracing.primitives import control
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import Operand, Tracer, lift
 from neuralode.tracing.traces import (
     Trace,
     bind_in,
@@ -45,7 +45,7 @@ def _derivatives(structure: Structure, f: VectorField, u: Tracer, t: Tracer) -> 
         state, time = tape.watch(u), tape.watch(t) if f.timed else t
         slope = f(state, time)
 
-    def seed(chosen: Any) -> Tracer:
+    def seed(chosen: Operand) -> Tracer:
         return lift(chosen).astype(u.dtype).reshape(u.shape)
 
     entries = structure.assemble(

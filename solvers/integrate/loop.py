@@ -1,11 +1,11 @@
 """The loop that every solve runs: each turn attempts a step or fires an event.
 
-Whatever a problem does not use (stops, events, the probe) is `None` in the state, and adds nothing
-to the program.
+Whatever a problem does not use (stops, events, step control) is `None` in the state, and adds
+nothing to the program.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,18 +18,24 @@ from neuralode.solvers.integrate.events import (
     Events,
     Firing,
     Jump,
+    RootState,
     jump,
     moving_jump,
-    switch,
 )
+from neuralode.solvers.integrate.selecting import choose, switch
 from neuralode.solvers.integrate.sentry import Sentry, Watch
-from neuralode.solvers.integrate.step_control import Controller, aim, all_finite, first_step
+from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import System
-from neuralode.solvers.interface import Step, VectorField
+from neuralode.solvers.interface import Proposal, Step, VectorField
+from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl, TangentState
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import Stack, counter, row
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import Operand, Tracer, lift
+from neuralode.tracing.trees import Tree
+
+_OfTime = Callable[[Tracer], Tracer]
 
 
 class Entry(NamedTuple):
@@ -39,7 +45,7 @@ class Entry(NamedTuple):
     end: Tracer
     cut: Tracer | None  # where an event cut the step short, else `end`
     stop: Tracer | None
-    fresh: Tracer | None  # whether the step's first slope is not the last of the step before
+    fresh: Tracer | None  # whether the method restarts for this step
     firing: Firing | None
 
 
@@ -61,48 +67,47 @@ class Recorder:
 class Log(NamedTuple):
     """The firings of one event, padded with NaN."""
 
-    times: Any
-    states: Any
-    fired: Any
+    times: Tracer
+    states: Tracer
+    fired: Tracer
 
 
 class Outcome(NamedTuple):
-    rows: Any  # the state at each save time; None if there are none
-    u: Any
-    t: Any
-    status: Any
-    saved: Any
-    naccept: Any
-    nreject: Any
-    nf: Any
+    rows: Tracer | None  # the state at each save time; None if there are none
+    u: Tracer
+    t: Tracer
+    status: Tracer
+    saved: Tracer
+    naccept: Tracer
+    nreject: Tracer
+    nf: Tracer
     logs: list[Log]
 
 
 class LoopState(NamedTuple):
     t: Tracer
     u: Tracer
-    slope: Tracer
+    solver_state: Tree
     status: Tracer
     naccept: Tracer
     turns: Tracer  # attempts and firings
     save: Tracer  # the next save time
-    controller: Any
-    stop: Any  # the next stop
-    fresh: Any
-    more_evaluations: Any  # those of restarts and of interpolants
-    agenda: Any
-    reading: Any
+    proposal: Proposal | None
+    stop: Tracer | None  # the next stop
+    fresh: Tracer | None
+    more_evaluations: Tracer | None  # those of restarts and of interpolants
+    agenda: Agenda | None
+    tangent: TangentState | None
     watches: list[Watch]
 
 
-class _Arrival(NamedTuple):
-    """What interpolating in an accepted step changes."""
+class _Cut(NamedTuple):
+    """Where the search for events ends a step."""
 
-    save: Tracer
-    t: Any = None
-    u: Any = None
-    lookout: Any = None
-    status: Any = None
+    t: Tracer
+    u: Tracer
+    root_state: RootState
+    status: Tracer
 
 
 def blank_entry(system: System) -> Entry:
@@ -118,6 +123,11 @@ def blank_entry(system: System) -> Entry:
     )
 
 
+def _counted(state: LoopState, evaluations: Operand) -> LoopState:
+    so_far = state.more_evaluations
+    return state._replace(more_evaluations=None if so_far is None else so_far + evaluations)
+
+
 class Integrator:
     """One solve. With `moving`, forward mode through it finds the derivatives of events' times."""
 
@@ -125,12 +135,17 @@ class Integrator:
         self,
         system: System,
         recorder: Recorder | None = None,
-        probe: TangentControl | None = None,
+        tangent_control: TangentControl | None = None,
         moving: bool = False,
         sentries: Sequence[Sentry] = (),
     ) -> None:
         self.system, self.solver, self.inputs = system, system.solver, system.inputs
-        self.recorder, self.probe, self.sentries = recorder or Recorder(), probe, sentries
+        self.recorder, self.tangent_control, self.sentries = (
+            recorder or Recorder(),
+            tangent_control,
+            sentries,
+        )
+        self.controller = controller_of(self.solver)
         self.events = Events(system) if system.plan.triggers else None
         self.jump = moving_jump if moving else jump
         u0, t0 = self.inputs.u0, self.inputs.t0
@@ -144,12 +159,12 @@ class Integrator:
         code = status.unless_ended(state.status, unfinished, status.MAX_ITERS)
         t = stop_gradient(state.t)
         saved = self._save(state.save, lambda time: time <= t, lambda _: state.u)
-        counts = state.agenda.counts if self.events else []
+        counts = state.agenda.counts if state.agenda else []
         attempts = state.turns - sum(counts)
         nf = attempts * self.solver.evaluations + 1 + (self.inputs.dt is None)
         return Outcome(
             self.rows.read() if self.rows else None,
-            np.where(status.failed(code), np.nan, state.u),
+            tnp.where(status.failed(code), np.nan, state.u),
             state.t,
             code,
             saved,
@@ -160,37 +175,39 @@ class Integrator:
         )
 
     def _start(self) -> LoopState:
-        u, t, stops = self.inputs.u0, self.inputs.t0, self.inputs.stops
-        stop = None if stops is None else counter(np.sum(stops <= t))
+        u, t, stop = self.inputs.u0, self.inputs.t0, self.system.first_stop()
         f = self.system.field(stop)
         slope, dt = f(u, t), self.inputs.dt
         if dt is None:
             span = self.system.target(stop) - t
-            dt = first_step(f, u, slope, t, span, self.inputs.tolerance, self.solver.order)
-        controller = Controller.starting(dt.astype(u.dtype))
+            dt = self.controller.first_step(f, u, slope, t, span, self.inputs.tolerance)
+        first = dt.astype(u.dtype)
+        proposal = Proposal(first, self.controller.init(first))
         code = status.unless_ended(counter(), ~all_finite(u), status.BAD_STATE)
         code = status.unless_ended(code, ~all_finite(slope), status.BAD_SLOPE)
         code = self._constrained(code, f, u, t)
         restarts = self.system.restarts
         return LoopState(
-            *(t, u, slope, code, counter(), counter(), counter()),
-            controller if self.system.plan.adaptive else None,
+            *(t, u, self.solver.init(f, u, slope, t), code, counter(), counter(), counter()),
+            proposal if self.system.plan.adaptive else None,
             stop,
-            lift(True) if restarts else None,
+            lift(self.solver.one_step) if restarts else None,
             counter() if restarts or self.solver.dense_evaluations else None,
             self.events.start(u, t, dt) if self.events else None,
-            self.probe.start(u, t, controller.dt) if self.probe else None,
+            self.tangent_control.start(u, t, first) if self.tangent_control else None,
             [sentry.start() for sentry in self.sentries],
         )
 
     def _constrained(self, code: Tracer, f: VectorField, u: Tracer, t: Tracer) -> Tracer:
-        if not self.solver.has_mass_matrix:
+        if not self.system.constrained:
             return code
-        consistent = self.solver.consistent(f, u, t, self.inputs.tolerance.allowed(abs(u)))
+        consistent = self.system.dae(f).is_consistent(u, t, self.inputs.tolerance)
         return status.unless_ended(code, ~consistent, status.INCONSISTENT)
 
-    def _is_due(self, state: LoopState) -> Tracer:
-        return self.events.due(state.agenda, state.t).event != NO_EVENT if self.events else False
+    def _is_due(self, state: LoopState) -> Operand:
+        if not (self.events and state.agenda):
+            return False
+        return self.events.due(state.agenda, state.t).event != NO_EVENT
 
     def _has_more(self, state: LoopState) -> Tracer:
         more = state.t < self.inputs.t1
@@ -202,23 +219,24 @@ class Integrator:
 
     def _turn(self, state: LoopState) -> LoopState:
         state = state._replace(t=stop_gradient(state.t), turns=state.turns + 1)
-        if not self.events:
+        events, agenda = self.events, state.agenda
+        if not (events and agenda):
             return self._attempt(state)
-        firing = self.events.due(state.agenda, state.t)
+        firing = events.due(agenda, state.t)
         return cond(
             firing.event == NO_EVENT,
             lambda: self._attempt(state),
-            lambda: self._fire(state, firing),
+            lambda: self._fire(state, events, agenda, firing),
         )
 
     def _number(self, state: LoopState) -> Tracer:
-        return sum(state.agenda.counts, state.naccept) if self.events else state.naccept
+        return sum(state.agenda.counts, state.naccept) if state.agenda else state.naccept
 
     def _dt(self, state: LoopState) -> Tracer:
-        dt: Tracer = (
-            self.inputs.dt if state.controller is None else stop_gradient(state.controller.dt)
-        )
-        return dt if self.inputs.dtmax is None else np.minimum(dt, self.inputs.dtmax)
+        dt = stop_gradient(state.proposal.dt) if state.proposal else self.inputs.dt
+        if dt is None:
+            raise ValueError("Fixed steps need dt.")
+        return dt if self.inputs.dtmax is None else tnp.minimum(dt, self.inputs.dtmax)
 
     def _attempt(self, state: LoopState) -> LoopState:
         kept: list[Tracer] = []
@@ -229,8 +247,12 @@ class Integrator:
 
         end, h, arrives = aim(state.t, self._dt(state), self.system.target(state.stop))
         f = self.system.field(state.stop, keep=keep)
-        step = self.solver.step(f, state.u, state.slope, state.t, h)
-        attempt = Attempt(state.turns, state.stop, state.t, h, state.u, state.slope, kept)
+        carried = state.solver_state
+        resumed = self.system.resumed(state.fresh, state.stop, state.u, state.t, carried)
+        if state.fresh is not None and not self.solver.one_step:
+            state = _counted(state, counter(state.fresh))
+        step = self.solver.step(f, state.u, resumed, state.t, h)
+        attempt = Attempt(state.turns, state.stop, state.fresh, state.t, h, state.u, carried, kept)
         new, accepted = self._judge(state, attempt, step, end, arrives)
         new, t, u = self._interpolate(new, f, step, h, end, accepted)
         watches = [
@@ -243,79 +265,75 @@ class Integrator:
         entry = entry._replace(stop=state.stop, fresh=state.fresh)
         self.recorder.step(self._number(state), entry, attempt)
         new = new._replace(
-            t=np.where(accepted, t, state.t),
-            u=np.where(accepted, u, state.u),
-            slope=np.where(accepted, step.slope, state.slope),
+            t=tnp.where(accepted, t, state.t),
+            u=tnp.where(accepted, u, state.u),
+            solver_state=choose(accepted, step.state, carried),
             naccept=state.naccept + counter(accepted),
             fresh=None if state.fresh is None else state.fresh & ~accepted,
             watches=watches,
         )
-        return new if state.stop is None else self._pass_stops(new)
+        return new if state.stop is None else self._pass_stops(new, state.stop)
 
     def _judge(
         self, state: LoopState, attempt: Attempt, step: Step, end: Tracer, arrives: Tracer
     ) -> tuple[LoopState, Tracer]:
         """The state with its next step chosen, and whether this one is accepted."""
-        if state.controller is None:
+        if state.proposal is None:
             accepted = all_finite(step.u)
             code = status.unless_ended(state.status, ~accepted, status.UNSTABLE)
             code = status.unless_ended(code, end <= state.t, status.DT_TOO_SMALL)
             return state._replace(status=code), accepted
-        level = self.inputs.tolerance.level(step.error, state.u, step.u)
-        controller = state.controller.after(attempt.h, level, arrives, self.solver.error_order)
-        accepted = level <= 0
-        reading: TangentState | None = None
-        if self.probe:
-            reading, accepted, dt = self.probe.review(
-                state.reading, attempt, step, level, controller.dt
+        level = self.controller.level(self.inputs.tolerance, state.u, step)
+        proposal = self.controller.propose(state.proposal, step, attempt.h, level, arrives)
+        accepted, tangent = level <= 0, state.tangent
+        if self.tangent_control and tangent:
+            tangent, accepted, dt = self.tangent_control.review(
+                tangent, attempt, step, level, proposal.dt
             )
-            controller = controller._replace(dt=dt)
-        code = np.where(
-            accepted & arrives, state.status, controller.check(state.status, end, level)
+            proposal = proposal._replace(dt=dt)
+        code = tnp.where(
+            accepted & arrives, state.status, unless_stalled(state.status, proposal.dt, end, level)
         )
-        return state._replace(status=code, controller=controller, reading=reading), accepted
+        return state._replace(status=code, proposal=proposal, tangent=tangent), accepted
 
     def _interpolate(
         self, state: LoopState, f: VectorField, step: Step, h: Tracer, end: Tracer, accepted: Tracer
     ) -> tuple[LoopState, Tracer, Tracer]:
         """Save inside an accepted step and look for events: the state, and where the step ends."""
-        roots, always = self.system.has_roots, self.recorder.wants_pieces
-        if not (roots or always or self.rows):
+        events, agenda, always = self.events, state.agenda, self.recorder.wants_pieces
+        whole = None
+        if agenda and agenda.root_state:
+            whole = _Cut(end, step.u, agenda.root_state, state.status)
+        if not (whole or always or self.rows):
             return state, end, step.u
         needed = accepted
-        if not (roots or always):
+        if not (whole or always):
             needed = accepted & (row(self.inputs.saves, state.save) < end)
-        plain = _Arrival(state.save)
-        if roots:
-            plain = _Arrival(state.save, end, step.u, state.agenda.lookout, state.status)
 
-        def interpolate() -> _Arrival:
+        def interpolate() -> tuple[Tracer, _Cut | None]:
             piece = DenseOutput(
                 state.t, h, state.u, self.solver.dense(f, state.u, step, state.t, h)
             )
             self.recorder.piece(self._number(state), piece)
-            arrival = self._search(plain, piece) if roots else plain
-            cut = arrival.t if roots else end
-            return arrival._replace(save=self._save(state.save, lambda t: t < cut, piece.at))
+            cut = self._search(events, whole, piece) if events and whole else None
+            return self._save(state.save, lambda t: t < (cut.t if cut else end), piece.at), cut
 
-        arrival = cond(needed, interpolate, lambda: plain)
-        state = state._replace(save=arrival.save)
+        save, cut = cond(needed, interpolate, lambda: (state.save, whole))
+        state = state._replace(save=save)
         if self.solver.dense_evaluations:
-            more = self.solver.dense_evaluations * counter(needed)
-            state = state._replace(more_evaluations=state.more_evaluations + more)
-        if not roots:
+            state = _counted(state, self.solver.dense_evaluations * counter(needed))
+        if not (agenda and cut):
             return state, end, step.u
-        agenda: Agenda = state.agenda._replace(lookout=arrival.lookout)
-        return state._replace(agenda=agenda, status=arrival.status), arrival.t, arrival.u
+        agenda = agenda._replace(root_state=cut.root_state)
+        return state._replace(agenda=agenda, status=cut.status), cut.t, cut.u
 
-    def _search(self, plain: _Arrival, piece: DenseOutput) -> _Arrival:
-        events: Any = self.events
-        lookout, t, code = events.search(plain.lookout, piece, plain.t)
+    def _search(self, events: Events, whole: _Cut, piece: DenseOutput) -> _Cut:
+        root_state, t, code = events.search(whole.root_state, piece, whole.t)
         t = stop_gradient(t)
-        u = np.where(t < plain.t, piece.at(t), plain.u)
-        return _Arrival(plain.save, t, u, lookout, status.unless_ended(plain.status, True, code))
+        u = tnp.where(t < whole.t, piece.at(t), whole.u)
+        return _Cut(t, u, root_state, status.unless_ended(whole.status, True, code))
 
-    def _save(self, save: Tracer, is_due: Any, state_at: Any) -> Tracer:
+    def _save(self, save: Tracer, is_due: _OfTime, state_at: _OfTime) -> Tracer:
         """Fill the rows from `save` on while their times are due, and return the next."""
         rows, saves = self.rows, self.inputs.saves
         if rows is None:
@@ -327,29 +345,31 @@ class Integrator:
 
         return while_loop(lambda k: is_due(row(saves, k)), write, save)
 
-    def _pass_stops(self, state: LoopState) -> LoopState:
+    def _pass_stops(self, state: LoopState, first: Tracer) -> LoopState:
         def is_behind(stop: Tracer) -> Tracer:
             return row(self.inputs.stops, stop) <= state.t
 
         def passed() -> LoopState:
-            stop = while_loop(is_behind, lambda k: k + 1, state.stop)
+            stop = while_loop(is_behind, lambda k: k + 1, first)
             return self._restarted(state._replace(stop=stop))
 
-        return cond(is_behind(state.stop) & (state.t < self.inputs.t1), passed, lambda: state)
+        return cond(is_behind(first) & (state.t < self.inputs.t1), passed, lambda: state)
 
     def _restarted(self, state: LoopState) -> LoopState:
-        f, code = self.system.field(state.stop), state.status
-        if self.solver.has_mass_matrix:  # a firing that is due will restore the constraints
-            code = np.where(self._is_due(state), code, self._constrained(code, f, state.u, state.t))
-        return state._replace(
-            slope=f(state.u, state.t),
-            status=code,
-            fresh=lift(True),
-            more_evaluations=state.more_evaluations + 1,
-            reading=self.probe.woken(state.reading) if self.probe else None,
-        )
+        code = state.status
+        if self.system.constrained:  # a firing that is due will restore the constraints
+            f = self.system.field(state.stop)
+            code = tnp.where(
+                self._is_due(state), code, self._constrained(code, f, state.u, state.t)
+            )
+        if self.solver.one_step:  # any other method is restarted by `System.resumed`
+            anew = self.system.solver_state(state.stop, state.u, state.t)
+            state = _counted(state._replace(solver_state=anew), 1)
+        if self.tangent_control and state.tangent:
+            state = state._replace(tangent=self.tangent_control.woken(state.tangent))
+        return state._replace(status=code, fresh=lift(True))
 
-    def _fire(self, state: LoopState, firing: Firing) -> LoopState:
+    def _fire(self, state: LoopState, events: Events, agenda: Agenda, firing: Firing) -> LoopState:
         triggers, t = self.system.plan.triggers, state.t
         entry = blank_entry(self.system)._replace(t=t, end=t, stop=state.stop, firing=firing)
         self.recorder.jump(self._number(state), entry, state.u)
@@ -366,12 +386,12 @@ class Integrator:
             return fired, status.unless_ended(code, trigger.terminal, status.TERMINATED)
 
         fired, code = switch(firing.event, fire, len(triggers))
-        events: Any = self.events
         state = state._replace(
-            t=np.where(code == status.TERMINATED, fired.t, t),
+            t=tnp.where(code == status.TERMINATED, fired.t, t),
             u=fired.u,
             status=code,
-            agenda=events.after(state.agenda, firing, fired.u, t, self._dt(state)),
-            reading=self.probe.disturbed(state.reading, fired.u) if self.probe else None,
+            agenda=events.after(agenda, firing, fired.u, t, self._dt(state)),
         )
+        if self.tangent_control and state.tangent:
+            state = state._replace(tangent=self.tangent_control.disturbed(state.tangent, fired.u))
         return self._restarted(state)

@@ -5,17 +5,24 @@ by `sign`, which is undone whenever one of the user's functions is called.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers.integrate.algebraic import DAE
 from neuralode.solvers.integrate.dense_output import weak
-from neuralode.solvers.integrate.step_control import TIME_ROUNDING, Tolerance
-from neuralode.solvers.interface import Solver, VectorField
-from neuralode.tracing.primitives.stacks import row
+from neuralode.solvers.integrate.step_control import TIME_ROUNDING
+from neuralode.solvers.interface import Keep, Solver, VectorField
+from neuralode.solvers.methods.implicit import ImplicitSolver, mass_of
+from neuralode.solvers.norms import Tolerance
+from neuralode.tracing import tnp
+from neuralode.tracing.primitives.control import cond
+from neuralode.tracing.primitives.stacks import counter, row
 from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.trees import Tree
+
+Velocity = Callable[[Tracer, Tracer], Tracer]  # du/dt, from u and t
 
 
 class UserFunction(Protocol):
@@ -94,12 +101,12 @@ class Inputs(NamedTuple):
         return t if self.sign is None else self.sign * t
 
 
-def nudge(t: Any) -> Any:
+def nudge(t: Tracer) -> Tracer:
     """How far from a jump in `f` its value on either side is taken."""
     return TIME_ROUNDING * abs(t) + 1e-290
 
 
-def carried(velocity: Callable[..., Tracer], u: Tracer, t: Tracer, shift: Tracer) -> Tracer:
+def carried(velocity: Velocity, u: Tracer, t: Tracer, shift: Tracer | float) -> Tracer:
     """`u` at `t + shift`, for a `shift` whose value is zero but whose derivatives are not.
 
     Steps are taken at constant times, and this midpoint rule supplies every first and second
@@ -117,6 +124,8 @@ class System:
         self.rows = len(inputs.saves) - 1
         self.restarts = inputs.stops is not None or bool(plan.triggers)
         self.has_roots = any(trigger.condition for trigger in plan.triggers)
+        self.mass = mass_of(plan.solver)
+        self.constrained = self.mass is not None and self.mass.is_singular
 
     def with_theta(self, theta: Sequence[Tracer]) -> "System":
         return System(self.plan, self.inputs._replace(theta=list(theta)))
@@ -125,58 +134,93 @@ class System:
         theta = self.inputs.theta[placed.start : placed.stop]
         return placed.function(theta, u, self.inputs.users_time(t), *extra)
 
+    def first_stop(self) -> Tracer | None:
+        """The index of the first stop after the start."""
+        stops = self.inputs.stops
+        return None if stops is None else counter(tnp.sum(stops <= self.inputs.t0))
+
+    def solver_state(self, stop: Tracer | None, u: Tracer, t: Tracer) -> Tree:
+        """The method's state, if it starts at this point."""
+        f = self.field(stop)
+        return self.solver.init(f, u, f(u, t), t)
+
+    def restarted(self, stop: Tracer | None, u: Tracer, t: Tracer, state: Tree) -> Tree:
+        """The method's state after a stop or a firing, given the one before."""
+        f = self.field(stop)
+        return self.solver.restart(f, u, f(u, t), t, state)
+
+    def resumed(
+        self, fresh: Tracer | None, stop: Tracer | None, u: Tracer, t: Tracer, state: Tree
+    ) -> Tree:
+        """The state that a step starts with, from the one that was carried to it.
+
+        A one-step method has been restarted on the spot. Any other is restarted here, by its next
+        step, so that the state which a step records is all that derivatives need of its past.
+        """
+        if fresh is None or self.solver.one_step:
+            return state
+        return cond(fresh, lambda: self.restarted(stop, u, t, state), lambda: state)
+
     def target(self, stop: Tracer | None) -> Tracer:
         """The end of the stretch before the stop of this index."""
         t1, stops = self.inputs.t1, self.inputs.stops
-        return t1 if stops is None else np.minimum(row(stops, stop), t1)
+        return t1 if stops is None else tnp.minimum(row(stops, stop), t1)
 
-    def field(self, stop: Tracer | None, **options: Any) -> VectorField:
+    def field(self, stop: Tracer | None, keep: Keep | None = None) -> VectorField:
         """The right-hand side on the stretch before the stop of this index."""
-        return self.field_between(*self.bounds(stop), **options)
+        return self.field_between(*self.bounds(stop), keep)
 
     def bounds(self, stop: Tracer | None) -> tuple[Tracer, Tracer]:
         """The first and last times at which `f` is called on that stretch."""
         low, high, stops = self.inputs.t0, self.inputs.t1, self.inputs.stops
         if stops is not None and stop is not None and self.plan.rhs.function.timed:
             before, after = row(stops, stop - 1), row(stops, stop)
-            length = np.minimum(after, high) - np.where(stop > 0, np.maximum(before, low), low)
-            low = np.where((stop > 0) & (before >= low), before + self._inset(before, length), low)
-            high = np.where(after <= high, after - self._inset(after, length), high)
+            length = tnp.minimum(after, high) - tnp.where(stop > 0, tnp.maximum(before, low), low)
+            low = tnp.where((stop > 0) & (before >= low), before + self._inset(before, length), low)
+            high = tnp.where(after <= high, after - self._inset(after, length), high)
         return low, high
 
-    def field_between(self, low: Tracer, high: Tracer, **options: Any) -> VectorField:
+    def field_between(self, low: Tracer, high: Tracer, keep: Keep | None = None) -> VectorField:
         """The right-hand side, never called outside these times."""
         rhs, sign = self.plan.rhs, self.inputs.sign
 
         def slope(u: Tracer, t: Tracer) -> Tracer:
             if rhs.function.timed:
-                t = t + stop_gradient(np.minimum(np.maximum(t, low), high) - t)
+                t = t + stop_gradient(tnp.minimum(tnp.maximum(t, low), high) - t)
             du = self.call(rhs, u, t)
             return du if sign is None else weak(sign) * du
 
-        return VectorField(slope, rhs.function.timed, **options)
+        return VectorField(slope, rhs.function.timed, keep)
 
     def field_near(self, t: Tracer, side: int) -> VectorField:
         """The right-hand side just before (-1) or after (1) the constant `t`, inside the span."""
         t0, t1 = self.inputs.t0, self.inputs.t1
         near = t + side * self._inset(t, t1 - t0)
-        near = np.minimum(np.maximum(near, t0 + nudge(t0)), t1 - nudge(t1))
-        near = np.where(near >= t0, near, t0)
+        near = tnp.minimum(tnp.maximum(near, t0 + nudge(t0)), t1 - nudge(t1))
+        near = tnp.where(near >= t0, near, t0)
         return self.field_between(near, near)
 
-    def velocity_at(self, t: Tracer, side: int) -> Callable[[Tracer, Tracer], Tracer]:
+    def velocity_at(self, t: Tracer, side: int) -> Velocity:
         """du/dt, from `field_near`."""
-        return partial(self.solver.velocity, self.field_near(t, side))
+        f = self.field_near(t, side)
+        return f if self.mass is None else self.dae(f).velocity
+
+    def dae(self, f: VectorField) -> DAE:
+        """M u' = f, for a system that has a mass matrix."""
+        solver = self.solver
+        if not isinstance(solver, ImplicitSolver) or solver.mass is None:
+            raise TypeError(f"{solver!r} has no mass matrix.")
+        return DAE(solver.structure_for(self.inputs.u0), solver.mass, f)
 
     def anchored_start(self, shift: Tracer | float) -> Tracer:
         """u0, with derivatives that keep to the algebraic equations at `t0 + shift`."""
         u0, t0 = self.inputs.u0, self.inputs.t0
-        if not self.solver.has_mass_matrix:
+        if not self.constrained:
             return u0
-        return self.solver.anchored(self.field_near(t0, 1), u0, t0 + shift)
+        return self.dae(self.field_near(t0, 1)).anchored(u0, t0 + shift)
 
     def _inset(self, t: Tracer, length: Tracer) -> Tracer:
         """`nudge`, or more where `f` may compare the time with a parameter in single precision."""
         if self.inputs.u0.dtype == np.float64:
             return nudge(t)
-        return np.maximum(nudge(t), np.minimum(2.4e-7 * abs(t), 1e-4 * length))
+        return tnp.maximum(nudge(t), tnp.minimum(2.4e-7 * abs(t), 1e-4 * length))

@@ -5,8 +5,9 @@ from functools import reduce
 from operator import add
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from neuralode.solvers.interface import Solver, Step, VectorField
+from neuralode.solvers.interface import FSALSolver, Step, VectorField
 from neuralode.tracing.tracer import Tracer
 
 Row = Sequence[float]
@@ -59,10 +60,10 @@ class ButcherTableau:
         if (self.e is None) != (self.error_order is None):
             raise ValueError("A tableau needs both `e` and `error_order`, or neither.")
         b, powers = np.pad(self.b, (0, len(self.c) - len(self.b))), np.arange(self.order)
-        conditions: dict[str, tuple[Tracer, Tracer]] = {
+        conditions: dict[str, tuple[ArrayLike, ArrayLike]] = {
             "each row of a sums to its c": ([sum(row) for row in self.a], self.c),
             "b integrates polynomials": (b @ np.power.outer(self.c, powers), 1 / (powers + 1)),
-            "e sums to zero": (sum(self.e or ()), 0),
+            "e sums to zero": (sum(self.e or [0.0]), 0),
             "the interpolant ends at u1": (self.dense.sum(axis=1), b),
         }
         for name, (found, expected) in conditions.items():
@@ -84,7 +85,7 @@ def combine(weights: Row, stages: Sequence[Tracer]) -> Tracer:
     return reduce(add, [k if w == 1 else float(w) * k for w, k in zip(weights, stages) if w])
 
 
-class ExplicitRungeKutta(Solver):
+class ExplicitRungeKutta(FSALSolver):
     """A subclass sets `tableau`, and nothing else."""
 
     tableau: ButcherTableau
@@ -101,8 +102,8 @@ class ExplicitRungeKutta(Solver):
         """Where the stage after `k` is evaluated."""
         return u + h * combine(self.tableau.a[len(k)], k), t + self.tableau.c[len(k)] * h
 
-    def step(self, f: VectorField, u: Tracer, slope: Tracer, t: Tracer, h: Tracer) -> Step:
-        k = [slope]
+    def step(self, f: VectorField, u: Tracer, state: Tracer, t: Tracer, h: Tracer) -> Step[Tracer]:
+        k = [state]
         for _ in range(self.kept):
             k.append(f.keep(f(*self._point(u, k, t, h))))
         u1, t1 = self._point(u, k, t, h)
@@ -110,7 +111,9 @@ class ExplicitRungeKutta(Solver):
         error = None if self.tableau.e is None else h * combine(self.tableau.e, k)
         return Step(u1, k[-1], error, k)
 
-    def dense(self, f: VectorField, u: Tracer, step: Step, t: Tracer, h: Tracer) -> list[Tracer]:
+    def dense(
+        self, f: VectorField, u: Tracer, step: Step[Tracer], t: Tracer, h: Tracer
+    ) -> list[Tracer]:
         k = list(step.stages)
         for _ in range(self.dense_evaluations):
             k.append(f(*self._point(u, k, t, h)))

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralode.solvers.integrate.step_control import rms
 from neuralode.solvers.interface import VectorField
+from neuralode.solvers.norms import rms
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond
 from neuralode.tracing.tracer import Tracer
 
@@ -35,7 +36,7 @@ class Stability:
         self.bound, self.noise = bound, noise
 
     def start(self) -> Fastest:
-        zero = np.zeros_like(rms(self.noise))
+        zero = tnp.zeros_like(rms(self.noise))
         return Fastest(self.noise, zero, zero == 0)
 
     def longest_step(self, fastest: Fastest) -> Tracer:
@@ -53,9 +54,9 @@ class Stability:
         # Two products, since for an oscillator one alone depends on the units of the state.
         once = f.jvp(u, t, fastest.direction)
         twice = f.jvp(u, t, once / rms(once))
-        rate = np.sqrt(rms(once) * rms(twice) / rms(fastest.direction))
+        rate = tnp.sqrt(rms(once) * rms(twice) / rms(fastest.direction))
         usable = (rate > 0) & (rate < np.inf)
-        rate = np.where(usable, rate, 0.0)
+        rate = tnp.where(usable, rate, 0.0)
         # A mode that is slow now may be the fastest later, so none is allowed to die out.
-        direction = np.where(usable, twice / rms(twice) + 1e-3 * self.noise, self.noise)
+        direction = tnp.where(usable, twice / rms(twice) + 1e-3 * self.noise, self.noise)
         return Fastest(direction, rate, abs(rate - fastest.rate) > CHANGING * rate)

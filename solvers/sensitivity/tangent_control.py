@@ -8,23 +8,28 @@ direction, through its steps, and holds that tangent's error to a looser toleran
 The probe sleeps while the state asks for shorter steps than it does. It wakes when they outgrow
 what it has vouched for, when the state or a component of it is at rest, at each restart, and at a
 kink in `f`, where a derivative needs far shorter steps than the state does. Asleep or awake, it
-keeps the steps stable for every mode.
+keeps the steps stable for every mode. With a multistep method it never sleeps, since the tangent of
+the history must keep up with the steps.
 """
 
 from collections.abc import Sequence
 from math import isqrt, log
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers.integrate.step_control import growth, level_of, rms
+from neuralode.solvers.integrate.selecting import choose
+from neuralode.solvers.integrate.step_control import growth
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import Step
-from neuralode.solvers.sensitivity.stability import Stability
+from neuralode.solvers.norms import level_of, rms
+from neuralode.solvers.sensitivity.stability import Fastest, Stability
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond
 from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.trees import Tree, map_leaves
 
 LOOSENESS = 10.0
 OUTGROWN = 2.0  # a sleeping probe wakes at this multiple of the step that it last proposed
@@ -45,7 +50,8 @@ class TangentState(NamedTuple):
     excused: Tracer
     roughness: Tracer  # the level of the last step, had it been of unit length
     kink_before: Tracer  # the end of the last attempt that met a kink
-    fastest: Any  # None for a method that is stable at any step
+    fastest: Fastest | None  # None for a method that is stable at any step
+    history: Tree = None  # the tangent of the method's state, unless that follows from `tangent`
 
 
 class Attempt(NamedTuple):
@@ -53,10 +59,11 @@ class Attempt(NamedTuple):
 
     turn: Tracer
     stop: Tracer | None
+    fresh: Tracer | None
     t: Tracer
     h: Tracer
     u: Tracer
-    slope: Tracer
+    state: Tree  # the method's, as it was carried to this step
     kept: list[Tracer]
 
 
@@ -67,12 +74,12 @@ def _scattered(like: Tracer, seed: int) -> Tracer:
     # A traced zero keeps the table from being computed now and stored whole in the program.
     zero = 0 * (like.reshape(-1)[0] > 0).astype(like.dtype)
     table = ((zero + rows)[:, None] + columns).reshape(-1)[: like.size].reshape(like.shape)
-    spread = 2 * (table - np.floor(table)) - 1
-    return spread + np.copysign(0.5, spread)
+    spread = 2 * (table - tnp.floor(table)) - 1
+    return spread + tnp.copysign(0.5, spread)
 
 
 def _size(x: Tracer) -> Tracer:
-    return np.where(x > 0, x, 1.0)
+    return tnp.where(x > 0, x, 1.0)
 
 
 class TangentControl:
@@ -80,7 +87,7 @@ class TangentControl:
 
     def __init__(self, system: System, active: Sequence[bool], sleeps: bool) -> None:
         self.system = System(system.plan, stop_gradient(system.inputs))
-        self.seeds_state, self.sleeps = active[0], sleeps
+        self.seeds_state, self.sleeps = active[0], sleeps and system.solver.one_step
         self.noise, bound = _scattered(self.system.inputs.u0, 0), system.solver.stability
         self.stability = Stability(bound, self.noise) if bound < np.inf else None
         self.directions = [
@@ -91,9 +98,16 @@ class TangentControl:
     def start(self, u: Tracer, t: Tracer, dt: Tracer) -> TangentState:
         self.first_step = dt
         fastest = self.stability.start() if self.stability else None
-        zero = np.zeros_like(dt)
-        idle = TangentState(np.zeros_like(u), zero, zero, zero + np.inf, stop_gradient(t), fastest)
-        return self.disturbed(idle, u) if self.seeds_state else idle
+        zero = tnp.zeros_like(dt)
+        idle = TangentState(tnp.zeros_like(u), zero, zero, zero + np.inf, stop_gradient(t), fastest)
+        reading = self.disturbed(idle, u) if self.seeds_state else idle
+        if self.system.solver.one_step:
+            return reading
+        with Tape(reverse=False) as tape:
+            u, system = self._watched(tape, stop_gradient(u))
+            state = system.solver_state(system.first_stop(), u, system.inputs.t0)
+        history = tape.push([u, *system.inputs.theta], [reading.tangent, *self.directions], state)
+        return reading._replace(history=history)
 
     def disturbed(self, reading: TangentState, u: Tracer) -> TangentState:
         """The reading after a jump in the state, which may depend on anything."""
@@ -101,7 +115,7 @@ class TangentControl:
         return self.woken(reading._replace(tangent=reading.tangent + kick))
 
     def woken(self, reading: TangentState) -> TangentState:
-        return reading._replace(wakes_at=np.zeros_like(reading.wakes_at))
+        return reading._replace(wakes_at=tnp.zeros_like(reading.wakes_at))
 
     def review(
         self, reading: TangentState, attempt: Attempt, step: Step, level: Tracer, wish: Tracer
@@ -110,34 +124,37 @@ class TangentControl:
         reading, attempt = stop_gradient((reading, attempt))
         accepted, h = level <= 0, attempt.h.astype(wish.dtype)
         silent = level < AT_REST
-        if self.stability:
+        if self.stability and reading.fastest:
             f = self.system.field(attempt.stop)
             fastest = self.stability.update(
                 reading.fastest, f, attempt.u, attempt.t, attempt.turn, wish
             )
-            longest = np.maximum(self.stability.longest_step(fastest), self._negligible(attempt))
+            longest = tnp.maximum(self.stability.longest_step(fastest), self._negligible(attempt))
             if self.sleeps:  # a moving state's error is tiny too where stability cuts its steps
                 silent = cond(
                     silent & (longest < wish), lambda: self._is_still(attempt), lambda: silent
                 )
-            reading, wish = reading._replace(fastest=fastest), np.minimum(wish, longest)
+            reading, wish = reading._replace(fastest=fastest), tnp.minimum(wish, longest)
         if not self.sleeps:
             return self._look_if(accepted, reading, attempt, accepted, wish)
-        roughness = level - ((self.system.solver.error_order or 0) + 1) * np.log(h)
+        roughness = level - ((self.system.solver.error_order or 0) + 1) * tnp.log(h)
         meets_kink = roughness > reading.roughness + KINK
-        kink_before = np.where(meets_kink, attempt.t + attempt.h, reading.kink_before)
+        kink_before = tnp.where(meets_kink, attempt.t + attempt.h, reading.kink_before)
         kinked = accepted & (attempt.t < kink_before)
-        resting = np.any((step.slope == 0) & (attempt.slope == 0)) | silent
+        f = self.system.field(attempt.stop)
+        at_end = self.system.solver.slope(f, step.u, step.state, attempt.t + attempt.h)
+        resting = tnp.any((at_end == 0) & (self._slope(attempt) == 0)) | silent
         due = kinked | (accepted & ((h >= reading.wakes_at) | resting))
         reading = cond(kinked, lambda: self._facing_kink(reading, attempt), lambda: reading)
         reading, stands, wish = self._look_if(due, reading, attempt, accepted, wish)
-        roughness = np.where(stands, roughness, reading.roughness)
+        roughness = tnp.where(stands, roughness, reading.roughness)
         return reading._replace(roughness=roughness, kink_before=kink_before), stands, wish
 
     def _facing_kink(self, reading: TangentState, attempt: Attempt) -> TangentState:
         """The slope is a tangent that is up to date, and sure to cross the kink."""
-        tangent = attempt.slope * (_size(rms(attempt.u)) / _size(rms(attempt.slope)))
-        return reading._replace(tangent=tangent, excused=np.zeros_like(reading.excused))
+        slope = self._slope(attempt)
+        tangent = slope * (_size(rms(attempt.u)) / _size(rms(slope)))
+        return reading._replace(tangent=tangent, excused=tnp.zeros_like(reading.excused))
 
     def _look_if(
         self, due: Tracer, reading: TangentState, attempt: Attempt, accepted: Tracer, wish: Tracer
@@ -147,53 +164,72 @@ class TangentControl:
             due,
             lambda: self._look(reading, attempt, h, wish),
             lambda: (
-                reading._replace(excused=np.where(accepted, h, reading.excused)),
+                reading._replace(excused=tnp.where(accepted, h, reading.excused)),
                 accepted,
                 wish,
             ),
         )
 
+    def _slope(self, attempt: Attempt) -> Tracer:
+        f = self.system.field(attempt.stop)
+        return self.system.solver.slope(f, attempt.u, attempt.state, attempt.t)
+
     def _is_still(self, attempt: Attempt) -> Tracer:
         """Whether the step changes no component by more than its tolerance."""
         allowed = self.system.inputs.tolerance.allowed(abs(attempt.u))
-        return np.all(abs(attempt.h * attempt.slope) <= allowed)
+        return tnp.all(abs(attempt.h * self._slope(attempt)) <= allowed)
 
     def _negligible(self, attempt: Attempt) -> Tracer:
         elapsed = (attempt.t - self.system.inputs.t0).astype(attempt.u.dtype)
         return NEGLIGIBLE * (elapsed + self.first_step)
 
-    def _look(self, reading: TangentState, attempt: Attempt, h: Tracer, wish: Tracer) -> Any:
-        tangent, error = self._push(reading.tangent, attempt)
+    def _look(
+        self, reading: TangentState, attempt: Attempt, h: Tracer, wish: Tracer
+    ) -> tuple[TangentState, Tracer, Tracer]:
+        tangent, error, history = self._push(reading, attempt)
         rtol, atol = self.system.inputs.tolerance
-        rtol = np.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
-        size = np.maximum(abs(tangent), rms(tangent))
+        rtol = tnp.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
+        size = tnp.maximum(abs(tangent), rms(tangent))
         level = level_of(error / (LOOSENESS * (atol + rtol * size)) + 0 * tangent)
         usable = level < np.inf
-        level = np.where(usable, level, -np.inf)
-        least = np.maximum(reading.excused, self._negligible(attempt))
+        level = tnp.where(usable, level, -np.inf)
+        least = tnp.maximum(reading.excused, self._negligible(attempt))
         stands = (level <= 0) | (h <= 1.01 * least)
         order = self.system.solver.error_order or 0
-        proposal = np.maximum(h * growth(level * (-1 / (order + 1))), least)
+        proposal = tnp.maximum(h * growth(level * (-1 / (order + 1))), least)
         asleep = (level <= 0) & (wish < AS_STRICT * proposal)
         reading = reading._replace(
-            tangent=np.where(stands & usable, tangent, reading.tangent),
-            wakes_at=np.where(asleep, OUTGROWN * proposal, 0.0),
-            excused=np.where(stands, RELENTING * reading.excused, reading.excused),
+            tangent=tnp.where(stands & usable, tangent, reading.tangent),
+            history=choose(stands & usable, history, reading.history),
+            wakes_at=tnp.where(asleep, OUTGROWN * proposal, 0.0),
+            excused=tnp.where(stands, RELENTING * reading.excused, reading.excused),
         )
         # A step that passed with room to spare, such as one cut short by a stop, limits nothing.
-        return reading, stands, np.where(level < AT_REST, wish, np.minimum(wish, proposal))
+        return reading, stands, tnp.where(level < AT_REST, wish, tnp.minimum(wish, proposal))
 
-    def _push(self, tangent: Tracer, attempt: Attempt) -> tuple[Tracer, Tracer]:
-        """The tangents of the new state and of its error estimate."""
-        stored = iter(attempt.kept)
+    def _watched(self, tape: Tape, u: Tracer) -> tuple[Tracer, System]:
+        u = tape.watch(u)
+        theta = [
+            x if direction is None else tape.watch(x)
+            for x, direction in zip(self.system.inputs.theta, self.directions)
+        ]
+        return u, self.system.with_theta(theta)
+
+    def _push(self, reading: TangentState, attempt: Attempt) -> tuple[Tracer, Tracer, Tree]:
+        """The tangents of the step's end, of its error estimate and of the method's history."""
+        stored, one_step = iter(attempt.kept), self.system.solver.one_step
         with Tape(reverse=False) as tape:
-            u = tape.watch(attempt.u)
-            theta = [
-                x if direction is None else tape.watch(x)
-                for x, direction in zip(self.system.inputs.theta, self.directions)
-            ]
-            system = self.system.with_theta(theta)
+            u, system = self._watched(tape, attempt.u)
             f = system.field(attempt.stop, keep=lambda x: tape.remember(x, next(stored)))
-            slope = tape.remember(f(u, attempt.t), attempt.slope)
-            step = system.solver.step(f, u, slope, attempt.t, attempt.h)
-        return tape.push([u, *theta], [tangent, *self.directions], (step.u, step.error))
+            history = None if one_step else tape.watch(attempt.state)
+            if one_step:
+                anew = system.solver.init(f, u, f(u, attempt.t), attempt.t)
+                state = map_leaves(tape.remember, anew, attempt.state)
+            else:
+                state = system.resumed(attempt.fresh, attempt.stop, u, attempt.t, history)
+            step = system.solver.step(f, u, state, attempt.t, attempt.h)
+        return tape.push(
+            [u, history, *system.inputs.theta],
+            [reading.tangent, reading.history, *self.directions],
+            (step.u, step.estimate, None if one_step else step.state),
+        )

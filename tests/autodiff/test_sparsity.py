@@ -79,7 +79,7 @@ def pattern_of(f, u):
 
 def structure_of(f, u):
     function, theta, _ = traced(f, u)
-    return node.Rodas5P().for_problem(function, theta, lift(u, weak=False)).structure
+    return node.Rodas5P().for_problem(function.graph, theta, lift(u, weak=False)).structure
 
 
 def nonzeros(f, u):
