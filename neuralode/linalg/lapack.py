@@ -1,10 +1,11 @@
 """The factorisations through LAPACK, for eager solves, with factors laid out as compiled ones."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from neuralode.linalg.banded import Bandwidth
+from neuralode.linalg.band_lu import Bandwidth
 
 
 def _routine(name: str, like: np.ndarray) -> Any:
@@ -21,14 +22,16 @@ def factor_dense(matrix: np.ndarray) -> list[np.ndarray]:
     return [packed, order]
 
 
-def substitute_dense(packed: np.ndarray, order: np.ndarray, b: np.ndarray, transposed: bool) -> Any:
+def substitute_dense(
+    packed: np.ndarray, order: np.ndarray, b: np.ndarray, transposed: bool
+) -> np.ndarray:
     solve, unmoved = _routine("getrs", b), np.arange(len(b), dtype=np.int32)
     if transposed:
         return solve(packed, unmoved, b, trans=1)[0][np.argsort(order)]
     return solve(packed, unmoved, b[order])[0]
 
 
-def _diagonals(band: Bandwidth, first: int) -> tuple[tuple[Any, Any], np.ndarray]:
+def _diagonals(band: Bandwidth, first: int) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
     """Where LAPACK keeps the columns from i + `first` on of each row i, and which exist."""
     offsets = first + np.arange(band.width)
     columns = np.arange(band.size)[:, None] + offsets
@@ -50,7 +53,9 @@ def factor_band(band: Bandwidth, table: np.ndarray) -> list[np.ndarray]:
     return [upper.ravel(), stored[band.width :].T.ravel(), moves]
 
 
-def substitute_band(band: Bandwidth, factors: Any, b: np.ndarray, transposed: bool) -> np.ndarray:
+def substitute_band(
+    band: Bandwidth, factors: Sequence[np.ndarray], b: np.ndarray, transposed: bool
+) -> np.ndarray:
     upper, lower, moves = factors
     stored = np.zeros((band.width + band.below, band.size), b.dtype)
     places, inside = _diagonals(band, 0)

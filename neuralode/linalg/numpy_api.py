@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from neuralode.linalg import lu
+from neuralode.linalg import dense_lu
+from neuralode.tracing import tnp
 from neuralode.tracing.numpy_api.arithmetic import inexact, make_complex
 from neuralode.tracing.numpy_api.foreign import on_constants
 from neuralode.tracing.numpy_api.joining import concatenate
@@ -15,19 +15,21 @@ from neuralode.tracing.numpy_api.shapes import broadcast_to
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.control import map_rows
 from neuralode.tracing.primitives.custom import Rule
-from neuralode.tracing.tracer import Tracer, implements, lift, promote
+from neuralode.tracing.tracer import ArrayLike, Axis, Tracer, implements, lift, promote
 
 
-def _vector_norm(x: Tracer, order: Any, axis: int) -> Tracer:
+def _vector_norm(x: Tracer, order: float, axis: int) -> Tracer:
     if order in (math.inf, -math.inf):
         return abs(x).max(axis) if order > 0 else abs(x).min(axis)
     if order == 0:
-        return np.where(x != 0, 1, np.zeros_like(x.real)).sum(axis)
+        return tnp.where(x != 0, 1, np.zeros_like(x.real)).sum(axis)
     return abs(x).sum(axis) if order == 1 else root((abs(x) ** order).sum(axis), order)
 
 
 @implements(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tracer:
+def _norm(
+    x: ArrayLike, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False
+) -> Tracer:
     x = inexact(x)
     axes = axes_of(x, axis)
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
@@ -49,7 +51,7 @@ def _guarded(seed: Tracer, other: Tracer, labels: tuple[str, str, str]) -> Trace
 
 def _unless_zero(seed: Tracer, result: Tracer) -> Tracer:
     """A zero seed contributes exactly zero, even through a singular matrix."""
-    return np.where((seed != 0).any(), result, 0)
+    return tnp.where((seed != 0).any(), result, 0)
 
 
 class _LinearSolve(Rule):
@@ -57,23 +59,31 @@ class _LinearSolve(Rule):
 
     key, name = "solve", "linalg.solve"
 
-    def primal(self, *args: Any) -> list[Tracer]:
-        return [lu.solve(lu.factor(args[0]), args[1])]
+    def primal(self, *args: Tracer) -> list[Tracer]:
+        return [dense_lu.solve(dense_lu.factor(args[0]), args[1])]
 
-    def forward(self, active: Any, a: Tracer, b: Tracer) -> tuple[list[Tracer], Any]:
+    def forward(
+        self, active: Sequence[bool], a: Tracer, b: Tracer
+    ) -> tuple[list[Tracer], tuple[Tracer, Tracer]]:
         (x,) = self(a, b)
         return [x], (a, x)
 
-    def backward(self, active: Any, residuals: Any, cotangents: Sequence[Tracer]) -> list[Any]:
+    def backward(
+        self, active: Sequence[bool], residuals: tuple[Tracer, Tracer], cotangents: Sequence[Tracer]
+    ) -> list[Tracer | None]:
         a, x = residuals
         adjoint = _unless_zero(cotangents[0], self(a.T, cotangents[0])[0])
         return [-_guarded(adjoint, x, ("ik", "jk", "ij")) if active[0] else None, adjoint]
 
-    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Tracer]:
+    def tangent(
+        self, args: Sequence[Tracer], tangents: Sequence[Tracer | None]
+    ) -> list[Tracer | None]:
         (a, b), (da, change) = args, tangents
         if da is not None:
             shift = _guarded(da, self(a, b)[0], ("ij", "jk", "ik"))
             change = -shift if change is None else change - shift
+        if change is None:
+            return [None]
         return [_unless_zero(change, self(a, change)[0])]
 
 
@@ -85,27 +95,29 @@ class _Determinant(Rule):
     def __init__(self, key: str) -> None:
         self.key = key
 
-    def primal(self, *args: Any) -> list[Any]:
-        packed, _, parity = lu.factor(args[0])
+    def primal(self, *args: Tracer) -> list[Tracer]:
+        packed, _, parity = dense_lu.factor(args[0])
         pivots = packed.diagonal()
-        value = np.log(abs(pivots)).sum() if self.key == "log" else parity * pivots.prod()
-        return [value, parity * np.sign(pivots).prod()]
+        value = tnp.log(abs(pivots)).sum() if self.key == "log" else parity * pivots.prod()
+        return [value, parity * tnp.sign(pivots).prod()]
 
     def _gradient(self, a: Tracer) -> Tracer:
         return _inv(a).T if self.key == "log" else self(a)[0] * _inv(a).T
 
-    def forward(self, active: Any, a: Tracer) -> tuple[list[Tracer], Tracer]:
+    def forward(self, active: Sequence[bool], a: Tracer) -> tuple[list[Tracer], Tracer]:
         return self(a), a
 
-    def backward(self, active: Any, a: Tracer, cotangents: Sequence[Any]) -> list[Any]:
+    def backward(
+        self, active: Sequence[bool], a: Tracer, cotangents: Sequence[Tracer | None]
+    ) -> list[Tracer | None]:
         seed = cotangents[0]
         return [None if seed is None else _unless_zero(seed, seed * self._gradient(a))]
 
-    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Tracer]) -> list[Any]:
+    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Tracer]) -> list[Tracer | None]:
         return [_guarded(tangents[0], self._gradient(args[0]), ("ij", "ij", "")), None]
 
 
-def _square(a: Any) -> Tracer:
+def _square(a: ArrayLike) -> Tracer:
     a = inexact(a)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise np.linalg.LinAlgError(f"Expected square matrices, but got the shape {a.shape}.")
@@ -124,7 +136,7 @@ def _for_each_matrix(rule: Callable[..., list[Tracer]], *stacks: Tracer) -> list
 
 
 @implements(np.linalg.solve)
-def _solve(a: Any, b: Any) -> Tracer:
+def _solve(a: ArrayLike, b: ArrayLike) -> Tracer:
     a, b = promote(_square(a), b)
     n = a.shape[-1]
     if not b.ndim or b.shape[-min(2, b.ndim)] != n:
@@ -141,7 +153,7 @@ def _solve(a: Any, b: Any) -> Tracer:
 
 
 @implements(np.linalg.inv)
-def _inv(a: Any) -> Tracer:
+def _inv(a: ArrayLike) -> Tracer:
     a = _square(a)
     return _solve(a, lift(np.eye(a.shape[-1], dtype=a.real_dtype)))
 
@@ -157,7 +169,7 @@ def _by_cofactors(a: Tracer) -> Tracer:
 
 
 @implements(np.linalg.det)
-def _det(a: Any) -> Tracer:
+def _det(a: ArrayLike) -> Tracer:
     a = _square(a)
     if a.shape[-1] <= 3:
         return _by_cofactors(a)
@@ -167,7 +179,7 @@ def _det(a: Any) -> Tracer:
 
 
 @implements(np.linalg.slogdet)
-def _slogdet(a: Any) -> Any:
+def _slogdet(a: ArrayLike) -> tuple[Tracer, Tracer]:
     a = _square(a)
     if a.is_complex:
         return on_constants(np.linalg.slogdet, (a,), {}, "numpy.linalg.slogdet of complex numbers")

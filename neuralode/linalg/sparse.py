@@ -1,27 +1,31 @@
 """The structure of a large pattern that is no narrow band: a list of its entries."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from neuralode.autodiff.sparsity import colour_columns, long_rows
-from neuralode.linalg.structures import Structure
+from neuralode.linalg.interface import Product, Structure
 from neuralode.linalg.superlu import SparseLU
+from neuralode.tracing import tnp
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Constant
 from neuralode.tracing.numpy_api.indexing import gather_rows
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import Tracer
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 # Entries stand in for their factors, of which each thread keeps only the latest: a tape would
 # otherwise hold those of every step.
 _latest = threading.local()
 
 
-class Sparse(Structure):
+class SparseStructure(Structure):
     """Matrices of a sparse `pattern`, whose unknowns are eliminated in `order`.
 
     Tangents yield the entries, but for those of long rows: such a row would need a colour for each
@@ -30,7 +34,7 @@ class Sparse(Structure):
 
     eager = True
 
-    def __init__(self, pattern: Any, order: np.ndarray) -> None:
+    def __init__(self, pattern: "csr_array", order: np.ndarray) -> None:
         self.pattern, self.order, self.rank = pattern, order, np.argsort(order)
         self.size, self.long = len(order), long_rows(pattern)
         natural = np.arange(self.size)
@@ -46,7 +50,7 @@ class Sparse(Structure):
         self.starts = np.searchsorted(sources[listed], np.arange(self.count + 1))
         self._name = f"sparse {Constant(np.concatenate([order, self.rows, self.columns]))}"
 
-    def assemble(self, push: Callable[[Any], Tracer], pull: Callable[[Any], Tracer]) -> Tracer:
+    def assemble(self, push: Product, pull: Product) -> Tracer:
         colours, parts = self.count - len(self.long), []
         for k in range(self.count):
             own = slice(self.starts[k], self.starts[k + 1])
@@ -55,9 +59,9 @@ class Sparse(Structure):
             else:
                 row = pull(np.arange(self.size) == self.long[k - colours])
                 parts.append(gather_rows(row, self.columns[own]))
-        return lift(np.concatenate(parts))
+        return tnp.concatenate(parts)
 
-    def compress(self, matrix: Any) -> np.ndarray:
+    def compress(self, matrix: "csr_array") -> np.ndarray:
         return np.asarray(matrix.tocsr()[self.rows, self.columns]).ravel()
 
     def spread(self, x: Tracer) -> Tracer:
@@ -72,19 +76,22 @@ class Sparse(Structure):
     def collect_rows(self, entries: Tracer) -> Tracer:
         return Tracer(arrays.scatter_add(entries.value, self.rows, self.size))
 
-    def factor_on_host(self, entries: Any) -> Sequence[Any]:
+    def factor_on_host(self, entries: np.ndarray) -> Sequence[np.ndarray]:
         return [entries]
 
-    def substitute_on_host(self, factors: Any, b: Any, transposed: bool) -> Any:
+    def substitute_on_host(
+        self, factors: Sequence[np.ndarray], b: np.ndarray, transposed: bool
+    ) -> np.ndarray:
         return self._factors(factors[0]).solve(b[self.order], transposed)[self.rank]
 
-    def _factors(self, entries: Any) -> SparseLU:
+    def _factors(self, entries: np.ndarray) -> SparseLU:
         from scipy.sparse import csr_array
 
-        latest: Any = getattr(_latest, "factors", (None, None, None))
-        structure, known, factors = latest
-        if structure is not self or not (
-            known is entries or np.array_equal(to_host(known), to_host(entries))
+        structure, known, factors = getattr(_latest, "factors", (None, None, None))
+        if (
+            factors is None
+            or structure is not self
+            or not (known is entries or np.array_equal(to_host(known), to_host(entries)))
         ):
             places = self.rank[self.rows], self.rank[self.columns]
             factors = SparseLU(csr_array((to_host(entries), places), self.pattern.shape))
@@ -93,7 +100,7 @@ class Sparse(Structure):
 
     @cached_property
     def transposed(self) -> Structure:
-        return Sparse(self.pattern.T.tocsr(), self.order)
+        return SparseStructure(self.pattern.T.tocsr(), self.order)
 
     def __repr__(self) -> str:
         return self._name

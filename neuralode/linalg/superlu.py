@@ -4,18 +4,22 @@ SciPy factors on the host, as it does inside CuPy's `splu`. CuPy substitutes on 
 """
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from neuralode.tracing.devices import is_device_array, to_device
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+    from scipy.sparse.linalg import SuperLU
 
 # The diagonal is the pivot unless it is smaller than this part of the best, which keeps the fill
 # to what the order was chosen for.
 PIVOT_THRESHOLD = 0.01
 
 
-def _splu(matrix: Any, ordering: str) -> Any:
+def _splu(matrix: "csr_array", ordering: str) -> "SuperLU":
     from scipy.sparse import csc_array
     from scipy.sparse.linalg import splu
 
@@ -29,7 +33,7 @@ def _splu(matrix: Any, ordering: str) -> Any:
     )
 
 
-def elimination_order(pattern: Any) -> tuple[np.ndarray, np.ndarray]:
+def elimination_order(pattern: "csr_array") -> tuple[np.ndarray, np.ndarray]:
     """An order of the unknowns that causes little fill, and the length of each column of L."""
     from scipy.sparse import diags
 
@@ -50,7 +54,7 @@ def elimination_order(pattern: Any) -> tuple[np.ndarray, np.ndarray]:
 class SparseLU:
     """The factors of a matrix, in double precision. If it is singular, solutions are NaN."""
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: "csr_array") -> None:
         from scipy.sparse import diags
 
         matrix = matrix.astype(np.float64)
@@ -65,12 +69,12 @@ class SparseLU:
                     raise
 
     @cached_property
-    def on_device(self) -> tuple[Any, Any]:
-        from cupyx.scipy.sparse.linalg import SuperLU
+    def on_device(self) -> tuple["SuperLU", np.ndarray]:
+        from cupyx.scipy.sparse import linalg
 
-        return SuperLU(self.on_host), to_device(self.sizes)
+        return linalg.SuperLU(self.on_host), to_device(self.sizes)
 
-    def solve(self, b: Any, transposed: bool) -> Any:
+    def solve(self, b: np.ndarray, transposed: bool) -> np.ndarray:
         """`x` with A x = b, or Aᵀ x = b, on the device and in the precision of `b`."""
         if self.on_host is None:
             return b * np.nan

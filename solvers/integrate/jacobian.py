@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from neuralode.autodiff.tape import Tape
-from neuralode.linalg.structures import Structure
-from neuralode.linalg.systems import finite_part
+from neuralode.linalg.factored import finite_part
+from neuralode.linalg.interface import Structure
 from neuralode.solvers.interface import VectorField
 from neuralode.tracing.ir import Primitive, Value
 from neuralode.tracing.primitives import control

@@ -1,22 +1,25 @@
 """A constant mass matrix, and the algebraic equations that it implies if it is singular."""
 
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from neuralode.errors import TraceError
-from neuralode.linalg.structures import Structure
+from neuralode.linalg.interface import Structure
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Constant
 from neuralode.tracing.numpy_api.sparse import is_sparse, sparse_product
 from neuralode.tracing.tracer import Tracer, lift
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 SINGULAR = 1e-12  # a pivot or a singular value below this is zero, once rows have unit size
 MAX_ANALYSED = 4096  # rows, for finding algebraic equations that are not rows of zeros
 
 
-def _as_sparse(matrix: Any, size: int) -> Any:
+def _as_sparse(matrix: Any, size: int) -> "csr_array":
     from scipy.sparse import csr_array, issparse
 
     if is_sparse(matrix):
@@ -41,7 +44,7 @@ def _as_sparse(matrix: Any, size: int) -> Any:
     return matrix
 
 
-def _is_regular(matrix: Any) -> bool:
+def _is_regular(matrix: "csr_array") -> bool:
     from scipy.sparse.linalg import splu
 
     try:
@@ -53,7 +56,7 @@ def _is_regular(matrix: Any) -> bool:
 class Mass:
     """The matrix M of M u' = f. It is a part of the compiled program."""
 
-    def __init__(self, matrix: Any, size: int) -> None:
+    def __init__(self, matrix: object, size: int) -> None:
         self.matrix = _as_sparse(matrix, size)
         parts = self.matrix.indptr, self.matrix.indices, self.matrix.data
         self._name = repr(Constant(np.concatenate(parts)))

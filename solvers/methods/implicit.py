@@ -8,8 +8,9 @@ from typing import Self
 import numpy as np
 
 from neuralode.autodiff.sparsity import jacobian_pattern
-from neuralode.linalg.choosing import best_structure
-from neuralode.linalg.structures import Structure
+from neuralode.linalg.analysis import analyse
+from neuralode.linalg.coloured import DenseStructure
+from neuralode.linalg.interface import Structure
 from neuralode.solvers.integrate.mass import Mass
 from neuralode.solvers.interface import Solver, State
 from neuralode.tracing.devices import to_host
@@ -39,7 +40,7 @@ class ImplicitSolver(Solver[State]):
         """This method, fitted to the `graph` of one right-hand side, perhaps an ensemble's."""
         mixes_rows = self.mass is not None and self.mass.projector.ndim == 2
         if graph is None or u.size <= ALWAYS_DENSE or mixes_rows:
-            return self._with(self.mass, Structure(u.size))
+            return self._with(self.mass, DenseStructure(u.size))
         known = tuple(map(_known, theta))
         return self._with(self.mass, _structure_of(graph, known, u.shape, self.mass, member))
 
@@ -48,7 +49,7 @@ class ImplicitSolver(Solver[State]):
         return self._with(self.mass, self.structure and self.structure.transposed)
 
     def structure_for(self, u: Tracer) -> Structure:
-        return self.structure or Structure(u.size)
+        return self.structure or DenseStructure(u.size)
 
     def mass_times(self, x: Tracer) -> Tracer:
         return x if self.mass is None else self.mass.times(x)
@@ -87,9 +88,9 @@ def _structure_of(
     contents = {k: x.array for k, x in enumerate(known) if x is not None}
     pattern = jacobian_pattern(graph, len(known), contents)
     if pattern is None:
-        return Structure(size)
+        return DenseStructure(size)
     pattern = pattern + identity(size, bool, "csr")
-    return best_structure(pattern if mass is None else pattern + (mass.matrix != 0), shape, member)
+    return analyse(pattern if mass is None else pattern + (mass.matrix != 0), shape, member)
 
 
 @lru_cache(maxsize=32)

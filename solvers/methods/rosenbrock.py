@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralode.linalg.systems import Factored
+from neuralode.linalg.factored import Factored
 from neuralode.solvers.integrate.jacobian import jacobian
 from neuralode.solvers.integrate.mass import compressed
 from neuralode.solvers.interface import FSALSolver, Step, VectorField

@@ -5,9 +5,9 @@ import pytest
 from scipy.sparse import csr_array
 
 import neuralode as node
-from neuralode.linalg.choosing import best_structure
-from neuralode.linalg.structures import Banded, Structure
-from neuralode.linalg.systems import Factored
+from neuralode.linalg.analysis import analyse
+from neuralode.linalg.coloured import BandedStructure, DenseStructure
+from neuralode.linalg.factored import Factored
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.packing import export
 from neuralode.tracing.tracer import lift
@@ -23,7 +23,7 @@ def band_matrix(below, above):
     matrix[np.arange(0, SIZE - 1, 2), np.arange(0, SIZE - 1, 2)] = 0
     order = rng.permutation(SIZE)
     rank = np.argsort(order)
-    return matrix[rank][:, rank], Banded(csr_array(mask[rank][:, rank]), order)
+    return matrix[rank][:, rank], BandedStructure(csr_array(mask[rank][:, rank]), order)
 
 
 def both_solutions(structure):
@@ -39,7 +39,7 @@ def both_solutions(structure):
 @pytest.mark.parametrize("band", [(1, 1), (3, 2), (7, 9), None])
 def test_solves_match_numpy(band, compiled, xp):
     matrix, structure = band_matrix(*band or (4, 4))
-    structure = structure if band else Structure(SIZE)
+    structure = structure if band else DenseStructure(SIZE)
     b = np.random.default_rng(0).normal(size=SIZE)
     solve = both_solutions(structure)
     args = xp.asarray(structure.compress(csr_array(matrix))), xp.asarray(b)
@@ -51,7 +51,7 @@ def test_solves_match_numpy(band, compiled, xp):
 @pytest.mark.parametrize("banded", [True, False])
 def test_first_and_second_derivatives_match_differences(banded):
     matrix, structure = band_matrix(3, 2)
-    structure = structure if banded else Structure(SIZE)
+    structure = structure if banded else DenseStructure(SIZE)
     entries = structure.compress(csr_array(matrix + 4 * np.eye(SIZE)))
     rng = np.random.default_rng(1)
     b, db, change = *rng.normal(size=(2, SIZE)), entries * rng.normal(size=entries.shape)
@@ -69,8 +69,8 @@ def test_first_and_second_derivatives_match_differences(banded):
 
 def test_a_matrix_too_large_to_factor_is_refused():
     with pytest.raises(ValueError, match=r"10,000 unknowns is too large.*No narrow band"):
-        Structure(10_000)
+        DenseStructure(10_000)
 
 
 def test_a_full_pattern_is_stored_dense():
-    assert type(best_structure(csr_array(np.ones((9, 9), bool)), (9,))) is Structure
+    assert type(analyse(csr_array(np.ones((9, 9), bool)), (9,))) is DenseStructure

@@ -6,10 +6,10 @@ from scipy import sparse
 from scipy.integrate import solve_ivp
 
 import neuralode as node
-from neuralode.linalg.choosing import best_structure
-from neuralode.linalg.sparse import Sparse
-from neuralode.linalg.structures import Banded, Structure
-from neuralode.linalg.systems import Factored
+from neuralode.linalg.analysis import analyse
+from neuralode.linalg.coloured import BandedStructure, DenseStructure
+from neuralode.linalg.factored import Factored
+from neuralode.linalg.sparse import SparseStructure
 from neuralode.solvers.integrate.loop import Integrator
 from neuralode.tracing.packing import export
 from neuralode.tracing.tracer import lift
@@ -58,26 +58,28 @@ def warnings_afresh(monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "member", "kind"),
     [
-        ((20_000,), False, Banded),
-        ((40, 40), False, Banded),
-        ((2000, 8), False, Banded),
-        ((110, 110), False, Sparse),
-        ((110, 110), True, Banded),
-        ((18, 18, 18), False, Sparse),
+        ((20_000,), False, BandedStructure),
+        ((40, 40), False, BandedStructure),
+        ((2000, 8), False, BandedStructure),
+        ((110, 110), False, SparseStructure),
+        ((110, 110), True, BandedStructure),
+        ((18, 18, 18), False, SparseStructure),
     ],
 )
 def test_a_grid_stays_compiled_unless_that_costs_much_more(shape, member, kind):
-    assert type(best_structure(grid(*shape), shape, member)) is kind
+    assert type(analyse(grid(*shape), shape, member)) is kind
 
 
 def test_an_arrow_needs_three_products_whatever_its_size():
-    assert type(best_structure(arrow_pattern(100), (100,))) is Structure
-    assert best_structure(arrow_pattern(10_000), (10_000,)).count == 3
+    assert type(analyse(arrow_pattern(100), (100,))) is DenseStructure
+    assert analyse(arrow_pattern(10_000), (10_000,)).count == 3
 
 
 def test_solves_with_pivoting_and_without_a_solution(xp):
     matrix = sparse.random(40, 40, 0.1, random_state=1) + sparse.identity(40).tocsr()[::-1]
-    structure = Sparse(sparse.csr_array(matrix + sparse.identity(40) != 0), RNG.permutation(40))
+    structure = SparseStructure(
+        sparse.csr_array(matrix + sparse.identity(40) != 0), RNG.permutation(40)
+    )
     entries, b = structure.compress(matrix), RNG.normal(size=40)
 
     def solved(entries, transposed):

@@ -1,96 +1,93 @@
-"""How a Jacobian, and a matrix of its pattern, is stored and factored: dense, or as a band.
+"""The dense and the banded structure, which can be compiled.
 
-Either way a matrix A is *compressed*: its row c is A @ seeds[c], the sum of the columns of one
-colour, which is what one tangent yields. No row of A has two entries of one colour.
+Both store a matrix A by colours: row c of its entries is the sum of the columns of colour c, which
+is what one tangent yields. No row of A has two entries of one colour.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from neuralode.autodiff.sparsity import colour_columns
-from neuralode.linalg import lapack, lu
-from neuralode.linalg.banded import BandFactors, Bandwidth
+from neuralode.linalg import dense_lu, lapack
+from neuralode.linalg.band_lu import BandFactors, Bandwidth
+from neuralode.linalg.interface import Product, Structure
+from neuralode.tracing import tnp
 from neuralode.tracing.ir import Constant
 from neuralode.tracing.numpy_api.indexing import gather_rows
 from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.tracer import Tracer, lift
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 MAX_STORED = 2**26  # numbers in the factors of one matrix
 UNROLLED_COLOURS = 4  # beyond these, the tangents of a Jacobian are a loop
 
 
-class Structure:
-    """Any matrix of `size` rows. Each column has its own colour, so A is stored transposed."""
+class _Coloured(Structure):
+    colours: np.ndarray  # of each column
 
-    eager = False  # whether only the `on_host` methods exist. They then take GPU arrays too
+    def assemble(self, push: Product, pull: Product) -> Tracer:
+        colours = self.colours.astype(np.int32)
+        if self.count <= UNROLLED_COLOURS:
+            return tnp.stack([push(colours == colour) for colour in range(self.count)])
+        each = np.arange(self.count, dtype=np.int32)
+        return control.map_rows(lambda colour: (push(colours == colour), None), each)[0]
+
+    def compress(self, matrix: "csr_array") -> np.ndarray:
+        entries, compressed = matrix.tocoo(), np.zeros((self.count, self.size))
+        compressed[self.colours[entries.col], entries.row] = entries.data
+        return compressed
+
+    def spread_along_rows(self, x: Tracer) -> Tracer:
+        return x
+
+    def collect_rows(self, entries: Tracer) -> Tracer:
+        return entries.sum(axis=0)
+
+
+class DenseStructure(_Coloured):
+    """Any matrix of `size` rows. Each column has its own colour, so A is stored transposed."""
 
     def __init__(self, size: int) -> None:
         _require_room(size, size, "No narrow band was found in it")
         self.size, self.colours, self.count = size, np.arange(size), size
 
-    def assemble(self, push: Callable[[Any], Tracer], pull: Callable[[Any], Tracer]) -> Tracer:
-        """A compressed, from the products A x and Aᵀ x with vectors of booleans."""
-        colours = self.colours.astype(np.int32)
-        if self.count <= UNROLLED_COLOURS:
-            return lift(np.stack([push(colours == colour) for colour in range(self.count)]))
-        each = np.arange(self.count, dtype=np.int32)
-        return control.map_rows(lambda colour: (push(colours == colour), None), each)[0]
-
-    def compress(self, matrix: Any) -> np.ndarray:
-        """A SciPy sparse matrix that lies within the pattern."""
-        entries, compressed = matrix.tocoo(), np.zeros((self.count, self.size))
-        compressed[self.colours[entries.col], entries.row] = entries.data
-        return compressed
-
     def spread(self, x: Tracer) -> Tracer:
-        """For each entry of a compressed matrix, the element of `x` at its column."""
         return x[:, None]
 
     def collect(self, entries: Tracer) -> Tracer:
-        """The sum of each column of the matrix."""
         return entries.sum(axis=1)
 
-    def spread_along_rows(self, x: Tracer) -> Tracer:
-        """For each entry, the element of `x` at its row."""
-        return x
+    def factor(self, entries: Tracer) -> Sequence[Tracer]:
+        return dense_lu.factor(entries.T)[:2]
 
-    def collect_rows(self, entries: Tracer) -> Tracer:
-        """The sum of each row."""
-        return entries.sum(axis=0)
-
-    def factor(self, entries: Tracer) -> Sequence[Any]:
-        return lu.factor(entries.T)[:2]
-
-    def substitute(self, factors: Sequence[Any], b: Tracer, transposed: bool) -> Tracer:
-        return lu.solve(lu.Factors(factors[0], factors[1], lift(1.0)), b, transposed)
+    def substitute(self, factors: Sequence[Tracer], b: Tracer, transposed: bool) -> Tracer:
+        return dense_lu.solve(dense_lu.Factors(factors[0], factors[1], lift(1.0)), b, transposed)
 
     def factor_on_host(self, entries: np.ndarray) -> Sequence[np.ndarray]:
         return lapack.factor_dense(entries.T)
 
-    def substitute_on_host(self, factors: Any, b: np.ndarray, transposed: bool) -> np.ndarray:
+    def substitute_on_host(
+        self, factors: Sequence[np.ndarray], b: np.ndarray, transposed: bool
+    ) -> np.ndarray:
         return lapack.substitute_dense(factors[0], factors[1], b, transposed)
 
     @property
-    def transposed(self) -> "Structure":
+    def transposed(self) -> Structure:
         return self
 
     def __repr__(self) -> str:
         return f"dense {self.size}"
 
-    def __hash__(self) -> int:
-        return hash(repr(self))
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Structure) and repr(self) == repr(other)
-
-
-class Banded(Structure):
+class BandedStructure(_Coloured):
     """Matrices of a sparse `pattern`, which is a band when rows and columns are put in `order`."""
 
-    def __init__(self, pattern: Any, order: np.ndarray) -> None:
+    def __init__(self, pattern: "csr_array", order: np.ndarray) -> None:
         self.pattern, self.order, self.rank = pattern, order, np.argsort(order)
         self.size, self.band = len(order), band_of(pattern, order)
         below, width = self.band.below, self.band.width
@@ -112,25 +109,26 @@ class Banded(Structure):
     def collect(self, entries: Tracer) -> Tracer:
         return Tracer(arrays.scatter_add(entries.value, self.columns, self.size))
 
-    def _padded(self, entries: Any) -> Any:
-        return np.concatenate([entries.reshape(-1), np.zeros(1, entries.dtype)])
+    def factor(self, entries: Tracer) -> Sequence[Tracer]:
+        padded = tnp.concatenate([entries.reshape(-1), np.zeros(1, entries.dtype)])
+        return self.band.factor(gather_rows(padded, self.places))
 
-    def factor(self, entries: Tracer) -> Sequence[Any]:
-        return self.band.factor(gather_rows(self._padded(entries), self.places))
-
-    def substitute(self, factors: Sequence[Any], b: Tracer, transposed: bool) -> Tracer:
+    def substitute(self, factors: Sequence[Tracer], b: Tracer, transposed: bool) -> Tracer:
         x = self.band.substitute(BandFactors(*factors), gather_rows(b, self.order), transposed)
         return gather_rows(x, self.rank)
 
     def factor_on_host(self, entries: np.ndarray) -> Sequence[np.ndarray]:
-        return lapack.factor_band(self.band, self._padded(entries)[self.places])
+        padded = np.concatenate([entries.reshape(-1), np.zeros(1, entries.dtype)])
+        return lapack.factor_band(self.band, padded[self.places])
 
-    def substitute_on_host(self, factors: Any, b: np.ndarray, transposed: bool) -> np.ndarray:
+    def substitute_on_host(
+        self, factors: Sequence[np.ndarray], b: np.ndarray, transposed: bool
+    ) -> np.ndarray:
         return lapack.substitute_band(self.band, factors, b[self.order], transposed)[self.rank]
 
     @cached_property
     def transposed(self) -> Structure:
-        return Banded(self.pattern.T.tocsr(), self.order)
+        return BandedStructure(self.pattern.T.tocsr(), self.order)
 
     def __repr__(self) -> str:
         return self._name
@@ -145,7 +143,7 @@ def _require_room(size: int, width: int, finding: str) -> None:
         )
 
 
-def band_of(pattern: Any, order: np.ndarray) -> Bandwidth:
+def band_of(pattern: "csr_array", order: np.ndarray) -> Bandwidth:
     rank, (i, j) = np.argsort(order), pattern.nonzero()
     offsets = rank[j] - rank[i]
     return Bandwidth(len(order), max(1, -int(offsets.min())), max(1, int(offsets.max())))

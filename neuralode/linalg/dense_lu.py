@@ -4,7 +4,7 @@ Neither function has a reverse rule of its own. Wrap them in a `Rule`, as `np.li
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.control import for_loop
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import current
+from neuralode.tracing.trees import T
 
 MAX_UNROLLED = 4
+
+_Index = int | Tracer  # an int where the loop is unrolled
 
 
 class Factors(NamedTuple):
@@ -26,7 +29,7 @@ class Factors(NamedTuple):
     sign: Tracer  # of the permutation
 
 
-def _repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+def _repeat(count: int, step: Callable[[_Index, T], T], state: T) -> T:
     if count > MAX_UNROLLED and current().staging:
         return for_loop(0, count, step, state)
     for k in range(count):
@@ -34,7 +37,7 @@ def _repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
     return state
 
 
-def _row(x: Tracer, k: Any) -> Tracer:
+def _row(x: Tracer, k: _Index) -> Tracer:
     if isinstance(k, int):
         return x[k]
     if len(x) > MAX_UNROLLED:
@@ -45,7 +48,7 @@ def _row(x: Tracer, k: Any) -> Tracer:
     return row
 
 
-def _column(a: Tracer, k: Any) -> Tracer:
+def _column(a: Tracer, k: _Index) -> Tracer:
     if isinstance(k, int):
         return a[:, k]
     return gather_rows(a.T, k)
@@ -55,7 +58,7 @@ def _row_numbers(x: Tracer) -> np.ndarray:
     return np.arange(len(x)).reshape(-1, *(1,) * (x.ndim - 1))
 
 
-def _swapped(x: Tracer, i: Any, j: Any) -> Tracer:
+def _swapped(x: Tracer, i: _Index, j: _Index) -> Tracer:
     rows = _row_numbers(x)
     return where(rows == i, _row(x, j), where(rows == j, _row(x, i), x))
 
@@ -64,7 +67,7 @@ def factor(a: Tracer) -> Factors:
     """The factors of a real square matrix."""
     index = np.arange(len(a))
 
-    def eliminate(k: Any, state: Factors) -> Factors:
+    def eliminate(k: _Index, state: Factors) -> Factors:
         pivot = where(index >= k, abs(_column(state.packed, k)), -1).argmax()
         packed = _swapped(state.packed, k, pivot)
         row = _row(packed, k)
@@ -84,7 +87,7 @@ def factor(a: Tracer) -> Factors:
 def _substitute(triangle: Tracer, b: Tracer, lower: bool, unit: bool) -> Tracer:
     rows = _row_numbers(b)
 
-    def step(count: Any, x: Tracer) -> Tracer:
+    def step(count: _Index, x: Tracer) -> Tracer:
         k = count if lower else len(b) - 1 - count
         column = _column(triangle, k)
         known = _row(x, k) if unit else _row(x, k) / _row(column, k)

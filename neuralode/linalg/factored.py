@@ -6,13 +6,13 @@ a cotangent costs one more substitution with the same factors.
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.compiler.runtime.running import run
-from neuralode.linalg.structures import Structure
+from neuralode.linalg.interface import Structure
+from neuralode.tracing import tnp
 from neuralode.tracing.devices import any_on_device
 from neuralode.tracing.ir import Graph, Type, type_of
 from neuralode.tracing.primitives import control
@@ -21,14 +21,13 @@ from neuralode.tracing.primitives.elementwise import SCALE
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import (
     bind,
-    concrete,
     current,
     stage_closed,
 )
 
 
 def finite_part(x: Tracer) -> Tracer:
-    return np.where(abs(x) < np.inf, x, 0.0)
+    return tnp.where(abs(x) < np.inf, x, 0.0)
 
 
 class _Routine(Rule):
@@ -46,10 +45,10 @@ class _Routine(Rule):
         values = [x.value for x in args]
         if current().staging:
             return list(map(Tracer, control.call(_graph(self, *map(type_of, values)), *values)))
-        values = list(map(concrete, values))
-        if any_on_device(values) and not self.structure.eager:
-            return list(map(Tracer, run(_graph(self, *map(type_of, values)), values)))
-        return list(map(Tracer, self.on_host(*values)))
+        known = [x.known() for x in args]
+        if any_on_device(known) and not self.structure.eager:
+            return list(map(Tracer, run(_graph(self, *map(type_of, known)), known)))
+        return list(map(Tracer, self.on_host(*known)))
 
 
 @lru_cache(maxsize=64)
@@ -83,6 +82,9 @@ def _scaled(seed: Tracer, x: Tracer) -> Tracer:
     return Tracer(bind(SCALE, seed.value, x.value))
 
 
+_Solved = tuple[Tracer, "Factored"]
+
+
 class _ImplicitDerivative(Rule):
     """Gives a solution that is already known its derivatives: (x, b, A, *factors) → x."""
 
@@ -93,19 +95,23 @@ class _ImplicitDerivative(Rule):
     def primal(self, *args: Tracer) -> list[Tracer]:
         return [args[0]]
 
-    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[list[Tracer], Any]:
+    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[list[Tracer], _Solved]:
         (x,) = self(*args)
         return [x], (x, Factored(self.structure, args[2], args[3:]))
 
-    def backward(self, active: Sequence[bool], residuals: Any, cotangents: Any) -> list[Any]:
+    def backward(
+        self, active: Sequence[bool], residuals: _Solved, cotangents: Sequence[Tracer]
+    ) -> list[Tracer | None]:
         (x, system), (seed,), spread = residuals, cotangents, self.structure.spread
         # A zero cotangent contributes exactly zero, even through a singular matrix.
-        y: Tracer = np.where(np.any(seed != 0), system.solve(seed, not self.transposed), 0.0)
+        y = tnp.where(tnp.any(seed != 0), system.solve(seed, not self.transposed), 0.0)
         along = self.structure.spread_along_rows
         outer = _scaled(spread(-y), along(x)) if self.transposed else _scaled(along(-y), spread(x))
         return [None, y, outer, *[None] * len(system.factors)]
 
-    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
+    def tangent(
+        self, args: Sequence[Tracer], tangents: Sequence[Tracer | None]
+    ) -> list[Tracer | None]:
         (x,), change, entries = self(*args), tangents[1], tangents[2]
         if entries is not None:
             shift = times(self.structure, entries, x, self.transposed)
@@ -124,7 +130,9 @@ def times(structure: Structure, entries: Tracer, x: Tracer, transposed: bool = F
 class Factored:
     """A compressed matrix with its LU factors. If it is singular, solutions are not finite."""
 
-    def __init__(self, structure: Structure, entries: Tracer, factors: Any = None) -> None:
+    def __init__(
+        self, structure: Structure, entries: Tracer, factors: Sequence[Tracer] | None = None
+    ) -> None:
         self.structure, self.entries = structure, entries
         factors = _Factor(structure)(stop_gradient(entries)) if factors is None else factors
         self.factors = [stop_gradient(x) for x in factors]

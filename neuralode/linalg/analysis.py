@@ -1,12 +1,16 @@
-"""Choosing the structure in which a step costs least. Costs are rough nanoseconds of one core."""
+"""Analysing a pattern: the structure that costs least, in rough nanoseconds of one core."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from neuralode.linalg.sparse import Sparse
-from neuralode.linalg.structures import MAX_STORED, Banded, Structure, band_of
+from neuralode.linalg.coloured import MAX_STORED, BandedStructure, DenseStructure, band_of
+from neuralode.linalg.interface import Structure
+from neuralode.linalg.sparse import SparseStructure
 from neuralode.linalg.superlu import elimination_order
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 DENSE_COST = 1.5  # times the cube of the rows; an update in a band's window costs 1
 EAGER_STEP, EAGER_TANGENT = 8e6, 2e5
@@ -17,7 +21,7 @@ MARGIN, MARGIN_IN_ENSEMBLE = 4.0, 64.0
 FULLEST = 0.1  # the part of a matrix that may be filled for it to count as sparse
 
 
-def _narrowest_order(pattern: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _narrowest_order(pattern: "csr_array", shape: tuple[int, ...]) -> np.ndarray:
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
     def stored(order: np.ndarray) -> int:
@@ -30,7 +34,7 @@ def _narrowest_order(pattern: Any, shape: tuple[int, ...]) -> np.ndarray:
     return min(natural, interleaved, found.astype(int), found[::-1].astype(int), key=stored)
 
 
-def _sparse_within(pattern: Any, budget: float) -> Sparse | None:
+def _sparse_within(pattern: "csr_array", budget: float) -> SparseStructure | None:
     size = pattern.shape[0]
     least = EAGER_STEP + SPARSE_ENTRY * pattern.nnz / 2
     if least > budget or pattern.nnz > FULLEST * size**2:
@@ -39,11 +43,11 @@ def _sparse_within(pattern: Any, budget: float) -> Sparse | None:
     cost = EAGER_STEP + SPARSE_UPDATE * (lengths @ lengths) + SPARSE_ENTRY * lengths.sum()
     if cost > budget:
         return None
-    sparse = Sparse(pattern, order)
+    sparse = SparseStructure(pattern, order)
     return sparse if cost + EAGER_TANGENT * sparse.count <= budget else None
 
 
-def best_structure(pattern: Any, shape: tuple[int, ...], member: bool = False) -> Structure:
+def analyse(pattern: "csr_array", shape: tuple[int, ...], member: bool = False) -> Structure:
     """For a `pattern` that has its diagonal, and a state of this shape, perhaps in an ensemble."""
     size, order = pattern.shape[0], _narrowest_order(pattern, shape)
     band = band_of(pattern, order)
@@ -51,4 +55,4 @@ def best_structure(pattern: Any, shape: tuple[int, ...], member: bool = False) -
     cost = size * (band.below + 1) * band.width if stored < size else DENSE_COST * size**3
     budget = cost / (MARGIN_IN_ENSEMBLE if member else MARGIN)
     sparse = _sparse_within(pattern, budget if size * stored <= MAX_STORED else np.inf)
-    return sparse or (Banded(pattern, order) if stored < size else Structure(size))
+    return sparse or (BandedStructure(pattern, order) if stored < size else DenseStructure(size))
