@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from neuralode.adjoints.sweep import Sweep
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import Solver
 
@@ -42,7 +43,7 @@ def chosen(choice: Any, table: Mapping[str, type], base: Any, what: str) -> Any:
 class Sensealg:
     """A way to differentiate a solve. A subclass that gives a `name` can be chosen by it."""
 
-    autojacvec: Any = None
+    autojacvec: object = None
     by_name: ClassVar[dict[str, type]] = {}
 
     reverses: ClassVar[bool] = True  # if not, gradients are put together from forward mode
@@ -57,8 +58,8 @@ class Sensealg:
             autojacvec = chosen(self.autojacvec, AUTOJACVECS, kinds, "autojacvec")
             object.__setattr__(self, "autojacvec", autojacvec)
 
-    def sweep(self, system: System, active: Sequence[bool]) -> Any:
-        """The `Sweep` for derivatives in the `active` elements of theta, and in u0."""
+    def sweep(self, system: System, active: Sequence[bool]) -> Sweep:
+        """The reverse pass for derivatives in the `active` elements of theta, and in u0."""
         raise NotImplementedError
 
     def check(self, solver: Solver) -> None:

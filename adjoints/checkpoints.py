@@ -33,7 +33,7 @@ def stride(states: Tracer, slots: Tracer) -> Tracer:
     return counter(tnp.maximum(tnp.minimum(fewer, length - beyond), 1.0))
 
 
-class Point(NamedTuple):
+class StepStart(NamedTuple):
     """What a step starts from."""
 
     u: Tracer
@@ -46,20 +46,20 @@ class Checkpoints:
     def __init__(self, system: System, entries: Stack[Entry], count: int) -> None:
         self.system, self.entries, self.count = system, entries, count
         u0, t0, one_step = system.inputs.u0, system.inputs.t0, system.solver.one_step
-        self.first = Point(
+        self.first = StepStart(
             u0, None if one_step else system.solver_state(system.first_stop(), u0, t0)
         )
         self.slots = Stack((counter(), self.first), count)
 
-    def start(self) -> tuple[Tracer, Point]:
+    def start(self) -> tuple[Tracer, StepStart]:
         self.slots.write((counter(), self.first), counter())
         return counter(), self.first
 
-    def recall(self, wanted: Tracer, top: Tracer) -> tuple[Tracer, Point]:
+    def recall(self, wanted: Tracer, top: Tracer) -> tuple[Tracer, StepStart]:
         """The new top of the stack, and the point before the entry `wanted`."""
         top = tnp.where(self.slots.refs[0].read(top) > wanted, top - 1, top)
 
-        def advance(state: tuple[Tracer, Tracer, Point]) -> tuple[Tracer, Tracer, Point]:
+        def advance(state: tuple[Tracer, Tracer, StepStart]) -> tuple[Tracer, Tracer, StepStart]:
             top, at, point = state
             has_room = top + 1 < self.count
             further = tnp.where(has_room, at + stride(wanted - at + 1, self.count - top), wanted)
@@ -70,7 +70,7 @@ class Checkpoints:
         top, _, point = while_loop(lambda s: s[1] < wanted, advance, (top, *self.slots.read(top)))
         return top, point
 
-    def _replay(self, number: Tracer, point: Point) -> Point:
+    def _replay(self, number: Tracer, point: StepStart) -> StepStart:
         entry = self.entries.read(number)
         firing = entry.firing
         if firing is None:
@@ -81,7 +81,7 @@ class Checkpoints:
             lambda: point._replace(u=replayed(self.system, firing, point.u, entry.t)),
         )
 
-    def _step(self, entry: Entry, point: Point) -> Point:
+    def _step(self, entry: Entry, point: StepStart) -> StepStart:
         solver, u, t, h = self.system.solver, point.u, entry.t, weak(entry.end - entry.t)
         f, cut = self.system.field(entry.stop), entry.cut
         if solver.one_step:
@@ -96,4 +96,4 @@ class Checkpoints:
                 lambda: DenseOutput(t, h, u, solver.dense(f, u, step, t, h)).at(cut),
                 lambda: step.u,
             )
-        return Point(end, None if solver.one_step else step.state)
+        return StepStart(end, None if solver.one_step else step.state)

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from neuralode.adjoints.base import Sensealg
-from neuralode.adjoints.checkpoints import Checkpoints, Point
+from neuralode.adjoints.checkpoints import Checkpoints, StepStart
 from neuralode.adjoints.sweep import Back, Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
@@ -46,13 +46,18 @@ class DiscreteAdjoint(Sensealg, name="discrete"):
 
 class _Discrete(Sweep):
     def cross(
-        self, entry: Entry, back: Back, start: Point, state_bar: Tree, kept: Sequence[Tracer] = ()
-    ) -> tuple[Point, Tracer]:
+        self,
+        entry: Entry,
+        back: Back,
+        start: StepStart,
+        state_bar: Tree,
+        kept: Sequence[Tracer] = (),
+    ) -> tuple[StepStart, Tracer]:
         """The cotangent of a step's `start`, and the next save."""
         h = weak(entry.end - entry.t)
         end_bar, piece_bar, save = self._gathered(entry, h, back)
 
-        def step(tape: Tape, system: System, start: Point) -> Tree:
+        def step(tape: Tape, system: System, start: StepStart) -> Tree:
             (u, state), stored = start, iter(kept)
             f = system.field(
                 entry.stop, (lambda x: tape.remember(x, next(stored))) if kept else None
@@ -66,18 +71,23 @@ class _Discrete(Sweep):
         return self.pull(step, start, (end_bar, state_bar, piece_bar)), save
 
     def cross_with_state(
-        self, entry: Entry, back: Back, start: Point, state_bar: Tree, kept: Sequence[Tracer] = ()
+        self,
+        entry: Entry,
+        back: Back,
+        start: StepStart,
+        state_bar: Tree,
+        kept: Sequence[Tracer] = (),
     ) -> Back:
         """Cross a step and any restart before it. `own` is the cotangent of the method's state."""
         state = self.system.resumed(entry.fresh, entry.stop, start.u, entry.t, start.state)
-        bar, save = self.cross(entry, back, Point(start.u, state), state_bar, kept)
+        bar, save = self.cross(entry, back, StepStart(start.u, state), state_bar, kept)
 
-        def restart(_: Tape, system: System, start: Point) -> Tree:
+        def restart(_: Tape, system: System, start: StepStart) -> Tree:
             return system.restarted(entry.stop, start.u, entry.t, start.state)
 
-        def restarted() -> Point:
+        def restarted() -> StepStart:
             more = self.pull(restart, start, bar.state)
-            return Point(bar.u + more.u, more.state)
+            return StepStart(bar.u + more.u, more.state)
 
         lam, own = bar if entry.fresh is None else cond(entry.fresh, restarted, lambda: bar)
         return Back(lam, save, own)
@@ -131,15 +141,15 @@ class _Stored(_Discrete):
     def __init__(self, system: System, active: Sequence[bool]) -> None:
         super().__init__(system, active)
         u0, self.blank = self.inputs.u0, self.blank_state()
-        self.stages = self.new_stack((Point(u0, self.blank), [u0] * self.solver.kept))
+        self.stages = self.new_stack((StepStart(u0, self.blank), [u0] * self.solver.kept))
 
     def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
         super().step(number, entry, attempt)
-        self.stages.write((Point(attempt.u, attempt.state), attempt.kept), number)
+        self.stages.write((StepStart(attempt.u, attempt.state), attempt.kept), number)
 
     def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
         super().jump(number, entry, u)
-        self.stages.write((Point(u, self.blank), [u] * self.solver.kept), number)
+        self.stages.write((StepStart(u, self.blank), [u] * self.solver.kept), number)
 
     def begin(self, outcome: Outcome, lam: Tracer) -> Tree:
         return map_leaves(tnp.zeros_like, self.blank)
@@ -159,7 +169,7 @@ class _Stored(_Discrete):
 
 class _Recalled(NamedTuple):
     top: Tracer  # of the stack of checkpoints
-    start: Point  # of the entry
+    start: StepStart  # of the entry
     state_bar: Tree
 
 

@@ -34,8 +34,7 @@ from neuralode.nn.activations import gelu, rbf, relu, sigmoid, silu, softplus
 from neuralode.nn.convolutions import Conv1d, Conv2d
 from neuralode.nn.layers import MLP, Chain, Dense, Layer, MonotoneMLP
 from neuralode.nn.neural_ode import NeuralODE
-from neuralode.problems.definitions import EnsembleProblem, ODEProblem
-from neuralode.problems.events import Event, TimedEvent
+from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
 from neuralode.problems.failures import SolverError
 from neuralode.problems.forcing import Interpolated
 from neuralode.problems.solution import Solution

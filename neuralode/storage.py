@@ -30,9 +30,9 @@ _PLAIN = (type(None), bool, int, float, str)
 # stored, so that it has one name in all files, however often it moves.
 _STORED_AS = {
     "neuralode.problems.definitions:EnsembleProblem": "neuralode.solving.problems:EnsembleProblem",
+    "neuralode.problems.definitions:Event": "neuralode.solving.events:Event",
     "neuralode.problems.definitions:ODEProblem": "neuralode.solving.problems:ODEProblem",
-    "neuralode.problems.events:Event": "neuralode.solving.events:Event",
-    "neuralode.problems.events:TimedEvent": "neuralode.solving.events:TimedEvent",
+    "neuralode.problems.definitions:TimedEvent": "neuralode.solving.events:TimedEvent",
     "neuralode.problems.solution:Rows": "neuralode.solving.solution:Rows",
     "neuralode.problems.solution:Solution": "neuralode.solving.solution:Solution",
     "neuralode.problems.solution:Stats": "neuralode.solving.solution:Stats",

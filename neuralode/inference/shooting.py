@@ -8,8 +8,7 @@ import numpy as np
 
 from neuralode.inference.experiments import Experiment, host_array
 from neuralode.nn.layers import checked_size
-from neuralode.problems.definitions import EnsembleProblem, ODEProblem
-from neuralode.problems.events import TimedEvent
+from neuralode.problems.definitions import EnsembleProblem, ODEProblem, TimedEvent
 from neuralode.problems.solution import Solution
 from neuralode.problems.solve import solve
 from neuralode.tracing import trees

@@ -8,30 +8,33 @@ between tasks, and so any of them may be lost.
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from neuralode.autodiff.forward import Mask, is_float, mask_of, present, spread
 from neuralode.autodiff.tape import Tape
 from neuralode.parallel.executors import dumps, loads, map_on
-from neuralode.parallel.rows import over_rows
-from neuralode.tracing import trees
+from neuralode.parallel.rows import R, over_rows
+from neuralode.tracing import tnp, trees
 from neuralode.tracing.branching import trace_function
-from neuralode.tracing.ir import Graph, Type
+from neuralode.tracing.ir import Graph, Type, Value
 from neuralode.tracing.packing import Layout, pack, unpack
 from neuralode.tracing.primitives.custom import Rule, Runner
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import interpret
+from neuralode.tracing.trees import T
 
 # Fixed, so that gradients are summed in the same order whatever the number of workers.
 MOST_CHUNKS = 64
 
 Arrays = Sequence[Tracer]
+Seeds = Sequence[Tracer | None]  # tangents or cotangents
+_Function = Callable[[Arrays], tuple[Arrays, Layout | None]]  # gives results, and a note on them
 
 
 class _Task(NamedTuple):
-    function: Callable[[Arrays], tuple[Arrays, Any]]  # gives its results, and a note on them
+    function: _Function
     split: Mask  # the arguments that are cut into chunks; the others are shared
     summed: Mask | None = None  # the results that are summed over the chunks, not joined
 
@@ -44,7 +47,7 @@ class _Distributed(Rule):
     def __init__(self, task: _Task, size: int, executor: Executor) -> None:
         self.task, self.size, self.executor, self.key = task, size, executor, object()
 
-    def primal(self, *args: Tracer) -> list[Any]:
+    def primal(self, *args: Tracer) -> list[Tracer]:
         function, split, summed = self.task
         chunks = (
             [x[start : start + self.size] if own else x for x, own in zip(args, split)]
@@ -54,14 +57,14 @@ class _Distributed(Rule):
         self.note = notes[0]
         self.summed = summed or (False,) * len(results[0])
         return [
-            sum(parts[1:], parts[0]) if is_summed else np.concatenate(parts)
+            sum(parts[1:], parts[0]) if is_summed else tnp.concatenate(parts)
             for parts, is_summed in zip(zip(*results), self.summed)
         ]
 
     def forward(self, active: Mask, *args: Tracer) -> tuple[list[Tracer], Arrays]:
         return self(*args), args
 
-    def backward(self, active: Mask, args: Arrays, cotangents: Sequence[Any]) -> list[Any]:
+    def backward(self, active: Mask, args: Arrays, cotangents: Seeds) -> Seeds:
         function, split, _ = self.task
         task = _Task(
             partial(_pulled, function, active, mask_of(cotangents)),
@@ -71,7 +74,7 @@ class _Distributed(Rule):
         found = _Distributed(task, self.size, self.executor)(*args, *present(cotangents))
         return spread(active, found)
 
-    def tangent(self, args: Arrays, tangents: Sequence[Any]) -> list[Any]:
+    def tangent(self, args: Arrays, tangents: Seeds) -> Seeds:
         function, split, summed = self.task
         active = mask_of(tangents)
         task = _Task(
@@ -80,22 +83,24 @@ class _Distributed(Rule):
             summed,
         )
         found = _Distributed(task, self.size, self.executor)(*args, *present(tangents))
-        return [x if is_float(x) else None for x in found]
+        return [x if is_float(x.value) else None for x in found]
 
 
-def _recorded(function: Any, active: Mask, args: Arrays, reverse: bool) -> tuple[Tape, Any, Any]:
+def _recorded(
+    function: _Function, active: Mask, args: Arrays, reverse: bool
+) -> tuple[Tape, list[Tracer], list[Tracer]]:
     with Tape(reverse) as tape:
         inputs = [tape.watch(x) if wanted else x for x, wanted in zip(args, active)]
         results = function(inputs)[0]
     return tape, [x for x, wanted in zip(inputs, active) if wanted], list(results)
 
 
-def _pulled(function: Any, active: Mask, seeded: Mask, args: Arrays) -> tuple[Arrays, None]:
+def _pulled(function: _Function, active: Mask, seeded: Mask, args: Arrays) -> tuple[Arrays, None]:
     tape, inputs, results = _recorded(function, active, args, reverse=True)
     return tape.pull(results, spread(seeded, args[len(active) :]), inputs), None
 
 
-def _pushed(function: Any, active: Mask, args: Arrays) -> tuple[Arrays, None]:
+def _pushed(function: _Function, active: Mask, args: Arrays) -> tuple[Arrays, None]:
     tape, inputs, results = _recorded(function, active, args, reverse=False)
     return tape.push(inputs, list(args[len(active) :]), results), None
 
@@ -108,22 +113,23 @@ def _rows(payload: bytes, shared: int, layout: Layout, args: Arrays) -> tuple[Ar
     return list(map(Tracer, results)), layout
 
 
-def _replay(graph: Graph, captured: list[Any], layout: Layout, row: trees.Tree) -> trees.Tree:
+def _replay(graph: Graph, captured: list[Value], layout: Layout, row: trees.Tree) -> trees.Tree:
     return unpack(layout, interpret(graph, [*captured, *pack(row)[0]]))
 
 
 def spread_rows(
-    function: Callable[[trees.Tree], trees.Tree],
-    rows: trees.Tree,
+    function: Callable[[T], R],
+    rows: T,
     runner: Runner | None,
     executor: Executor,
-) -> trees.Tree:
+) -> R:
     """`over_rows`, on the executor's workers. It cannot be staged."""
     mapped, layout = pack(rows)
+    each: Callable[[T], object] = function
     if runner is not None:  # traced here, where the user's globals have their present values
         types = [Type(x.shape[1:], x.dtype) for x in mapped]
-        function = partial(_replay, *trace_function(function, pack((rows,))[1], types, hoist=True))
-    payload, shared = dumps((function, runner))
+        each = partial(_replay, *trace_function(function, pack((rows,))[1], types, hoist=True))
+    payload, shared = dumps((each, runner))
     count = mapped[0].shape[0]
     size = -(-count // MOST_CHUNKS)
     # The last row fills up the last chunk, so that one program serves them all.

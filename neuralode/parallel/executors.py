@@ -6,16 +6,19 @@ Traced programs travel as graphs, and each worker compiles them for its own proc
 
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from functools import cache, partial
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from neuralode.autodiff.tape import Tape
 from neuralode.tracing.ir import Op, Primitive, Value, Var
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import ROOT, running_in
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def _primitive(name: str) -> Primitive:
@@ -36,12 +39,12 @@ def _pickler() -> Any:
     class Pickler(cloudpickle.Pickler):
         watched: dict[Var, int]
 
-        def persistent_id(self, x: Any) -> int | None:
+        def persistent_id(self, x: object) -> int | None:
             if type(x) is Var and isinstance(x.trace, Tape):
                 return self.watched.setdefault(x, len(self.watched))
             return None
 
-        def reducer_override(self, x: Any) -> Any:
+        def reducer_override(self, x: Any) -> object:
             kind = type(x)
             if kind is Var:  # without its links, which would nest as deep as the graph is long
                 return Var, (None, x.type)
@@ -61,7 +64,7 @@ def _pickler() -> Any:
     return Pickler
 
 
-def dumps(thing: Any) -> tuple[bytes, list[Var]]:
+def dumps(thing: object) -> tuple[bytes, list[Var]]:
     """`thing` as bytes, and the values being differentiated, which are left out of them."""
     stream = io.BytesIO()
     pickler = _pickler()(stream)
@@ -91,7 +94,7 @@ def _work(function: bytes, item: bytes) -> bytes:
         return dumps(loads(function)(loads(item)))[0]
 
 
-def map_on(executor: Executor | None, function: Callable[[Any], Any], items: Any) -> list[Any]:
+def map_on(executor: Executor | None, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`function` of each item, in order: on the executor's workers, or without one here."""
     if executor is None:
         return [function(item) for item in items]

@@ -1,7 +1,7 @@
 """A function of each row of a tree, in this process: compiled, the rows fill lanes and threads."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from neuralode.autodiff.tape import Tape
 from neuralode.tracing.ir import Graph, Type, Value
@@ -10,7 +10,10 @@ from neuralode.tracing.primitives import control
 from neuralode.tracing.primitives.custom import Rule, Runner
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import current, stage
-from neuralode.tracing.trees import Tree
+from neuralode.tracing.trees import T
+
+R = TypeVar("R")
+_Residuals = tuple[Tape, list[Tracer], list[Tracer]]
 
 
 class _Mapped(Rule):
@@ -24,18 +27,20 @@ class _Mapped(Rule):
         shared, mapped = values[: self.shared], values[self.shared :]
         return list(map(Tracer, control.bind_map(self.body, shared, mapped, 0)))
 
-    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[Any, Any]:
+    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[list[Tracer], _Residuals]:
         with Tape() as tape:
             inputs = [tape.watch(x) if wanted else x for x, wanted in zip(args, active)]
             results = self.primal(*inputs)
         return tape.values(results), (tape, inputs, results)
 
-    def backward(self, active: Sequence[bool], residuals: Any, cotangents: Any) -> list[Any]:
+    def backward(
+        self, active: Sequence[bool], residuals: _Residuals, cotangents: Sequence[Tracer | None]
+    ) -> list[Tracer]:
         tape, inputs, results = residuals
         return tape.pull(results, cotangents, inputs)
 
 
-def over_rows(function: Callable[[Tree], Tree], rows: Tree, runner: Runner | None) -> Tree:
+def over_rows(function: Callable[[T], R], rows: T, runner: Runner | None) -> R:
     """The stacked results of `function` on each row of a tree, compiled if there is a `runner`."""
     if runner is None or current().staging:
         return control.map_rows(lambda row: (function(row), None), rows)[0]

@@ -1,7 +1,8 @@
-"""What is to be solved: one initial value problem, or many of the same form."""
+"""What is to be solved: an initial value problem or many of one form, and their events."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Integral
 from types import FunctionType
 from typing import Any
 
@@ -12,7 +13,7 @@ from neuralode.tracing.trees import Tree
 _OTHER_NAMES = {"y0": "u0", "t_span": "tspan", "args": "p", "params": "p", "fun": "f"}
 
 
-def check_arguments(function: Any, role: str = "f", extra: tuple[str, ...] = ()) -> None:
+def check_arguments(function: object, role: str = "f", extra: tuple[str, ...] = ()) -> None:
     """Refuse what cannot be called as `function(u, p, t, *extra)`, and other libraries' orders."""
     if not callable(function):
         raise TypeError(f"{role} must be a function of (u, p, t), not {type(function).__name__}.")
@@ -32,7 +33,9 @@ def check_arguments(function: Any, role: str = "f", extra: tuple[str, ...] = ())
     require_signature(function, role, ("u", "p", "t", *extra), remedy)
 
 
-def _foreign_order(names: tuple[str, ...], function: Any, role: str) -> str | None:
+def _foreign_order(
+    names: tuple[str, ...], function: Callable[..., object], role: str
+) -> str | None:
     """What to tell the user if the names of the parameters show another convention."""
     if names[:1] == ("du",) and len(names) == 4:
         return f"{role} fills du, as in Julia, but is called as {role}(u, p, t). Return du instead."
@@ -57,12 +60,12 @@ def _foreign_order(names: tuple[str, ...], function: Any, role: str) -> str | No
 class ODEProblem:
     """u' = f(u, p, t) from `u0` over `tspan`, or `mass_matrix @ u' = f(u, p, t)`."""
 
-    f: Callable[..., Any]
+    f: Callable[..., object]
     u0: Any
     tspan: Any
     p: Tree = None
     _: KW_ONLY
-    mass_matrix: Any = None
+    mass_matrix: object = None
 
     def __post_init__(self) -> None:
         check_arguments(self.f)
@@ -103,3 +106,49 @@ class EnsembleProblem:
     def remake(self, **changes: Any) -> "EnsembleProblem":
         """A copy with a new `u0`, `tspan` or `p` for the members."""
         return replace(self, **changes)
+
+
+@refusing_unknown({"cond_fn": "condition"})
+@dataclass(frozen=True, eq=False)
+class Event:
+    """Fires where `condition(u, p, t)` crosses zero. `affect(u, p, t)` returns the new state.
+
+    `direction` is 1 for upward crossings only, -1 for downward ones and 0 for both. A `terminal`
+    event ends the solve. `max_firings` is the room kept for listing the firings, which is needed
+    under `jit` and in ensembles; a solve in which the event fires more often fails.
+    """
+
+    condition: Callable[..., object]
+    affect: Callable[..., object] | None = None
+    _: KW_ONLY
+    direction: int = 0
+    terminal: bool = False
+    max_firings: int | None = None
+
+    def __post_init__(self) -> None:
+        check_arguments(self.condition, "condition")
+        if self.affect is not None:
+            check_arguments(self.affect, "affect")
+        if self.direction not in (-1, 0, 1):
+            raise ValueError(f"direction must be -1, 0 or 1, not {self.direction!r}.")
+        limit = self.max_firings
+        if limit is not None and (not isinstance(limit, Integral) or limit < 1):
+            raise ValueError(f"max_firings must be a positive integer or None, not {limit!r}.")
+
+
+@refusing_unknown({"doses": "values", "tstops": "times"})
+@dataclass(frozen=True, eq=False)
+class TimedEvent:
+    """Fires at `times`. `affect(u, p, t)` returns the new state.
+
+    With `values`, one for each time, it is called as `affect(u, p, t, value)`.
+    """
+
+    times: Any
+    affect: Callable[..., object]
+    values: Any = None
+
+    def __post_init__(self) -> None:
+        if callable(self.times):
+            raise TypeError("TimedEvent takes the times first: TimedEvent(times, affect).")
+        check_arguments(self.affect, "affect", () if self.values is None else ("value",))

@@ -1,5 +1,6 @@
 """An ensemble, as a map over the solve of one member."""
 
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -7,38 +8,39 @@ from neuralode.compiler.modes import Mode
 from neuralode.errors import NeedsValues, TraceError
 from neuralode.parallel.chunks import spread_rows
 from neuralode.parallel.rows import over_rows
-from neuralode.problems.definitions import EnsembleProblem, ODEProblem
-from neuralode.problems.events import TimedEvent
-from neuralode.problems.job import Job
-from neuralode.problems.options import Options
+from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
+from neuralode.problems.driver import Driver
+from neuralode.problems.eager_functions import Captures
+from neuralode.problems.normalising import Options, normalise
 from neuralode.problems.solution import Solution
 from neuralode.problems.times import stop_times
-from neuralode.problems.traced import Prepare
-from neuralode.problems.untraced import Captures
+from neuralode.problems.traced_functions import Prepare
 from neuralode.problems.values import is_watched, numbers
 from neuralode.tracing import trees
+from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import current
 
 
 class Members(NamedTuple):
     """What differs between members, each array with a row for each. The rest is `None`."""
 
-    u0: Any
+    u0: Tracer | None
     p: trees.Tree
-    tspan: Any
-    saveat: Any
-    tstops: Any
-    events: list[Any]  # the times and values of each timed event
+    tspan: Tracer | None
+    saveat: Tracer | None
+    tstops: Tracer | None
+    events: list[tuple[Tracer, Tracer | None] | None]  # the times and values of each timed event
 
     @staticmethod
     def of(ensemble: EnsembleProblem, options: Options) -> "Members":
-        def rows(x: Any, name: str, ndim: int | None = None) -> Any:
-            x = None if x is None else numbers(x, name)
+        def rows(given: object, name: str, ndim: int | None = None) -> Tracer | None:
+            x = None if given is None else numbers(given, name)
             return x if x is None or ndim in (None, x.ndim) else None
 
-        def timed(event: Any) -> Any:
-            times = rows(event.times, "times", 2) if isinstance(event, TimedEvent) else None
-            return None if times is None else (times, rows(event.values, "values"))
+        def timed(event: Event | TimedEvent) -> tuple[Tracer, Tracer | None] | None:
+            if isinstance(event, Event) or (times := rows(event.times, "times", 2)) is None:
+                return None
+            return (times, rows(event.values, "values"))
 
         members = Members(
             rows(ensemble.u0, "u0"),
@@ -78,32 +80,35 @@ class Members(NamedTuple):
             saveat=shared.saveat if self.saveat is None else self.saveat,
             tstops=shared.tstops if self.tstops is None else self.tstops,
             events=tuple(
-                event if own is None else replace(event, times=own[0], values=own[1])
+                event
+                if own is None or isinstance(event, Event)
+                else replace(event, times=own[0], values=own[1])
                 for event, own in zip(shared.events, self.events)
             ),
         )
 
 
-def _merged(shared: dict[Any, Any], own: dict[Any, Any]) -> dict[Any, Any]:
+def _merged(shared: dict[object, Any], own: dict[object, Any]) -> dict[object, Any]:
     nested = [k for k in own if isinstance(own[k], dict) and isinstance(shared.get(k), dict)]
     return shared | own | {k: _merged(shared[k], own[k]) for k in nested}
 
 
 def solve_members(
-    shared: ODEProblem, members: Members, options: Options, mode: Mode, prepare: Prepare
+    shared: ODEProblem,
+    members: Members,
+    options: Options,
+    executor: Executor | None,
+    mode: Mode,
+    prepare: Prepare,
 ) -> Solution:
     """The members' solutions, stacked. None of them raises for a failure."""
     moving = [name for name in ("tspan", "saveat") if is_watched(getattr(members, name))]
     if members.tstops is not None:
         stop_times(members.tstops[0])
 
-    executor, options = options.executor, options._replace(executor=None)  # it stays behind
-
     def member(own: Members) -> Solution:
-        job = Job(
-            own.problem(shared), own.options(options), mode, prepare, member=True, moving=moving
-        )
-        return job.solve(job.options.saveat)
+        problem = normalise(own.problem(shared), own.options(options), member=True, moving=moving)
+        return Driver(problem, mode, prepare).solve(problem.saves())
 
     def on_worker(own: Members) -> Solution:
         try:

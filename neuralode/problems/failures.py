@@ -1,7 +1,7 @@
 """`SolverError`, and what to tell the user about each way of failing."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat, SupportsInt
 
 from neuralode.solvers import status
 
@@ -12,7 +12,7 @@ class SolverError(RuntimeError):
     """A solve failed. `retcode` says how and `t` when, and `solution` holds what was reached."""
 
     def __init__(
-        self, message: str, retcode: Any = None, t: Any = None, solution: Any = None
+        self, message: str, retcode: str | None = None, t: float | None = None, solution: Any = None
     ) -> None:
         super().__init__(message)
         self.retcode, self.t, self.solution = retcode, t, solution
@@ -67,7 +67,7 @@ class GradientFailure:
 
     sensealg: str
 
-    def __call__(self, code: Any, t: Any) -> None:
+    def __call__(self, code: SupportsInt, t: SupportsFloat) -> None:
         retcode = status.RETCODES[int(code)]
         raise SolverError(
             f"Differentiating with {self.sensealg} failed at t = {float(t):.9g} ({retcode}). "

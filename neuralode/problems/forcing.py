@@ -9,7 +9,8 @@ import numpy as np
 
 from neuralode.arguments import refusing_unknown
 from neuralode.errors import TraceError
-from neuralode.problems.values import as_times, is_known, is_watched, numbers, settled
+from neuralode.problems.values import Settled, as_times, is_known, is_watched, numbers, settled
+from neuralode.tracing import tnp
 from neuralode.tracing.ir import Var
 from neuralode.tracing.packing import export
 from neuralode.tracing.primitives.stacks import counter, row
@@ -21,7 +22,7 @@ _listening = threading.local()
 
 
 @contextmanager
-def noting_kinks(t: Any, found: list[Any]) -> Iterator[None]:
+def noting_kinks(t: Tracer, found: list["Interpolated"]) -> Iterator[None]:
     """Append to `found` each `Interpolated` that is called with the time `t`."""
     outer, _listening.for_ = getattr(_listening, "for_", None), (lift(t).value, found)
     try:
@@ -39,12 +40,12 @@ class Interpolated:
     with `t`, steps end on its kinks without being asked.
     """
 
-    def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
+    def __init__(self, times: object, values: object, kind: str = "linear") -> None:
         if kind not in KINDS:
             raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
         self.kind, self.times = kind, as_times(times, "times")
-        values = values if type(values) is Tracer else lift(numbers(values, "values").known())
-        self.values = values.__copy__() if values.real_dtype.kind == "f" else values * 1.0
+        given = values if type(values) is Tracer else lift(numbers(values, "values").known())
+        self.values = given.__copy__() if given.real_dtype.kind == "f" else given * 1.0
         self._check()
         self._bending = self._second_derivatives() if kind == "cubic" else None
 
@@ -82,7 +83,7 @@ class Interpolated:
         matrix = CubicSpline(times, np.eye(len(times)), bc_type="natural")(times, 2)
         return (matrix @ self.values.reshape(len(times), -1)).reshape(self.values.shape)
 
-    def __call__(self, t: Any) -> Any:
+    def __call__(self, t: object) -> Any:
         time = lift(t)
         self._announce(time)
         value = self._at(as_times(time, "t"))
@@ -92,15 +93,15 @@ class Interpolated:
         last = len(self.times) - (1 if self.kind == "constant" else 2)
         index = counter(np.zeros(t.shape))
         for power in reversed(range(last.bit_length())):  # a binary search, unrolled
-            further = np.minimum(index + 2**power, last)
-            index = np.where(row(self.times, further) <= t, further, index)
+            further = tnp.minimum(index + 2**power, last)
+            index = tnp.where(row(self.times, further) <= t, further, index)
         left = _weakly(row(self.values, index), self.values)
         if self.kind == "constant":
             return left
         start = row(self.times, index)
         width = row(self.times, index + 1) - start
-        s: Tracer = (t - start) / width
-        s = np.where(s < 0, 0.0, np.where(s > 1, 1.0, s))
+        s = (t - start) / width
+        s = tnp.where(s < 0, 0.0, tnp.where(s > 1, 1.0, s))
         s, width = (
             Tracer(x.value, weak=True).reshape(t.shape + (1,) * (self.values.ndim - 1))
             for x in (s, width)
@@ -127,7 +128,7 @@ class Interpolated:
         if not any(other.times.value is self.times.value for other in found):
             found.append(self)
 
-    def kinks(self) -> Any:
+    def kinks(self) -> Settled:
         """The times at which steps should end."""
         return settled(self.times, moving=self.kind != "constant")
 

@@ -1,51 +1,135 @@
-"""Fitting a method to a problem: its mass matrix, and how its Jacobian is stored."""
+"""From a normalised problem to what the loop takes: a `Plan`, and the `Inputs` to run it on."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 
-from neuralode.adjoints.base import Sensealg
+import numpy as np
+
 from neuralode.errors import NeedsEagerSteps
-from neuralode.problems.traced import Role, trace
-from neuralode.problems.values import to_real
-from neuralode.solvers.integrate.system import Placed, Plan, Trigger
+from neuralode.problems.definitions import Event
+from neuralode.problems.normalising import NormalisedProblem, NormalisedTimedEvent
+from neuralode.problems.times import END
+from neuralode.problems.traced_functions import FunctionSpec, GraphFunction, Prepare, trace
+from neuralode.problems.values import Settled, any_on_gpu, settled, to_real
+from neuralode.solvers.integrate.system import Inputs, Placed, Plan, Trigger
 from neuralode.solvers.interface import Solver
 from neuralode.solvers.methods.implicit import ImplicitSolver
-from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.devices import to_device
+from neuralode.tracing.tracer import Tracer, lift
 
+FIRST_CAPACITY = 16  # firings that there is room for when the user sets no limit; then more
 LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, for its sparsity
 
 
-def plan_solve(
-    solver: Solver,
-    sensealg: Sensealg,
-    adaptive: bool,
-    mass_matrix: object,
-    f: Role,
+def plan_solve(problem: NormalisedProblem, prepare: Prepare, compiled: bool) -> tuple[Plan, Inputs]:
+    """The plan and its inputs, which have no save times. `prepare` traces or wraps a function."""
+    found = _Collector(problem, prepare)
+    f = FunctionSpec("f", problem.f, problem.p, problem.u0)
+    rhs = found.place(f)
+    triggers = [
+        found.trigger(event) if isinstance(event, Event) else found.timed_trigger(number, event)
+        for number, event in enumerate(problem.events)
+    ]
+    solver = _with_mass_matrix(problem.solver, problem.mass_matrix, problem.u0)
+    problem.sensealg.check(solver)
+    if isinstance(solver, ImplicitSolver):
+        solver = _fitted(solver, f, rhs, found.theta, problem.member, compiled)
+    return Plan(solver, rhs, tuple(triggers), problem.adaptive), found.inputs()
+
+
+class _Collector:
+    """Gathers what the user's functions and events add to theta and to the stops."""
+
+    def __init__(self, problem: NormalisedProblem, prepare: Prepare) -> None:
+        self.problem, self.prepare = problem, prepare
+        self.theta: list[Tracer] = []
+        self.stops = [problem.tstops]
+        self.timed: dict[int, Settled] = {}  # the times of each timed event, by its number
+
+    def place(self, spec: FunctionSpec) -> Placed:
+        spec = spec._replace(by_columns=not self.problem.sensealg.reverses)
+        function, theta, kinks = self.prepare(spec, self.problem.span.given[0])
+        start = len(self.theta)
+        self.theta += theta
+        self.stops += [forcing.kinks() for forcing in kinks]
+        return Placed(function, start, len(self.theta))
+
+    def _add(self, x: Settled) -> int:
+        self.theta.append(lift(x, weak=False))
+        return len(self.theta) - 1
+
+    def trigger(self, event: Event) -> Trigger:
+        p, u0, affect = self.problem.p, self.problem.u0, event.affect
+        capacity = event.max_firings or (0 if self.problem.fixed_shapes else FIRST_CAPACITY)
+        return Trigger(
+            affect=self.place(FunctionSpec("affect", affect, p, u0)) if affect else None,
+            capacity=int(event.max_firings or 1 if event.terminal else capacity),
+            limited=event.max_firings is not None,
+            condition=self.place(FunctionSpec("condition", event.condition, p, u0, scalar=True)),
+            direction=int(event.direction),
+            terminal=bool(event.terminal),
+        )
+
+    def timed_trigger(self, number: int, event: NormalisedTimedEvent) -> Trigger:
+        problem, (affect, times, values) = self.problem, event
+        extra = () if values is None else (values[0],)
+        self.timed[number] = settled(times, moving=True)
+        self.stops.append(self.timed[number])
+        return Trigger(
+            affect=self.place(FunctionSpec("affect", affect, problem.p, problem.u0, extra=extra)),
+            capacity=len(times),
+            times=self._add(problem.span.mirrored(times)),
+            values=None if values is None else self._add(values),
+        )
+
+    def inputs(self) -> Inputs:
+        problem, span, u0 = self.problem, self.problem.span, to_real(self.problem.u0)
+        if problem.given_on_gpu and not any_on_gpu((u0, self.theta)):
+            # p and times may reach the loop from the host or not at all: u0 takes the work there.
+            u0 = u0 * lift(to_device(np.ones((), u0.dtype)))
+        stops = span.stops(self.stops)
+        return Inputs(
+            *(u0, self.theta, lift(span.t0, weak=False), lift(span.t1, weak=False)),
+            saves=lift(END, weak=False),
+            stops=None if stops is None else lift(stops, weak=False),
+            schedule=span.schedule(self.timed),
+            sign=None if span.sign is None else lift(span.sign, weak=False),
+            tolerance=problem.tolerance,
+            dt=problem.dt,
+            dtmax=problem.dtmax,
+            maxiters=lift(np.int32(problem.maxiters), weak=False),
+        )
+
+
+def _with_mass_matrix(solver: Solver, matrix: object, u0: Tracer) -> Solver:
+    if matrix is None:
+        return solver
+    if u0.is_complex:
+        raise TypeError("A mass_matrix needs a real state. Split u0 into its two parts.")
+    if not isinstance(solver, ImplicitSolver):
+        raise ValueError(f"{solver!r} is explicit and cannot use a mass_matrix. Use Rodas5P().")
+    return solver.with_mass_matrix(matrix, u0.size)
+
+
+def _fitted(
+    solver: ImplicitSolver,
+    f: FunctionSpec,
     rhs: Placed,
     theta: Sequence[Tracer],
-    triggers: tuple[Trigger, ...],
     member: bool,
     compiled: bool,
-) -> Plan:
-    """All that fixes the loop of a solve, which may be that of an ensemble's `member`."""
-    if mass_matrix is not None:
-        if f.u.is_complex:
-            raise TypeError("A mass_matrix needs a real state. Split u0 into its two parts.")
-        if not isinstance(solver, ImplicitSolver):
-            raise ValueError(f"{solver!r} is explicit and cannot use a mass_matrix. Use Rodas5P().")
-        solver = solver.with_mass_matrix(mass_matrix, f.u.size)
-    sensealg.check(solver)
-    if not isinstance(solver, ImplicitSolver):
-        return Plan(solver, rhs, triggers, adaptive)
+) -> Solver:
+    """The method, with the structure of this Jacobian."""
     function, theta = rhs.function, theta[rhs.start : rhs.stop]
-    if f.u.size > LARGEST_UNSEEN and not hasattr(function, "graph"):
+    if f.u.size > LARGEST_UNSEEN and not isinstance(function, GraphFunction):
         with suppress(Exception):  # an f that cannot be traced has a dense Jacobian
             function, theta, _ = trace(f)
-    solver = solver.for_problem(getattr(function, "graph", None), theta, to_real(f.u), member)
-    if solver.structure and solver.structure.eager and compiled:
+    graph = function.graph if isinstance(function, GraphFunction) else None
+    solver = solver.for_problem(graph, theta, to_real(f.u), member)
+    if compiled and solver.structure and solver.structure.eager:
         raise NeedsEagerSteps(
             f"The Jacobian of these {f.u.size:,} unknowns is sparse but no narrow band. It "
             "is factored by SuperLU, which compiled code cannot call.",
             "Pass compile=False to accept this. docs/stiff.md says what hides a band.",
         )
-    return Plan(solver, rhs, triggers, adaptive)
+    return solver

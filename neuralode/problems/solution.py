@@ -1,5 +1,6 @@
 """What a solve returns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,6 +11,7 @@ from neuralode.problems.failures import Circumstances, SolverError
 from neuralode.solvers import status
 from neuralode.solvers.integrate.loop import Log
 from neuralode.tracing.devices import on_one_device, to_host
+from neuralode.tracing.ir import Value
 from neuralode.tracing.packing import Layout, export, on_device, unpack
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import ROOT, running_in
@@ -137,7 +139,7 @@ class Solution:
         """For each event, the state just before each firing."""
         return _Firings(self._logs, "states")
 
-    def __call__(self, t: Any) -> Any:
+    def __call__(self, t: object) -> Any:
         """The state at a time or at an array of times, if the solve had no `saveat`."""
         if self._steps is None:
             raise ValueError("sol(t) needs every step, which is kept only with saveat=None.")
@@ -146,7 +148,7 @@ class Solution:
     y, ys, ts, shape = called("u.T"), called("u"), called("t"), called("u.shape")
     t_events, y_events = called("event_times"), called("event_states")
 
-    def _not_an_array(self, *args: Any, **options: Any) -> NoReturn:
+    def _not_an_array(self, *args: object, **options: object) -> NoReturn:
         raise TypeError("A Solution is not an array. Use sol.u, which has a row for each of sol.t.")
 
     __getitem__ = __sub__ = __rsub__ = __array_ufunc__ = __array_function__ = _not_an_array
@@ -198,18 +200,18 @@ class _Firings(list[Any]):
             )
         return found
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Any]:
         return (self[k] for k in range(len(self)))
 
 
 @dataclass(frozen=True)
-class Thrower:
+class SolveFailure:
     """Raises for a failed solution, given its packed values. It can stand in a graph."""
 
     layout: Layout
     circumstances: Circumstances
 
-    def __call__(self, *values: Any) -> None:
+    def __call__(self, *values: Value) -> None:
         with running_in(ROOT):
             solution = export(unpack(self.layout, values), on_device(values))
         raise solution.error(self.circumstances)

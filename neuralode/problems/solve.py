@@ -1,27 +1,29 @@
-"""`solve`."""
+"""`solve`: it has its input checked, a mode chosen, and the solution handed over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from neuralode.adjoints.base import FiniteDiffVJP, VectorizedVJP
+from neuralode.adjoints.base import FiniteDiffVJP, Sensealg, VectorizedVJP
 from neuralode.arguments import refusing_unknown
-from neuralode.compiler.modes import Mode, in_best_mode
-from neuralode.problems import traced, untraced
-from neuralode.problems.definitions import EnsembleProblem, ODEProblem
+from neuralode.compiler.modes import Mode, check_compile_option, in_best_mode
+from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
+from neuralode.problems.dense_solutions import DenseSolution, Steps, keep_steps
+from neuralode.problems.driver import Driver
+from neuralode.problems.eager_functions import finding_captures
 from neuralode.problems.ensembles import Members, solve_members
 from neuralode.problems.failures import Circumstances
-from neuralode.problems.job import Job
-from neuralode.problems.options import Options
-from neuralode.problems.solution import Solution, Thrower
-from neuralode.problems.steps import Steps, Unsaved, keep_steps
+from neuralode.problems.normalising import NormalisedProblem, Options, check_options, normalise
+from neuralode.problems.solution import Solution, SolveFailure
+from neuralode.problems.traced_functions import Prepare, prepare_traced
+from neuralode.problems.values import Settled
 from neuralode.solvers import status
+from neuralode.solvers.interface import Solver
 from neuralode.solvers.methods.implicit import ImplicitSolver
-from neuralode.solvers.methods.tsit5 import Tsit5
 from neuralode.tracing import trees
 from neuralode.tracing.packing import export, on_device, pack
 from neuralode.tracing.primitives.control import report
@@ -50,26 +52,26 @@ _OTHER_NAMES = {
     "autojacvec": "sensealg=DiscreteAdjoint(autojacvec=...)",
 }
 _USAGE = "Write solve(ODEProblem(f, u0, tspan, p), Tsit5(), saveat=times), with options by name."
-_UNCHANGED: Any = type("Unchanged", (), {"__repr__": lambda _: "the problem's"})()
+_UNCHANGED: object = type("Unchanged", (), {"__repr__": lambda _: "the problem's"})()
 
 
 @refusing_unknown(_OTHER_NAMES, _USAGE)
 def solve(
     problem: ODEProblem | EnsembleProblem,
-    solver: Any = None,
+    solver: Solver | type[Solver] | None = None,
     *,
-    u0: Any = None,
+    u0: ArrayLike | None = None,
     p: trees.Tree = _UNCHANGED,
-    saveat: Any = None,
-    rtol: Any = None,
-    atol: Any = None,
-    dt: Any = None,
+    saveat: ArrayLike | None = None,
+    rtol: ArrayLike | None = None,
+    atol: ArrayLike | None = None,
+    dt: ArrayLike | None = None,
     adaptive: bool = True,
-    dtmax: Any = None,
-    tstops: Any = (),
+    dtmax: ArrayLike | None = None,
+    tstops: ArrayLike | None = (),
     maxiters: int = 1_000_000,
-    events: Any = (),
-    sensealg: Any = None,
+    events: Event | TimedEvent | Sequence[Event | TimedEvent] | None = (),
+    sensealg: Sensealg | type[Sensealg] | str | None = None,
     compile: bool | str = "auto",
     throw: bool = True,
     executor: Executor | None = None,
@@ -96,76 +98,83 @@ def solve(
         raise TypeError(
             f"solve takes an ODEProblem or an EnsembleProblem first, not {problem!r}. {_USAGE}"
         )
-    options = Options(
-        *(Tsit5() if solver is None else solver, saveat, rtol, atol, dt, adaptive, dtmax),
-        *(tstops, maxiters, events, sensealg, compile, bool(throw), executor),
-    ).checked()
+    options = check_options(
+        solver=solver, adaptive=adaptive, maxiters=maxiters, events=events, sensealg=sensealg,
+        throw=throw, saveat=saveat, tstops=tstops, rtol=rtol, atol=atol, dt=dt, dtmax=dtmax,
+    )  # fmt: skip
+    check_compile_option(compile)
     changes = {} if p is _UNCHANGED else {"p": p}
     if isinstance(problem, EnsembleProblem):
-        problem = problem.remake(
+        ensemble = problem.remake(
             problem=problem.problem.remake(**changes), u0=problem.u0 if u0 is None else u0
         )
-        return _run(partial(_solve_ensemble, problem, options), options)
-    if executor is not None:
+        members = Members.of(ensemble, options)
+        solve_in = partial(_solve_ensemble, ensemble, members, options, executor)
+    elif executor is not None:
         raise ValueError("An executor shares out the members of an EnsembleProblem. Leave it out.")
-    changes |= {} if u0 is None else {"u0": u0}
-    single = problem.remake(**changes) if changes else problem
-    return _run(partial(_solve_one, single, options), options)
+    else:
+        changes |= {} if u0 is None else {"u0": u0}
+        single = normalise(problem.remake(**changes) if changes else problem, options)
+        solve_in = partial(_solve_one, single)
+    return _run(solve_in, compile, options.sensealg.autojacvec)
 
 
-def _run(solve_in: Callable[[Mode, traced.Prepare], Solution], options: Options) -> Solution:
+def _run(
+    solve_in: Callable[[Mode, Prepare], Solution], compile: bool | str, autojacvec: object
+) -> Solution:
     """Solve in the mode that is chosen, with the user's functions traced or wrapped to suit it."""
-    autojacvec = options.sensealg.autojacvec
 
     def attempt(mode: Mode) -> Solution:
         if mode.traced:
-            return solve_in(mode, traced.prepare)
-        differences = isinstance(autojacvec, FiniteDiffVJP)
-        return untraced.finding_captures(partial(solve_in, mode), differences)
+            return solve_in(mode, prepare_traced)
+        return finding_captures(partial(solve_in, mode), isinstance(autojacvec, FiniteDiffVJP))
 
     needs_graphs = None if autojacvec is None else isinstance(autojacvec, VectorizedVJP)
-    return in_best_mode(attempt, options.compile, needs_graphs)
+    return in_best_mode(attempt, compile, needs_graphs)
 
 
-def _solve_one(
-    problem: ODEProblem, options: Options, mode: Mode, prepare: traced.Prepare
-) -> Solution:
-    job = Job(problem, options, mode, prepare)
-    if options.saveat is not None:
-        return _delivered(job.solve(options.saveat), options, job.on_gpu)
+def _solve_one(problem: NormalisedProblem, mode: Mode, prepare: Prepare) -> Solution:
+    driver = Driver(problem, mode, prepare)
+    if problem.saveat is not None:
+        return _delivered(driver.solve(problem.saves()), problem, driver.on_gpu)
     steps = None
     if current() is ROOT:
-        outcome, pieces = keep_steps(job)
-        solution, steps = job.solution(outcome, None), Steps(job, outcome, pieces)
+        outcome, pieces = keep_steps(driver)
+        solution, steps = driver.solution(outcome, None), Steps(driver, outcome, pieces)
     else:
-        solution = job.solve(None)
+        solution = driver.solve(None)
 
-    def again(saveat: Any, padded: bool) -> Solution:
-        return export(job.solve(saveat, padded), job.on_gpu)
+    def again(saveat: Settled, padded: bool) -> Solution:
+        return export(driver.solve(problem.span.saves(saveat, padded)), driver.on_gpu)
 
-    unsaved = Unsaved(solution, again, None if job.fixed_shapes else job, steps)
-    return _delivered(solution, options, job.on_gpu, unsaved)
+    dense = DenseSolution(solution, again, None if problem.fixed_shapes else driver, steps)
+    return _delivered(solution, problem, driver.on_gpu, dense)
 
 
 def _solve_ensemble(
-    ensemble: EnsembleProblem, options: Options, mode: Mode, prepare: traced.Prepare
+    ensemble: EnsembleProblem,
+    members: Members,
+    options: Options,
+    executor: Executor | None,
+    mode: Mode,
+    prepare: Prepare,
 ) -> Solution:
-    solution = solve_members(
-        ensemble.problem, Members.of(ensemble, options), options, mode, prepare
-    )
+    solution = solve_members(ensemble.problem, members, options, executor, mode, prepare)
     gpu = on_device(pack(solution)[0])
 
-    def again(saveat: Any, padded: bool) -> Solution:
-        repeated = _solve_ensemble(ensemble, options._replace(saveat=saveat), mode, prepare)
+    def again(saveat: Settled, padded: bool) -> Solution:
+        saving = options._replace(saveat=saveat)
+        rows = Members.of(ensemble, saving)
+        repeated = _solve_ensemble(ensemble, rows, saving, executor, mode, prepare)
         if current() is ROOT and not _same(repeated.u_final, solution.u_final):
             raise ValueError("The problem has changed since it was solved. Solve it with saveat.")
         return repeated
 
-    unsaved = Unsaved(solution, again) if options.saveat is None else None
-    return _delivered(solution, options, gpu, unsaved)
+    dense = DenseSolution(solution, again) if options.saveat is None else None
+    return _delivered(solution, options, gpu, dense)
 
 
-def _same(found: Any, expected: Tracer) -> bool:
+def _same(found: object, expected: Tracer) -> bool:
     close = abs(lift(found) - expected) <= 1e-3 * np.max(
         np.where(expected == expected, abs(expected), 0)
     )
@@ -173,18 +182,21 @@ def _same(found: Any, expected: Tracer) -> bool:
 
 
 def _delivered(
-    solution: Solution, options: Options, gpu: bool, unsaved: Unsaved | None = None
+    solution: Solution,
+    options: Options | NormalisedProblem,
+    gpu: bool,
+    dense: DenseSolution | None = None,
 ) -> Solution:
     """The solution as the user gets it, unless it failed and that is to raise."""
     circumstances = Circumstances(
         options.adaptive and not isinstance(options.solver, ImplicitSolver), bool(options.events)
     )
-    whole = solution if unsaved is None else replace(solution, _steps=unsaved)
+    whole = solution if dense is None else replace(solution, _steps=dense)
     if options.throw and current().staging:
         values, layout = pack(solution)
         failed = np.any(status.failed(solution._status))
-        report(failed, Thrower(layout, circumstances), *map(Tracer, values))
+        report(failed, SolveFailure(layout, circumstances), *map(Tracer, values))
     elif options.throw and status.failed(solution._status.known()).any():
         values, layout = pack(whole)
-        Thrower(layout, circumstances)(*map(concrete, values))
+        SolveFailure(layout, circumstances)(*map(concrete, values))
     return export(whole, gpu)

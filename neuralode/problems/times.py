@@ -3,22 +3,23 @@
 The same NumPy code serves times that are known, on the host, and times that are being staged.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsFloat, overload
 
 import numpy as np
 
 from neuralode.errors import NeedsValues, TraceError
-from neuralode.problems.values import as_times, is_known, is_watched, settled
+from neuralode.problems.values import Settled, as_times, is_known, is_watched, settled
 from neuralode.solvers.integrate.system import Schedule
+from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import for_loop, report, while_loop
 from neuralode.tracing.primitives.custom import Rule
 from neuralode.tracing.primitives.stacks import Stack, counter
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import Operand, Tracer, lift
 
 MAX_SPACED_TIMES = 10**8
-_END = np.array([np.inf])
+END = np.array([np.inf])  # closes each sorted list of times
 
 
 class _Argsort(Rule):
@@ -53,21 +54,21 @@ class _Argsort(Rule):
         while_loop(lambda gap: gap > 1, sweep, counter(count))
         return [slots.refs[1].read()]
 
-    def tangent(self, args: Any, tangents: Any) -> list[None]:
+    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Tracer | None]) -> list[None]:
         return [None]
 
 
-def argsort(keys: Any) -> Any:
+def argsort(keys: Settled) -> Settled:
     if is_known(keys) or len(keys) < 2:
         return np.argsort(keys if is_known(keys) else np.zeros(len(keys)), kind="stable")
     return _Argsort()(keys)[0]
 
 
-def take(x: Any, index: Any) -> Any:
+def take(x: Settled, index: Settled) -> Settled:
     return x[index] if is_known(index) else lift(x, weak=False)[index]
 
 
-def require(holds: Any, complain: Any, *values: Any) -> None:
+def require(holds: Settled | np.bool_, complain: Callable[..., None], *values: Operand) -> None:
     """Call `complain(*values)` unless the condition holds: now, or when compiled code returns."""
     if not is_known(holds):
         report(~holds, complain, *values)
@@ -76,51 +77,61 @@ def require(holds: Any, complain: Any, *values: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Complaint:
+class InvalidValue:
     """Raises a `ValueError`. It can stand in a graph."""
 
     text: str
 
-    def __call__(self, *values: Any) -> None:
+    def __call__(self, *values: SupportsFloat) -> None:
         raise ValueError(self.text.format(*[float(x) for x in values]))
 
 
 class Saves(NamedTuple):
-    given: Any  # as the user's rows have them, with their derivatives
-    sorted: Any
-    rank: Any  # the place of each row among the sorted ones; None if that is its own
+    given: Tracer  # as the user's rows have them, with their derivatives
+    sorted: Settled
+    rank: Settled | None  # the place of each row among the sorted ones; None if that is its own
 
 
-class Clock:
+class TimeSpan:
     """A span. `t0` and `t1` are mirrored by `sign`, which is `None` if time runs forward."""
 
-    def __init__(self, tspan: Any, moving: bool) -> None:
+    t0: Settled
+    t1: Settled
+
+    def __init__(self, tspan: Sequence[object], moving: bool) -> None:
         self.given = [as_times(t, "tspan") for t in tspan]
         if any(t.shape for t in self.given):
             raise ValueError("tspan must be a pair of numbers. For many spans use EnsembleProblem.")
         self.single = any(map(_is_single, tspan))
-        self.start, self.end = start, end = [settled(t, moving) for t in self.given]
-        finite = (abs(start) < np.inf) & (abs(end) < np.inf)
-        require(finite, Complaint("tspan must be finite, but is ({}, {})."), start, end)
+        start, end = (settled(t, moving) for t in self.given)
+        self.start, self.end = start, end
+        finite = (np.abs(start) < np.inf) & (np.abs(end) < np.inf)
+        require(finite, InvalidValue("tspan must be finite, but is ({}, {})."), start, end)
         forward = end >= start
         self.sign = None if is_known(forward) and forward else np.where(forward, 1.0, -1.0)
         self.t0, self.t1 = self.mirrored(start), self.mirrored(end)
         if not is_known(finite):  # the complaint comes later, so the loop must end
             self.t0, self.t1 = np.where(finite, self.t0, 0.0), np.where(finite, self.t1, 0.0)
 
-    def mirrored(self, t: Any) -> Any:
+    @overload
+    def mirrored(self, t: Tracer) -> Tracer: ...
+
+    @overload
+    def mirrored(self, t: Settled) -> Settled: ...
+
+    def mirrored(self, t: Settled) -> Settled:
         return t if self.sign is None else self.sign * t
 
-    def _snapped(self, times: Any, single: bool = False) -> Any:
+    def _snapped(self, times: Settled, single: bool = False) -> Settled:
         """Mirrored times. Those outside the span by rounding alone move to its ends, NaN to inf."""
         t0, t1, times = self.t0, self.t1, self.mirrored(times)
-        slack = np.maximum(abs(t0), abs(t1)) * (2.4e-7 if single or self.single else 1e-12)
+        slack = np.maximum(np.abs(t0), np.abs(t1)) * (2.4e-7 if single or self.single else 1e-12)
         inside = np.minimum(np.maximum(times, t0), t1)
         return np.where(
-            times == times, np.where(abs(times - inside) <= slack, inside, times), np.inf
+            times == times, np.where(np.abs(times - inside) <= slack, inside, times), np.inf
         )
 
-    def saves(self, saveat: Any, padded: bool, moving: bool = False) -> Saves:
+    def saves(self, saveat: object, padded: bool, moving: bool = False) -> Saves:
         given = as_times(saveat, "saveat")
         if given.ndim > 1:
             raise ValueError(f"saveat must be a list of times, but has shape {given.shape}.")
@@ -129,17 +140,17 @@ class Clock:
         raw = settled(given, moving)
         times = self._snapped(raw, _is_single(saveat))
         if not given.size:
-            return Saves(given, _END, None)
+            return Saves(given, END, None)
         inside = (times >= self.t0) & (times <= self.t1)
         inside = inside | (raw != raw) if padded else inside
         if not (is_known(inside) and inside.all()):
             text = "saveat holds {}, which is outside the span ({}, {}). Widen tspan, or drop it."
             outlier = np.max(np.where(inside, -np.inf, raw))
-            require(np.all(inside), Complaint(text), outlier, self.start, self.end)
+            require(np.all(inside), InvalidValue(text), outlier, self.start, self.end)
         if is_known(times) and (times[1:] >= times[:-1]).all():
-            return Saves(given, np.concatenate([times, _END]), None)
+            return Saves(given, np.concatenate([times, END]), None)
         order = argsort(times)
-        return Saves(given, np.concatenate([take(times, order), _END]), argsort(order))
+        return Saves(given, np.concatenate([take(times, order), END]), argsort(order))
 
     def _spaced(self, spacing: Tracer) -> Tracer:
         step = settled(spacing)
@@ -159,34 +170,33 @@ class Clock:
         count = int(np.ceil(intervals * (1 - 4e-7 if self.single else 1 - 1e-9)))
         start, end = self.given
         inner = start + self.mirrored(abs(spacing)) * np.arange(float(count))
-        return np.concatenate([inner, end[None]])
+        return tnp.concatenate([inner, end[None]])
 
-    def stops(self, lists: Sequence[Any]) -> Any:
+    def stops(self, lists: Sequence[Settled]) -> Settled | None:
         """The sorted union of lists of times, or `None` if they are empty."""
         lists = [self._snapped(x) for x in lists if x.size]
         if not lists:
             return None
         times = np.concatenate(lists)
-        return np.concatenate([take(times, argsort(times)), _END])
+        return np.concatenate([take(times, argsort(times)), END])
 
-    def schedule(self, timed: dict[int, Any]) -> Schedule | None:
+    def schedule(self, timed: dict[int, Settled]) -> Schedule | None:
         """From the times of each timed event, by its number."""
         if not timed:
             return None
-        times = np.concatenate([*[self._snapped(x) for x in timed.values()], _END])
+        times = np.concatenate([*[self._snapped(x) for x in timed.values()], END])
         events = np.concatenate([*[np.full(len(x), k) for k, x in timed.items()], [0]])
         places = np.concatenate([*[np.arange(len(x)) for x in timed.values()], [0]])
         order = argsort(times)
-        return Schedule(
-            take(times, order), *[take(x.astype(np.int32), order) for x in (events, places)]
-        )
+        columns = times, events.astype(np.int32), places.astype(np.int32)
+        return Schedule(*[lift(take(x, order), weak=False) for x in columns])
 
 
-def _is_single(x: Any) -> bool:
+def _is_single(x: object) -> bool:
     return bool(getattr(x, "dtype", None) == np.float32)
 
 
-def stop_times(tstops: Any) -> Any:
+def stop_times(tstops: object) -> Settled:
     times = as_times(tstops, "tstops")
     if is_watched(times):
         raise TraceError(

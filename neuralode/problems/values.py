@@ -1,20 +1,22 @@
 """The numbers that a solve is given: their precision, and who is following them."""
 
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.tracing import trees
+from neuralode.tracing import tnp, trees
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import FLOAT64, Var
-from neuralode.tracing.packing import is_numeric
+from neuralode.tracing.packing import is_numeric, on_device
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import Tracer, lift
 
+Settled = np.ndarray | Tracer  # on the host if its contents are known; see `settled`
 
-def numbers(x: Any, name: str) -> Tracer:
+
+def numbers(x: object, name: str) -> Tracer:
     """`x` as a tracer, or an error that names the argument."""
     try:
         return lift(x, weak=False)
@@ -26,7 +28,7 @@ def in_precision(x: Tracer, dtype: np.dtype) -> Tracer:
     return Tracer(*[arrays.cast(part, dtype) for part in x.parts])
 
 
-def as_state(u0: Any) -> Tracer:
+def as_state(u0: object) -> Tracer:
     if isinstance(u0, dict):
         raise TypeError(
             "u0 must be one array, not a dict. flatten(u0) makes one, and the way back."
@@ -37,7 +39,7 @@ def as_state(u0: Any) -> Tracer:
     return in_precision(u, u.real_dtype if u.real_dtype.kind == "f" else FLOAT64)
 
 
-def as_times(x: Any, name: str) -> Tracer:
+def as_times(x: object, name: str) -> Tracer:
     times = numbers(x, name)
     if times.is_complex:
         raise TypeError(f"{name} must be real.")
@@ -47,7 +49,7 @@ def as_times(x: Any, name: str) -> Tracer:
 def as_parameters(p: trees.Tree, dtype: np.dtype) -> trees.Tree:
     """`p` with its arrays copied, and in the state's precision. Python's numbers are left."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         if type(leaf) in (float, int, bool, complex) or not is_numeric(leaf):
             return leaf
         x = lift(leaf, weak=False)
@@ -56,14 +58,14 @@ def as_parameters(p: trees.Tree, dtype: np.dtype) -> trees.Tree:
     return trees.map_leaves(convert, p)
 
 
-def is_watched(x: Any) -> bool:
+def is_watched(x: object) -> bool:
     """Whether a derivative in `x` may be asked for."""
     return type(x) is Tracer and any(
         type(part) is Var and isinstance(part.trace, Tape) for part in x.parts
     )
 
 
-def settled(x: Tracer, moving: bool = False) -> Any:
+def settled(x: Tracer, moving: bool = False) -> Settled:
     """`x` for the loop: a NumPy array if its contents are known, and else a tracer.
 
     Its derivative is dropped if it is watched or said to be `moving`: the caller then supplies
@@ -75,14 +77,19 @@ def settled(x: Tracer, moving: bool = False) -> Any:
     return stop_gradient(x) if moving or is_watched(x) else x
 
 
-def is_known(x: Any) -> bool:
+def is_known(x: object) -> TypeGuard[np.ndarray]:
     """Whether something `settled` can be looked at."""
     return type(x) is not Tracer
 
 
+def any_on_gpu(tree: trees.Tree) -> bool:
+    leaves = trees.leaves(tree)
+    return on_device([v for x in leaves for v in (x.parts if type(x) is Tracer else [x])])
+
+
 def to_real(u: Tracer) -> Tracer:
     """A complex state as one real array, its two parts along a new first axis."""
-    return np.stack([Tracer(part) for part in u.parts]) if u.is_complex else u
+    return tnp.stack([Tracer(part) for part in u.parts]) if u.is_complex else u
 
 
 def from_real(u: Tracer, is_complex: bool, axis: int = 0) -> Tracer:

@@ -5,7 +5,7 @@ nothing to the program.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,7 +69,7 @@ class Log(NamedTuple):
 
     times: Tracer
     states: Tracer
-    fired: Tracer
+    fired: Any  # how many; `None` in a `Solution`
 
 
 class Outcome(NamedTuple):

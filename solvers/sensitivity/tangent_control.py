@@ -1,11 +1,11 @@
-"""Step control for derivatives.
+"""Step control for derivatives: the *probe* of docs/sensitivity.md.
 
 The derivative of a step is only as good as the step is for the linearised problem, about which
 the state's error estimate can say nothing: at an equilibrium it is zero, and steps grow without
 bound. So a solve that is being differentiated pushes one tangent, in a fixed pseudo-random
 direction, through its steps, and holds that tangent's error to a looser tolerance.
 
-The probe sleeps while the state asks for shorter steps than it does. It wakes when they outgrow
+This control sleeps while the state asks for shorter steps than it does. It wakes when they outgrow
 what it has vouched for, when the state or a component of it is at rest, at each restart, and at a
 kink in `f`, where a derivative needs far shorter steps than the state does. Asleep or awake, it
 keeps the steps stable for every mode. With a multistep method it never sleeps, since the tangent of
@@ -32,16 +32,16 @@ from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.trees import Tree, map_leaves
 
 LOOSENESS = 10.0
-OUTGROWN = 2.0  # a sleeping probe wakes at this multiple of the step that it last proposed
+OUTGROWN = 2.0  # asleep, it wakes at this multiple of the step that it last proposed
 AS_STRICT = 1.25  # it sleeps unless the state asks for more than this multiple of its proposal
 AT_REST = log(1e-7)  # the level at which the state's estimate says nothing
 KINK = log(30.0)  # a rise in roughness, from one step to the next, that betrays a kink
 RELENTING = 0.7
-NEGLIGIBLE = 1e-7  # of the time elapsed: the probe never asks for less, even at a singularity
+NEGLIGIBLE = 1e-7  # of the time elapsed: it never asks for less, even at a singularity
 
 
 class TangentState(NamedTuple):
-    """What the probe carries from step to step."""
+    """What this control carries from step to step."""
 
     tangent: Tracer
     wakes_at: Tracer  # the step from which it looks again; zero while it is awake
@@ -55,7 +55,7 @@ class TangentState(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """A step that the probe may look at."""
+    """A step, as recorders and the control of the tangent see it."""
 
     turn: Tracer
     stop: Tracer | None
@@ -83,7 +83,7 @@ def _size(x: Tracer) -> Tracer:
 
 
 class TangentControl:
-    """The probe of a solve differentiated in the `active` ones of u0 and theta."""
+    """For a solve differentiated in the `active` ones of u0 and theta."""
 
     def __init__(self, system: System, active: Sequence[bool], sleeps: bool) -> None:
         self.system = System(system.plan, stop_gradient(system.inputs))
@@ -100,71 +100,71 @@ class TangentControl:
         fastest = self.stability.start() if self.stability else None
         zero = tnp.zeros_like(dt)
         idle = TangentState(tnp.zeros_like(u), zero, zero, zero + np.inf, stop_gradient(t), fastest)
-        reading = self.disturbed(idle, u) if self.seeds_state else idle
+        carry = self.disturbed(idle, u) if self.seeds_state else idle
         if self.system.solver.one_step:
-            return reading
+            return carry
         with Tape(reverse=False) as tape:
             u, system = self._watched(tape, stop_gradient(u))
             state = system.solver_state(system.first_stop(), u, system.inputs.t0)
-        history = tape.push([u, *system.inputs.theta], [reading.tangent, *self.directions], state)
-        return reading._replace(history=history)
+        history = tape.push([u, *system.inputs.theta], [carry.tangent, *self.directions], state)
+        return carry._replace(history=history)
 
-    def disturbed(self, reading: TangentState, u: Tracer) -> TangentState:
-        """The reading after a jump in the state, which may depend on anything."""
+    def disturbed(self, carry: TangentState, u: Tracer) -> TangentState:
+        """The state after a jump in the state, which may depend on anything."""
         kick = _size(rms(stop_gradient(u))) * self.noise
-        return self.woken(reading._replace(tangent=reading.tangent + kick))
+        return self.woken(carry._replace(tangent=carry.tangent + kick))
 
-    def woken(self, reading: TangentState) -> TangentState:
-        return reading._replace(wakes_at=tnp.zeros_like(reading.wakes_at))
+    def woken(self, carry: TangentState) -> TangentState:
+        return carry._replace(wakes_at=tnp.zeros_like(carry.wakes_at))
 
     def review(
-        self, reading: TangentState, attempt: Attempt, step: Step, level: Tracer, wish: Tracer
+        self, carry: TangentState, attempt: Attempt, step: Step, level: Tracer, wish: Tracer
     ) -> tuple[TangentState, Tracer, Tracer]:
-        """The new reading, whether the step stands, and the next, given the state's `wish`."""
-        reading, attempt = stop_gradient((reading, attempt))
+        """The new state, whether the step stands, and the next, given the state's `wish`."""
+        carry, attempt = stop_gradient((carry, attempt))
         accepted, h = level <= 0, attempt.h.astype(wish.dtype)
         silent = level < AT_REST
-        if self.stability and reading.fastest:
+        if self.stability and carry.fastest:
             f = self.system.field(attempt.stop)
             fastest = self.stability.update(
-                reading.fastest, f, attempt.u, attempt.t, attempt.turn, wish
+                carry.fastest, f, attempt.u, attempt.t, attempt.turn, wish
             )
             longest = tnp.maximum(self.stability.longest_step(fastest), self._negligible(attempt))
             if self.sleeps:  # a moving state's error is tiny too where stability cuts its steps
                 silent = cond(
                     silent & (longest < wish), lambda: self._is_still(attempt), lambda: silent
                 )
-            reading, wish = reading._replace(fastest=fastest), tnp.minimum(wish, longest)
+            carry, wish = carry._replace(fastest=fastest), tnp.minimum(wish, longest)
         if not self.sleeps:
-            return self._look_if(accepted, reading, attempt, accepted, wish)
+            return self._look_if(accepted, carry, attempt, accepted, wish)
         roughness = level - ((self.system.solver.error_order or 0) + 1) * tnp.log(h)
-        meets_kink = roughness > reading.roughness + KINK
-        kink_before = tnp.where(meets_kink, attempt.t + attempt.h, reading.kink_before)
+        meets_kink = roughness > carry.roughness + KINK
+        kink_before = tnp.where(meets_kink, attempt.t + attempt.h, carry.kink_before)
         kinked = accepted & (attempt.t < kink_before)
         f = self.system.field(attempt.stop)
         at_end = self.system.solver.slope(f, step.u, step.state, attempt.t + attempt.h)
         resting = tnp.any((at_end == 0) & (self._slope(attempt) == 0)) | silent
-        due = kinked | (accepted & ((h >= reading.wakes_at) | resting))
-        reading = cond(kinked, lambda: self._facing_kink(reading, attempt), lambda: reading)
-        reading, stands, wish = self._look_if(due, reading, attempt, accepted, wish)
-        roughness = tnp.where(stands, roughness, reading.roughness)
-        return reading._replace(roughness=roughness, kink_before=kink_before), stands, wish
+        due = kinked | (accepted & ((h >= carry.wakes_at) | resting))
+        carry = cond(kinked, lambda: self._facing_kink(carry, attempt), lambda: carry)
+        carry, stands, wish = self._look_if(due, carry, attempt, accepted, wish)
+        roughness = tnp.where(stands, roughness, carry.roughness)
+        return carry._replace(roughness=roughness, kink_before=kink_before), stands, wish
 
-    def _facing_kink(self, reading: TangentState, attempt: Attempt) -> TangentState:
+    def _facing_kink(self, carry: TangentState, attempt: Attempt) -> TangentState:
         """The slope is a tangent that is up to date, and sure to cross the kink."""
         slope = self._slope(attempt)
         tangent = slope * (_size(rms(attempt.u)) / _size(rms(slope)))
-        return reading._replace(tangent=tangent, excused=tnp.zeros_like(reading.excused))
+        return carry._replace(tangent=tangent, excused=tnp.zeros_like(carry.excused))
 
     def _look_if(
-        self, due: Tracer, reading: TangentState, attempt: Attempt, accepted: Tracer, wish: Tracer
+        self, due: Tracer, carry: TangentState, attempt: Attempt, accepted: Tracer, wish: Tracer
     ) -> tuple[TangentState, Tracer, Tracer]:
         h = attempt.h.astype(wish.dtype)
         return cond(
             due,
-            lambda: self._look(reading, attempt, h, wish),
+            lambda: self._look(carry, attempt, h, wish),
             lambda: (
-                reading._replace(excused=tnp.where(accepted, h, reading.excused)),
+                carry._replace(excused=tnp.where(accepted, h, carry.excused)),
                 accepted,
                 wish,
             ),
@@ -184,28 +184,28 @@ class TangentControl:
         return NEGLIGIBLE * (elapsed + self.first_step)
 
     def _look(
-        self, reading: TangentState, attempt: Attempt, h: Tracer, wish: Tracer
+        self, carry: TangentState, attempt: Attempt, h: Tracer, wish: Tracer
     ) -> tuple[TangentState, Tracer, Tracer]:
-        tangent, error, history = self._push(reading, attempt)
+        tangent, error, history = self._push(carry, attempt)
         rtol, atol = self.system.inputs.tolerance
         rtol = tnp.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
         size = tnp.maximum(abs(tangent), rms(tangent))
         level = level_of(error / (LOOSENESS * (atol + rtol * size)) + 0 * tangent)
         usable = level < np.inf
         level = tnp.where(usable, level, -np.inf)
-        least = tnp.maximum(reading.excused, self._negligible(attempt))
+        least = tnp.maximum(carry.excused, self._negligible(attempt))
         stands = (level <= 0) | (h <= 1.01 * least)
         order = self.system.solver.error_order or 0
         proposal = tnp.maximum(h * growth(level * (-1 / (order + 1))), least)
         asleep = (level <= 0) & (wish < AS_STRICT * proposal)
-        reading = reading._replace(
-            tangent=tnp.where(stands & usable, tangent, reading.tangent),
-            history=choose(stands & usable, history, reading.history),
+        carry = carry._replace(
+            tangent=tnp.where(stands & usable, tangent, carry.tangent),
+            history=choose(stands & usable, history, carry.history),
             wakes_at=tnp.where(asleep, OUTGROWN * proposal, 0.0),
-            excused=tnp.where(stands, RELENTING * reading.excused, reading.excused),
+            excused=tnp.where(stands, RELENTING * carry.excused, carry.excused),
         )
         # A step that passed with room to spare, such as one cut short by a stop, limits nothing.
-        return reading, stands, tnp.where(level < AT_REST, wish, tnp.minimum(wish, proposal))
+        return carry, stands, tnp.where(level < AT_REST, wish, tnp.minimum(wish, proposal))
 
     def _watched(self, tape: Tape, u: Tracer) -> tuple[Tracer, System]:
         u = tape.watch(u)
@@ -215,7 +215,7 @@ class TangentControl:
         ]
         return u, self.system.with_theta(theta)
 
-    def _push(self, reading: TangentState, attempt: Attempt) -> tuple[Tracer, Tracer, Tree]:
+    def _push(self, carry: TangentState, attempt: Attempt) -> tuple[Tracer, Tracer, Tree]:
         """The tangents of the step's end, of its error estimate and of the method's history."""
         stored, one_step = iter(attempt.kept), self.system.solver.one_step
         with Tape(reverse=False) as tape:
@@ -230,6 +230,6 @@ class TangentControl:
             step = system.solver.step(f, u, state, attempt.t, attempt.h)
         return tape.push(
             [u, history, *system.inputs.theta],
-            [reading.tangent, reading.history, *self.directions],
+            [carry.tangent, carry.history, *self.directions],
             (step.u, step.estimate, None if one_step else step.state),
         )

@@ -6,7 +6,7 @@ from scipy import sparse
 
 import neuralode as node
 from neuralode.autodiff.sparsity import colour_columns, jacobian_pattern
-from neuralode.problems.traced import Role, trace
+from neuralode.problems.traced_functions import FunctionSpec, trace
 from neuralode.tracing.tracer import lift
 
 N = 24
@@ -67,7 +67,7 @@ CASES = {
 
 
 def traced(f, u, p=None):
-    return trace(Role("f", lambda u, p, t: f(u) if p is None else f(u, p), p, lift(u, weak=False)))
+    return trace(FunctionSpec("f", lambda u, p, t: f(u) if p is None else f(u, p), p, lift(u, weak=False)))
 
 
 def pattern_of(f, u):

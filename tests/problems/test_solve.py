@@ -304,3 +304,14 @@ def test_bad_options(options, error, words):
 def test_bad_problems(changes, error, words):
     with pytest.raises(error, match=words):
         node.solve(DECAY.remake(**changes))
+
+
+def test_an_eager_solve_under_jit_may_use_what_only_eager_code_can_know():
+    def rows(end, mass):
+        problem = node.ODEProblem(lambda u, p, t: -u, np.ones(1), (0, end), mass_matrix=mass)
+        return node.solve(problem, node.Rodas5P(), saveat=0.5, compile=False).u[:, 0]
+
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(node.EagerWarning):
+        patch.setattr("neuralode.compiler.modes._warned", set())
+        found = node.jit(rows)(np.array(1.0), np.array([[2.0]]))
+    np.testing.assert_allclose(found, np.exp([0, -0.25, -0.5]), rtol=1e-5)

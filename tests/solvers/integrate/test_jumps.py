@@ -8,7 +8,7 @@ from scipy.integrate import solve_ivp
 
 import neuralode as node
 from neuralode.compiler import modes
-from neuralode.problems.traced import Role, trace
+from neuralode.problems.traced_functions import FunctionSpec, trace
 from neuralode.tracing.tracer import lift
 
 JUMPED = r"f jumps at t = 0\.4"
@@ -231,5 +231,5 @@ def test_a_timed_event_gives_a_switch_in_time_its_derivative(interpreted):
     ],
 )
 def test_plain_kinks_are_not_even_watched(f, watched, dtype):
-    role = Role("f", lambda u, p, t: f(u), None, lift(np.ones(3, dtype), weak=False))
+    role = FunctionSpec("f", lambda u, p, t: f(u), None, lift(np.ones(3, dtype), weak=False))
     assert len(trace(role).function.thresholds) == watched

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from neuralode.compiler.modes import Untraceable
 from neuralode.errors import defined_at
-from neuralode.problems.forcing import noting_kinks
+from neuralode.problems.forcing import Interpolated, noting_kinks
 from neuralode.problems.values import from_real, in_precision, to_real
+from neuralode.solvers.integrate.system import UserFunction
 from neuralode.solvers.integrate.thresholds import find_thresholds
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
@@ -22,18 +23,18 @@ from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import current, interpret
 
 
-class Role(NamedTuple):
+class FunctionSpec(NamedTuple):
     """One of the user's functions, with what it is given and what it must return."""
 
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., object]
     p: trees.Tree
     u: Tracer  # a state
     scalar: bool = False  # whether it returns a real number rather than a state
     extra: tuple[Tracer, ...] = ()
     by_columns: bool = False  # whether a gradient costs a solve for each element of theta
 
-    def result(self, returned: Any) -> Tracer:
+    def result(self, returned: object) -> Tracer:
         """What the function returned, as a real array in the state's precision."""
         if returned is None:
             self._refuse(TypeError, "returned None. Return the result: u is not read back.")
@@ -53,13 +54,15 @@ class Role(NamedTuple):
             x = Tracer(x.value, arrays.full(shape, 0, x.dtype))
         return to_real(x)
 
-    def call(self, function: Any, p: trees.Tree, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+    def call(
+        self, function: Callable[..., object], p: trees.Tree, u: Tracer, t: Tracer, *extra: Tracer
+    ) -> Tracer:
         """Call `function` on tracers of its own, which it may overwrite."""
         p, extra = trees.map_leaves(lambda x: x.__copy__() if type(x) is Tracer else x, (p, extra))
         time = Tracer(t.value, weak=True)
         return self.apply(function, from_real(u, self.u.is_complex), p, time, *extra)
 
-    def apply(self, function: Any, *args: Any) -> Tracer:
+    def apply(self, function: Callable[..., object], *args: object) -> Tracer:
         """The checked result of `function(*args)`."""
         try:
             returned = function(*args)
@@ -104,39 +107,41 @@ class GraphFunction(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    function: Any
+    function: UserFunction
     theta: list[Tracer]
-    kinks: list[Any]  # each `Interpolated` that it calls
+    kinks: list[Interpolated]  # each that it calls with the time
 
 
-Prepare = Callable[[Role, Tracer], Prepared]  # traces or wraps a function, given the first time
+Prepare = Callable[
+    [FunctionSpec, Tracer], Prepared
+]  # traces or wraps a function, given the first time
 
 
-def prepare(role: Role, t0: Tracer) -> Prepared:
+def prepare_traced(spec: FunctionSpec, t0: Tracer) -> Prepared:
     """`trace`, with its errors marked as those that an eager solve may not meet."""
     try:
-        return trace(role)
+        return trace(spec)
     except Exception as error:
         raise Untraceable(error) from error
 
 
-def trace(role: Role) -> Prepared:
+def trace(spec: FunctionSpec) -> Prepared:
     """The function as a graph, and everything else that it reads."""
-    function, u = adapt(role.function), role.u
+    function, u = adapt(spec.function), spec.u
     types = [Type((2, *u.shape) if u.is_complex else u.shape, u.real_dtype), Type((), FLOAT64)]
-    types += [Type(x.shape, x.dtype) for x in role.extra]
+    types += [Type(x.shape, x.dtype) for x in spec.extra]
     layout = Layout((tuple, None, (None,) * len(types)), (Slot(1, False),) * len(types))
-    kinks: list[Any] = []
+    kinks: list[Interpolated] = []
 
     def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
         with noting_kinks(t, kinks):
-            return role.call(function, role.p, u, t, *extra)
+            return spec.call(function, spec.p, u, t, *extra)
 
     graph, captured, _ = trace_function(wrapped, layout, types, hoist=_numbers_may_change())
-    before, body = _split(graph, len(captured), role.by_columns)
+    before, body = _split(graph, len(captured), spec.by_columns)
     with np.errstate(all="ignore"):
         theta = list(map(Tracer, interpret(before, captured)))
-    if role.name == "f":
+    if spec.name == "f":
         body = body._replace(thresholds=find_thresholds(body.graph, theta, body.timed))
     return Prepared(body, theta, kinks)
 
@@ -166,7 +171,7 @@ def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphF
     u, t, *extra = graph.inputs[captured:]
     inputs = [*theta, u, t, *extra] if t in used else [*theta, u, *extra]
     return (
-        Graph(graph.inputs[:captured], before, theta),
+        Graph(graph.inputs[:captured], before, list(theta)),
         GraphFunction(
             Graph(inputs, body, graph.outputs), t in used, _switches(theta, body, graph.outputs)
         ),

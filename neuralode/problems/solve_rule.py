@@ -1,28 +1,27 @@
 """A solve as one operation, which joins the loop to its derivatives and to the compiler."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple, TypeVar
 
 from neuralode.adjoints.base import Sensealg
+from neuralode.adjoints.sweep import Gradient, Sweep
 from neuralode.autodiff.forward import is_float
 from neuralode.autodiff.tape import pushed
 from neuralode.errors import TraceError
 from neuralode.problems.failures import GradientFailure
-from neuralode.problems.times import Complaint
+from neuralode.problems.times import InvalidValue
 from neuralode.solvers import status
 from neuralode.solvers.integrate.loop import Integrator, Log, Outcome, Recorder
 from neuralode.solvers.integrate.sentry import Watch, sentries
 from neuralode.solvers.integrate.system import Inputs, Plan, System
 from neuralode.solvers.sensitivity.tangent_control import TangentControl
-from neuralode.tracing import trees
+from neuralode.tracing import tnp, trees
 from neuralode.tracing.primitives.control import report
 from neuralode.tracing.primitives.custom import Rule, Runner
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import current
 
-_JUMPED = Complaint(
+_JUMPED = InvalidValue(
     "f jumps at t = {:.6g}, where the state or a parameter crosses a threshold, and the "
     "derivative would miss the shift of that time. Make the switch an Event or a TimedEvent that "
     "changes a component of the state (docs/solving.md), smooth it with sigmoid, or wrap what is "
@@ -41,22 +40,22 @@ class SolveSpec(NamedTuple):
     def system(self, args: Sequence[Tracer]) -> System:
         return System(self.plan, trees.unflatten(self.structure, args))
 
-    def outcome(self, results: Sequence[Any]) -> Outcome:
+    def outcome(self, results: Sequence[Tracer | None]) -> Outcome:
         """The outcome whose leaves are `results`."""
         fields, size = len(Outcome._fields) - 1, len(Log._fields)
         count = size * len(self.plan.triggers)
         main = [None, *results[: len(results) - count]][-fields:]
         logs = results[len(results) - count :]
-        return Outcome._make([*main, [Log(*logs[k : k + size]) for k in range(0, count, size)]])
+        return Outcome._make(
+            [*main, [Log._make(logs[k : k + size]) for k in range(0, count, size)]]
+        )
 
 
-def flatten(inputs: Inputs) -> tuple[list[Tracer], trees.TreeDef]:
-    """The arguments of a `SolveRule`: u0, then theta, then the constants."""
-    leaves, structure = trees.flatten(inputs)
-    return [lift(x, weak=False) for x in leaves], structure
+_Result = TypeVar("_Result", Outcome, Gradient)
+_Residuals = tuple[Sweep, Outcome, list[Watch]]
 
 
-def _noted(outcome: Any) -> Any:
+def _noted(outcome: _Result) -> _Result:
     """`outcome`, once whoever follows NaNs has been told of a failure."""
     if (provenance := current().provenance) is not None and status.failed(outcome.status):
         provenance.failed()
@@ -74,14 +73,14 @@ class SolveRule(Rule):
 
     name = "solve"
 
-    def __init__(self, program: SolveSpec, runner: Runner | None) -> None:
-        self.program, self.key = program, (program,)
+    def __init__(self, spec: SolveSpec, runner: Runner | None) -> None:
+        self.spec, self.key = spec, (spec,)
         self.runner, self.eager = runner, runner is None
-        if not program.sensealg.reverses:
+        if not spec.sensealg.reverses:
             self.forward = self.backward = None  # type: ignore[assignment]
 
     def primal(self, *args: Tracer) -> list[Tracer]:
-        return trees.leaves(_noted(Integrator(self.program.system(args)).run()))
+        return trees.leaves(_noted(Integrator(self.spec.system(args)).run()))
 
     def _differentiated(
         self, system: System, active: Sequence[bool], recorder: Recorder | None
@@ -101,40 +100,46 @@ class SolveRule(Rule):
                 "Make the switch an Event or a TimedEvent that changes a component of the state, "
                 "smooth it with sigmoid, or wrap the value in stop_gradient.",
             )
-        probe = None
+        tangent_control = None
         if system.plan.adaptive and system.solver.error_order is not None:
-            probe = TangentControl(system, active[:count], sleeps=recorder is not None)
-        loop = Integrator(system, recorder, probe, True, sentries(system, active[1:count]))
+            tangent_control = TangentControl(system, active[:count], sleeps=recorder is not None)
+        loop = Integrator(
+            system, recorder, tangent_control, True, sentries(system, active[1:count])
+        )
         return _noted(loop.run()), loop.watches
 
-    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[list[Tracer], Any]:
-        system = self.program.system(args)
-        sweep = self.program.sensealg.sweep(system, active[1 : 1 + len(system.inputs.theta)])
+    def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[list[Tracer], _Residuals]:
+        system = self.spec.system(args)
+        sweep = self.spec.sensealg.sweep(system, active[1 : 1 + len(system.inputs.theta)])
         outcome, watches = self._differentiated(system, active, sweep)
         return trees.leaves(outcome), (sweep, outcome, watches)
 
-    def backward(self, active: Sequence[bool], residuals: Any, cotangents: Any) -> list[Any]:
+    def backward(
+        self, active: Sequence[bool], residuals: _Residuals, cotangents: Sequence[Tracer | None]
+    ) -> list[Tracer | None]:
         sweep, outcome, watches = residuals
         _refuse_jump(sweep.inputs, watches)
-        gradient = _noted(sweep.run(outcome, self.program.outcome(cotangents), self.program.throw))
-        handler = GradientFailure(repr(self.program.sensealg))
+        gradient = _noted(sweep.run(outcome, self.spec.outcome(cotangents), self.spec.throw))
+        handler = GradientFailure(repr(self.spec.sensealg))
         time = sweep.inputs.users_time(gradient.t)
-        if self.program.throw or sweep.can_fail:
+        if self.spec.throw or sweep.can_fail:
             report(status.failed(gradient.status), handler, gradient.status, time)
         found = [gradient.u0, *gradient.theta]
         return found + [None] * (len(active) - len(found))
 
-    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Any]) -> list[Any]:
+    def tangent(
+        self, args: Sequence[Tracer], tangents: Sequence[Tracer | None]
+    ) -> list[Tracer | None]:
         active = [t is not None for t in tangents]
 
         def run(*args: Tracer) -> list[Tracer]:
-            system = self.program.system(args)
+            system = self.spec.system(args)
             outcome, watches = self._differentiated(system, active, None)
             _refuse_jump(system.inputs, watches)
             return trees.leaves(outcome)
 
         results, slopes = pushed(run, args, tangents)
         return [
-            np.where(x == x, 0.0 if slope is None else slope, x) if is_float(x) else None
+            tnp.where(x == x, 0.0 if slope is None else slope, x) if is_float(x.value) else None
             for x, slope in zip(results, slopes)
         ]

@@ -9,8 +9,8 @@ import numpy as np
 
 from neuralode.adjoints.differences import Differenced
 from neuralode.errors import TraceError
-from neuralode.problems.forcing import noting_kinks
-from neuralode.problems.traced import Prepare, Prepared, Role
+from neuralode.problems.forcing import Interpolated, noting_kinks
+from neuralode.problems.traced_functions import FunctionSpec, Prepare, Prepared
 from neuralode.problems.values import from_real, to_real
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
@@ -39,7 +39,8 @@ class _Substituting(Trace):
 
     def __init__(self, stand_ins: dict[Var, Value]) -> None:
         super().__init__()
-        self.stand_ins, self.unknown = stand_ins, {}  # type: ignore[var-annotated]
+        self.stand_ins = stand_ins
+        self.unknown: dict[Var, None] = {}
 
     def replace(self, value: Value) -> Value:
         if type(value) is not Var:
@@ -64,14 +65,14 @@ class PythonFunction:
     timed = True
     switches: tuple[int, ...] = ()
 
-    def __init__(self, role: Role, captured: Sequence[Var], differences: bool) -> None:
-        self.role, self.captured, self.differences = role, list(captured), differences
-        self.leaves, self.structure = trees.flatten(role.p)
+    def __init__(self, spec: FunctionSpec, captured: Sequence[Var], differences: bool) -> None:
+        self.spec, self.captured, self.differences = spec, list(captured), differences
+        self.leaves, self.structure = trees.flatten(spec.p)
         self.traced = [type(x) is Tracer and not x.is_constant for x in self.leaves]
         parts = [part for x, traced in zip(self.leaves, self.traced) if traced for part in x.parts]
         self.theta = [Tracer(value) for value in (*parts, *captured)]
         self.may_capture = current() is not ROOT
-        arrays = [x for x in (role.u, *self.leaves) if type(x) is Tracer]
+        arrays = [x for x in (spec.u, *self.leaves) if type(x) is Tracer]
         self.takes_numpy = not on_device([part for x in arrays for part in x.parts])
         self.provenance = current().provenance
         if self.provenance is not None and not differences:
@@ -80,8 +81,8 @@ class PythonFunction:
         self.thresholds: tuple[()] | None = () if differences or self.provenance else None
 
     @cached_property
-    def adapted(self) -> Any:
-        return adapt(self.role.function)
+    def adapted(self) -> Callable[..., object]:
+        return adapt(self.spec.function)
 
     def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
         args = [*theta, u, t, *extra]
@@ -111,7 +112,7 @@ class PythonFunction:
         with _Substituting(dict(zip(self.captured, stand_ins))) as trace:
             result = self._evaluate(args).map_parts(trace.replace)
         if trace.unknown:
-            raise Captures(self.role.name, list(trace.unknown))
+            raise Captures(self.spec.name, list(trace.unknown))
         return result
 
     def _evaluate(self, args: Sequence[Tracer]) -> Tracer:
@@ -128,24 +129,26 @@ class PythonFunction:
                 # What it captures may be traced or on the GPU, and then it needs tracers.
                 if not (self.may_capture or "cupy" in sys.modules):
                     raise
-            result = self.role.call(self.adapted, p, *rest)
+            result = self.spec.call(self.adapted, p, *rest)
             self.takes_numpy = False
             return result
-        return self.role.call(self.adapted, p, *rest)
+        return self.spec.call(self.adapted, p, *rest)
 
     def _on_numpy(self, p: trees.Tree, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
         u, p, extra = trees.map_leaves(
             lambda x: np.array(to_host(x.known()))[()] if type(x) is Tracer else x,
-            (from_real(u, self.role.u.is_complex), p, extra),
+            (from_real(u, self.spec.u.is_complex), p, extra),
         )
-        return self.role.apply(self.role.function, u, p, float(t), *extra)
+        return self.spec.apply(self.spec.function, u, p, float(t), *extra)
 
 
-def _prepare(role: Role, t0: Tracer, captured: Sequence[Var], differences: bool) -> Prepared:
+def _prepare(
+    spec: FunctionSpec, t0: Tracer, captured: Sequence[Var], differences: bool
+) -> Prepared:
     """The function, called once so that its mistakes and its kinks come to light."""
-    function = PythonFunction(role, captured, differences)
-    args = [Tracer(concrete(x.value)) for x in (*function.theta, to_real(role.u), t0, *role.extra)]
-    kinks: list[Any] = []
+    function = PythonFunction(spec, captured, differences)
+    args = [Tracer(concrete(x.value)) for x in (*function.theta, to_real(spec.u), t0, *spec.extra)]
+    kinks: list[Interpolated] = []
     with noting_kinks(args[len(function.theta) + 1], kinks), np.errstate(all="ignore"):
         function.evaluate(*args)
     return Prepared(function, function.theta, kinks)
@@ -155,8 +158,8 @@ def finding_captures(attempt: Callable[[Prepare], R], differences: bool) -> R:
     """Call `attempt` until every traced value that its functions capture is an argument."""
     captured: dict[str, list[Var]] = {}
 
-    def prepare(role: Role, t0: Tracer) -> Prepared:
-        return _prepare(role, t0, captured.get(role.name, []), differences)
+    def prepare(spec: FunctionSpec, t0: Tracer) -> Prepared:
+        return _prepare(spec, t0, captured.get(spec.name, []), differences)
 
     while True:
         try:

@@ -1,0 +1,123 @@
+"""Running the loop on a planned problem, and turning its outcome into a `Solution`."""
+
+import numpy as np
+
+from neuralode.compiler.modes import Mode
+from neuralode.parallel.rows import over_rows
+from neuralode.problems.normalising import NormalisedProblem
+from neuralode.problems.planning import plan_solve
+from neuralode.problems.solution import Rows, Solution
+from neuralode.problems.solve_rule import SolveRule, SolveSpec
+from neuralode.problems.times import Saves, take
+from neuralode.problems.traced_functions import Prepare
+from neuralode.problems.values import (
+    Settled,
+    any_on_gpu,
+    from_real,
+    is_watched,
+    settled,
+)
+from neuralode.solvers import status
+from neuralode.solvers.integrate.loop import Log, Outcome
+from neuralode.solvers.integrate.system import Inputs, System, Trigger, carried
+from neuralode.tracing import tnp, trees
+from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.traces import ROOT, current
+
+
+class Driver:
+    """A problem that is ready to be solved, for any save times.
+
+    The loop holds times constant, so the derivatives in the span and in save times are added here.
+    """
+
+    def __init__(self, problem: NormalisedProblem, mode: Mode, prepare: Prepare) -> None:
+        self.problem, self.span, self.backend = problem, problem.span, mode.backend
+        self.plan, inputs = plan_solve(problem, prepare, compiled=self.backend is not None)
+        mode.announce()
+        self.on_gpu = any_on_gpu((inputs.u0, inputs.theta))
+        self.u0 = from_real(inputs.u0, problem.u0.is_complex)
+        self.inputs = inputs._replace(u0=self._start(System(self.plan, inputs)))
+
+    def _start(self, system: System) -> Tracer:
+        """u0, with the derivatives that come from the first time and from algebraic equations."""
+        u0, t0, given = system.inputs.u0, system.inputs.t0, self.span.given[0]
+        moves = is_watched(given) or "tspan" in self.problem.moving
+        shift = self._shift(given, self.span.start) if moves else 0.0
+        if current() is not ROOT:
+            u0 = system.anchored_start(shift)
+        return carried(system.velocity_at(t0, 1), u0, t0 + shift, -shift) if moves else u0
+
+    def _shift(self, time: Tracer, value: Settled) -> Tracer:
+        """Zero, with the derivatives of a time."""
+        return self.span.mirrored(tnp.where(value == value, time - value, 0.0))
+
+    def operands(self, inputs: Inputs) -> tuple[SolveSpec, list[Tracer]]:
+        """What fixes the code, and the arguments: u0, then theta, then the constants."""
+        args, structure = trees.flatten(inputs)
+        return SolveSpec(self.plan, structure, self.problem.sensealg, self.problem.throw), args
+
+    def make_room(self, outcome: Outcome) -> bool:
+        """Enlarge the logs that overflowed, and say whether any did."""
+        if self.problem.fixed_shapes:
+            return False
+        triggers = list(self.plan.triggers)
+        for k, log in enumerate(outcome.logs):
+            while not triggers[k].limited and triggers[k].capacity < int(log.fired):
+                triggers[k] = triggers[k]._replace(capacity=16 * triggers[k].capacity)
+        enlarged = tuple(triggers) != self.plan.triggers
+        self.plan = self.plan._replace(triggers=tuple(triggers))
+        return enlarged
+
+    def solve(self, saves: Saves | None) -> Solution:
+        """The solution, with rows only if there are `saves`."""
+        inputs = self.inputs
+        if saves is not None:
+            inputs = inputs._replace(saves=lift(saves.sorted, weak=False))
+        while True:
+            spec, args = self.operands(inputs)
+            outcome = spec.outcome(SolveRule(spec, self.backend)(*args))
+            if not self.make_room(outcome):
+                return self.solution(outcome, self._rows(outcome, saves) if saves else None)
+
+    def _rows(self, outcome: Outcome, saves: Saves) -> Rows:
+        u, times = outcome.rows, saves.sorted[:-1]
+        if u is None:
+            u = lift(np.zeros((0, *outcome.u.shape), outcome.u.dtype), weak=False)
+        if saves.rank is not None:
+            u, times = u[saves.rank], take(times, saves.rank)
+        if len(u) and (is_watched(saves.given) or "saveat" in self.problem.moving):
+            shifts = self._shift(saves.given, settled(saves.given, moving=True))
+            rows = u, lift(times, weak=False), shifts
+            u = over_rows(lambda row: self._moved(*row), rows, self.backend)
+        t = Tracer(saves.given.value, weak=True)
+        return Rows(t, from_real(u, self.u0.is_complex, 1), saves.rank, outcome.saved)
+
+    def _moved(self, u: Tracer, t: Tracer, shift: Tracer) -> Tracer:
+        return carried(System(self.plan, self.inputs).velocity_at(t, -1), u, t, shift)
+
+    def solution(self, outcome: Outcome, rows: Rows | None) -> Solution:
+        u, t, span = outcome.u, outcome.t, self.span
+        if is_watched(span.given[1]) or "tspan" in self.problem.moving:
+            shift = self._shift(span.given[1], span.end)
+            ended = outcome.status == status.SUCCESS
+            u = tnp.where(ended, self._moved(u, self.inputs.t1, shift), u)
+            t = tnp.where(ended, t + shift, t)
+        return Solution(
+            Tracer(span.mirrored(t).value, weak=True),
+            from_real(u, self.u0.is_complex),
+            span.start,
+            span.end,
+            outcome.status,
+            (outcome.naccept, outcome.nreject, outcome.nf),
+            rows,
+            list(map(self._log, outcome.logs, self.plan.triggers)),
+            "yes" if self.backend and self.backend.compiled else "no",
+        )
+
+    def _log(self, log: Log, trigger: Trigger) -> Log | None:
+        if not trigger.capacity:
+            return None
+        times, states = self.span.mirrored(log.times), from_real(log.states, self.u0.is_complex, 1)
+        kept = slice(None if self.problem.fixed_shapes else int(log.fired))
+        return Log(Tracer(times[kept].value, weak=True), states[kept], None)
