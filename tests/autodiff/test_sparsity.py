@@ -67,7 +67,9 @@ CASES = {
 
 
 def traced(f, u, p=None):
-    return trace(FunctionSpec("f", lambda u, p, t: f(u) if p is None else f(u, p), p, lift(u, weak=False)))
+    return trace(
+        FunctionSpec("f", lambda u, p, t: f(u) if p is None else f(u, p), p, lift(u, weak=False))
+    )
 
 
 def pattern_of(f, u):
