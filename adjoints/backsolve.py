@@ -128,6 +128,8 @@ class _Backsolve(Marching[None]):
         return back._replace(own=march._replace(status=code, extra=extra, stale=lift(True)))
 
     def arrive_at_save(self, back: Back) -> Back:
+        if self.outcome.rows is None:
+            return back
         saved = row(self.outcome.rows, back.save)
         return self._reset(back, saved, saved)
 

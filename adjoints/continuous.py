@@ -151,12 +151,12 @@ class Marching(Sweep, Generic[Piece]):
         return self.seeds.rows is not None and self.system.rows > 1
 
     def _take_saves(self, back: Back) -> Back:
-        if self.seeds.rows is None:
+        if (rows := self.seeds.rows) is None:
             return back
 
         def take(back: Back) -> Back:
             back = self.arrive_at_save(back._replace(save=back.save - 1))
-            lam = back.lam + row(self.seeds.rows, back.save)
+            lam = back.lam + row(rows, back.save)
             return Back(lam, back.save, back.own._replace(stale=lift(True)))
 
         return while_loop(lambda back: self.has_save(back.save, back.own.t), take, back)

@@ -120,18 +120,20 @@ class _Discrete(Sweep):
                 seed = s * seed
             return total
 
-        def take(state: tuple[list[Tracer], Tracer]) -> tuple[list[Tracer], Tracer]:
-            terms, k = state[0], state[1] - 1
-            return spread(terms, row(self.seeds.rows, k), row(self.inputs.saves, k)), k
-
         lam, save = back.lam, back.save
         terms = [tnp.zeros_like(lam)] * (self.solver.degree + 1)
         if entry.cut is not None:
             short = entry.cut < entry.end
             terms = spread(terms, tnp.where(short, lam, 0.0), entry.cut)
             lam = tnp.where(short, 0.0, lam)
-        if self.seeds.rows is not None:
-            terms, save = while_loop(lambda s: self.has_save(s[1], entry.t), take, (terms, save))
+        if (rows := self.seeds.rows) is None:
+            return lam, terms, save
+
+        def take(state: tuple[list[Tracer], Tracer]) -> tuple[list[Tracer], Tracer]:
+            terms, k = state[0], state[1] - 1
+            return spread(terms, row(rows, k), row(self.inputs.saves, k)), k
+
+        terms, save = while_loop(lambda s: self.has_save(s[1], entry.t), take, (terms, save))
         return lam, terms, save
 
 

@@ -146,11 +146,11 @@ class Sweep(Recorder):
         lam = tnp.zeros_like(self.inputs.u0)
         if seeds.u is not None:
             lam = tnp.where(status.failed(outcome.status), 0.0, seeds.u)
-        if seeds.rows is None:
+        if (rows := seeds.rows) is None:
             return lam, outcome.saved
         return while_loop(
             lambda s: self.has_save(s[1], outcome.t),
-            lambda s: (s[0] + row(seeds.rows, s[1] - 1), s[1] - 1),
+            lambda s: (s[0] + row(rows, s[1] - 1), s[1] - 1),
             (lam, outcome.saved),
         )
 
@@ -159,10 +159,10 @@ class Sweep(Recorder):
         outcome, seeds, used = self.outcome, self.seeds, lift(False)
         if seeds.u is not None:
             used = status.failed(outcome.status) & tnp.any(seeds.u != 0)
-        if seeds.rows is None:
+        if (rows := seeds.rows) is None:
             return used
         return for_loop(
-            outcome.saved, self.system.rows, lambda k, s: s | tnp.any(row(seeds.rows, k) != 0), used
+            outcome.saved, self.system.rows, lambda k, s: s | tnp.any(row(rows, k) != 0), used
         )
 
     def _reverse(self, number: Tracer, back: Back) -> Back:

@@ -7,6 +7,8 @@ often the Jacobian is renewed: a correction that keeps one `Factored` gives the 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.linalg.factored import finite_part
 from neuralode.tracing import tnp
@@ -19,9 +21,13 @@ Correction = Callable[[Tracer], Tracer]
 
 
 class NewtonResult(NamedTuple):
-    x: Tracer
-    converged: Tracer
     iterations: Tracer
+    x: Tracer
+    moving: Tracer  # whether the last correction was still larger than is allowed
+
+    def converged(self, correction: Correction) -> Tracer:
+        """Whether `x` is a root, and not where the Jacobian is singular. It costs a correction."""
+        return ~self.moving & tnp.all(abs(correction(self.x)) < np.inf)
 
 
 def newton(
@@ -29,20 +35,19 @@ def newton(
 ) -> NewtonResult:
     """Correct `x` until no element changes by more than `allowed(abs(x))`.
 
-    An element whose correction is not finite stays where it is, and has not converged. The result
-    has no derivatives: `with_root_derivatives` supplies them.
+    An element whose correction is not finite stays where it is. The result has no derivatives:
+    `with_root_derivatives` supplies them.
     """
 
-    def iterate(state: tuple[Tracer, NewtonResult]) -> tuple[Tracer, NewtonResult]:
-        x, _, count = state[1]
-        wanted = correction(x)
-        change = finite_part(wanted)
-        moving = tnp.any(abs(change) > allowed(abs(x)))
-        return moving, NewtonResult(x - change, ~moving & tnp.all(change == wanted), count + 1)
+    def iterate(last: NewtonResult) -> NewtonResult:
+        change = finite_part(correction(last.x))
+        return NewtonResult(
+            last.iterations + 1, last.x - change, tnp.any(abs(change) > allowed(abs(last.x)))
+        )
 
     def solve() -> NewtonResult:
-        start = lift(True), NewtonResult(x, lift(False), counter())
-        return while_loop(lambda s: s[0] & (s[1].iterations < max_iterations), iterate, start)[1]
+        start = NewtonResult(counter(), x, lift(True))
+        return while_loop(lambda s: s.moving & (s.iterations < max_iterations), iterate, start)
 
     if not current().staging:
         return stop_gradient(solve())

@@ -19,7 +19,7 @@ from neuralode.tracing.packing import export
 from neuralode.tracing.primitives.refs import Cell
 from neuralode.tracing.primitives.stacks import Stack
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import ROOT, concrete, current, on_host, running_in, stage_closed
+from neuralode.tracing.traces import ROOT, current, on_host, running_in, stage_closed
 
 
 class _DenseRecorder(Recorder):
@@ -63,7 +63,7 @@ def keep_steps(driver: Driver) -> tuple[Outcome, DenseOutput]:
     """Solve without derivatives: the outcome, and the pieces of all entries, stacked."""
     while True:
         spec, args = driver.operands(driver.inputs)
-        values = [concrete(x.value) for x in args]
+        values = [x.known() for x in args]
         if driver.backend is None:
             with np.errstate(all="ignore"):
                 results = _run(spec, *values)

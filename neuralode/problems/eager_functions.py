@@ -18,7 +18,7 @@ from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Primitive, Value, Var
 from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Tracer
-from neuralode.tracing.traces import ROOT, Trace, bind_in, concrete, current
+from neuralode.tracing.traces import ROOT, Trace, bind_in, current
 
 R = TypeVar("R")
 
@@ -53,7 +53,7 @@ class _Substituting(Trace):
         if trace is not ROOT:
             return value
         self.unknown[value] = None
-        return concrete(value)
+        return Tracer(value).known()
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
         return bind_in(self.parent, primitive, [self.replace(x) for x in args], params)
@@ -147,7 +147,7 @@ def _prepare(
 ) -> Prepared:
     """The function, called once so that its mistakes and its kinks come to light."""
     function = PythonFunction(spec, captured, differences)
-    args = [Tracer(concrete(x.value)) for x in (*function.theta, to_real(spec.u), t0, *spec.extra)]
+    args = [Tracer(x.known()) for x in (*function.theta, to_real(spec.u), t0, *spec.extra)]
     kinks: list[Interpolated] = []
     with noting_kinks(args[len(function.theta) + 1], kinks), np.errstate(all="ignore"):
         function.evaluate(*args)

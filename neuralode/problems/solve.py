@@ -28,7 +28,7 @@ from neuralode.tracing import trees
 from neuralode.tracing.packing import export, on_device, pack
 from neuralode.tracing.primitives.control import report
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import ROOT, concrete, current
+from neuralode.tracing.traces import ROOT, current
 
 _OTHER_NAMES = {
     "reltol": "rtol",
@@ -198,5 +198,5 @@ def _delivered(
         report(failed, SolveFailure(layout, circumstances), *map(Tracer, values))
     elif options.throw and status.failed(solution._status.known()).any():
         values, layout = pack(whole)
-        SolveFailure(layout, circumstances)(*map(concrete, values))
+        SolveFailure(layout, circumstances)(*[Tracer(value).known() for value in values])
     return export(whole, gpu)

@@ -96,5 +96,5 @@ def from_real(u: Tracer, is_complex: bool, axis: int = 0) -> Tracer:
     """The inverse of `to_real`, where the parts lie along `axis`."""
     if not is_complex:
         return u.__copy__()
-    before = (slice(None),) * axis
-    return Tracer(u[(*before, 0)].value, u[(*before, 1)].value)
+    indices: list[tuple[slice | int, ...]] = [(*[slice(None)] * axis, k) for k in (0, 1)]
+    return Tracer(*[u[index].value for index in indices])

@@ -130,7 +130,7 @@ class Events:
     def due(self, agenda: Agenda, t: Tracer) -> Firing:
         """The first in the list of the events that fire at `t`, or `NO_EVENT`."""
         event, place, number = counter(len(self.triggers)), counter(), counter()
-        if self.schedule is not None:
+        if self.schedule is not None and agenda.scheduled is not None:
             time, timed, place = (row(x, agenda.scheduled) for x in self.schedule)
             event = tnp.where(time <= t, timed, event)
         if agenda.root_state is not None:

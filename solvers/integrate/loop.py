@@ -272,7 +272,9 @@ class Integrator:
             fresh=None if state.fresh is None else state.fresh & ~accepted,
             watches=watches,
         )
-        return new if state.stop is None else self._pass_stops(new, state.stop)
+        if self.inputs.stops is None or state.stop is None:
+            return new
+        return self._pass_stops(new, self.inputs.stops, state.stop)
 
     def _judge(
         self, state: LoopState, attempt: Attempt, step: Step, end: Tracer, arrives: Tracer
@@ -345,9 +347,9 @@ class Integrator:
 
         return while_loop(lambda k: is_due(row(saves, k)), write, save)
 
-    def _pass_stops(self, state: LoopState, first: Tracer) -> LoopState:
+    def _pass_stops(self, state: LoopState, stops: Tracer, first: Tracer) -> LoopState:
         def is_behind(stop: Tracer) -> Tracer:
-            return row(self.inputs.stops, stop) <= state.t
+            return row(stops, stop) <= state.t
 
         def passed() -> LoopState:
             stop = while_loop(is_behind, lambda k: k + 1, first)

@@ -23,7 +23,8 @@ def _as_sparse(matrix: Any, size: int) -> "csr_array":
     from scipy.sparse import csr_array, issparse
 
     if is_sparse(matrix):
-        matrix = matrix if issparse(matrix) else matrix.get()
+        given: Any = matrix
+        matrix = given if issparse(given) else given.get()  # CuPy's
     elif lift(matrix).is_constant:
         matrix = np.asarray(to_host(lift(matrix).known()))
     else:

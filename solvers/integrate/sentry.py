@@ -135,7 +135,7 @@ class Sentry:
     def _bounds(self, stop: Tracer | None) -> tuple[Tracer, Tracer]:
         """The first and last times at which to look on the stretch before this stop."""
         inputs, (low, high) = self.system.inputs, self.system.bounds(stop)
-        if self.barriers is None or stop is None:
+        if self.barriers is None or inputs.stops is None or stop is None:
             return low, high
         before, after = (tnp.any(self.barriers == row(inputs.stops, k)) for k in (stop - 1, stop))
         return tnp.where(before, low, inputs.t0), tnp.where(after, high, inputs.t1)

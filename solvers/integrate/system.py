@@ -164,7 +164,7 @@ class System:
     def target(self, stop: Tracer | None) -> Tracer:
         """The end of the stretch before the stop of this index."""
         t1, stops = self.inputs.t1, self.inputs.stops
-        return t1 if stops is None else tnp.minimum(row(stops, stop), t1)
+        return t1 if stops is None or stop is None else tnp.minimum(row(stops, stop), t1)
 
     def field(self, stop: Tracer | None, keep: Keep | None = None) -> VectorField:
         """The right-hand side on the stretch before the stop of this index."""

@@ -1,5 +1,7 @@
 """Newton's iteration, against cube roots."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from neuralode.linalg.newton import newton, with_root_derivatives
 from neuralode.tracing.packing import export
 from neuralode.tracing.tracer import lift
 
+Found = namedtuple("Found", "x iterations converged")
 CUBES = np.array([2.0, 0.7])
 both_modes = pytest.mark.parametrize("run", [node.jit, lambda f: f], ids=["compiled", "eager"])
 
@@ -25,7 +28,8 @@ def correction(cubes, jacobian_at=None):
 def solved(cubes, start=1.0, chord=False, max_iterations=200):
     x = lift(np.full(2, start), weak=False)
     correct = correction(cubes, x if chord else None)
-    return newton(correct, x, lambda size: 1e-13 * size, max_iterations)
+    found = newton(correct, x, lambda size: 1e-13 * size, max_iterations)
+    return Found(found.x, found.iterations, found.converged(correct))
 
 
 @both_modes
