@@ -6,7 +6,7 @@ from scipy import sparse
 
 import neuralode as node
 from neuralode.autodiff.sparsity import colour_columns, jacobian_pattern
-from neuralode.problems.traced import Role, trace
+from neuralode.problems.traced_functions import FunctionSpec, trace
 from neuralode.tracing.tracer import lift
 
 N = 24
@@ -67,7 +67,9 @@ CASES = {
 
 
 def traced(f, u, p=None):
-    return trace(Role("f", lambda u, p, t: f(u) if p is None else f(u, p), p, lift(u, weak=False)))
+    return trace(
+        FunctionSpec("f", lambda u, p, t: f(u) if p is None else f(u, p), p, lift(u, weak=False))
+    )
 
 
 def pattern_of(f, u):
@@ -79,7 +81,7 @@ def pattern_of(f, u):
 
 def structure_of(f, u):
     function, theta, _ = traced(f, u)
-    return node.Rodas5P().for_problem(function, theta, lift(u, weak=False)).structure
+    return node.Rodas5P().for_problem(function.graph, theta, lift(u, weak=False)).structure
 
 
 def nonzeros(f, u):
