@@ -11,6 +11,7 @@ from neuralode.adjoints.sweep import Back, Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
 from neuralode.solvers.integrate.events import Firing
+from neuralode.solvers.integrate.keeping import Kept, Replaying
 from neuralode.solvers.integrate.loop import Entry, Outcome
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import VectorField
@@ -51,17 +52,15 @@ class _Discrete(Sweep):
         back: Back,
         start: StepStart,
         state_bar: Tree,
-        kept: Sequence[Tracer] = (),
+        kept: Kept | None = None,
     ) -> tuple[StepStart, Tracer]:
         """The cotangent of a step's `start`, and the next save."""
         h = weak(entry.end - entry.t)
         end_bar, piece_bar, save = self._gathered(entry, h, back)
 
         def step(tape: Tape, system: System, start: StepStart) -> Tree:
-            (u, state), stored = start, iter(kept)
-            f = system.field(
-                entry.stop, (lambda x: tape.remember(x, next(stored))) if kept else None
-            )
+            u, state = start
+            f = system.field(entry.stop, None if kept is None else Replaying(tape, kept))
             if state is None:
                 state = self.solver.init(f, u, f(u, entry.t), entry.t)
             step = self.solver.step(f, u, state, entry.t, h)
@@ -76,7 +75,7 @@ class _Discrete(Sweep):
         back: Back,
         start: StepStart,
         state_bar: Tree,
-        kept: Sequence[Tracer] = (),
+        kept: Kept | None = None,
     ) -> Back:
         """Cross a step and any restart before it. `own` is the cotangent of the method's state."""
         state = self.system.resumed(entry.fresh, entry.stop, start.u, entry.t, start.state)
@@ -143,7 +142,7 @@ class _Stored(_Discrete):
     def __init__(self, system: System, active: Sequence[bool]) -> None:
         super().__init__(system, active)
         u0, self.blank = self.inputs.u0, self.blank_state()
-        self.stages = self.new_stack((StepStart(u0, self.blank), [u0] * self.solver.kept))
+        self.stages = self.new_stack((StepStart(u0, self.blank), system.blank_kept(u0)))
 
     def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
         super().step(number, entry, attempt)
@@ -151,7 +150,7 @@ class _Stored(_Discrete):
 
     def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
         super().jump(number, entry, u)
-        self.stages.write((StepStart(u, self.blank), [u] * self.solver.kept), number)
+        self.stages.write((StepStart(u, self.blank), self.system.blank_kept(u)), number)
 
     def begin(self, outcome: Outcome, lam: Tracer) -> Tree:
         return map_leaves(tnp.zeros_like, self.blank)

@@ -26,8 +26,11 @@ class VectorField:
         function: Callable[[Tracer, Tracer], Tracer],
         timed: bool = True,
         keep: Keep | None = None,
+        stage: Callable[[Tracer, Tracer], Tracer] | None = None,
     ) -> None:
         self._function, self.timed, self._keep = function, timed, keep
+        # `stage(u, t)` is `f(u, t)`, whose costly inner values derivatives need not recompute.
+        self.stage = stage or function
 
     def __call__(self, u: Tracer, t: Tracer) -> Tracer:
         return self._function(u, t)
@@ -106,6 +109,7 @@ class Solver(Generic[State]):
     evaluations: int  # of f in a step
     dense_evaluations = 0
     kept = 0  # how often `step` calls `f.keep`
+    staged = 0  # how often it calls `f.stage`
     stability = float("inf")  # the largest h |λ| at which a decaying mode is not amplified
     # With none of its own it gets a PI controller, or fixed steps if it has no error estimate.
     controller: StepController | None = None

@@ -79,6 +79,7 @@ class PythonFunction:
             self.takes_numpy = False  # operations on plain arrays would go unseen
         # Differences never hand f a tracer, and a search for NaNs must see only the solve's calls.
         self.thresholds: tuple[()] | None = () if differences or self.provenance else None
+        self.graph = None
 
     @cached_property
     def adapted(self) -> Callable[..., object]:

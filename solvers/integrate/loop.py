@@ -22,6 +22,7 @@ from neuralode.solvers.integrate.events import (
     jump,
     moving_jump,
 )
+from neuralode.solvers.integrate.keeping import Recording
 from neuralode.solvers.integrate.selecting import choose, switch
 from neuralode.solvers.integrate.sentry import Sentry, Watch
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
@@ -239,20 +240,17 @@ class Integrator:
         return dt if self.inputs.dtmax is None else tnp.minimum(dt, self.inputs.dtmax)
 
     def _attempt(self, state: LoopState) -> LoopState:
-        kept: list[Tracer] = []
-
-        def keep(x: Tracer) -> Tracer:
-            kept.append(x)
-            return x
-
+        memo = Recording()
         end, h, arrives = aim(state.t, self._dt(state), self.system.target(state.stop))
-        f = self.system.field(state.stop, keep=keep)
+        f = self.system.field(state.stop, memo)
         carried = state.solver_state
         resumed = self.system.resumed(state.fresh, state.stop, state.u, state.t, carried)
         if state.fresh is not None and not self.solver.one_step:
             state = _counted(state, counter(state.fresh))
         step = self.solver.step(f, state.u, resumed, state.t, h)
-        attempt = Attempt(state.turns, state.stop, state.fresh, state.t, h, state.u, carried, kept)
+        attempt = Attempt(
+            state.turns, state.stop, state.fresh, state.t, h, state.u, carried, memo.kept
+        )
         new, accepted = self._judge(state, attempt, step, end, arrives)
         new, t, u = self._interpolate(new, f, step, h, end, accepted)
         watches = [

@@ -5,21 +5,27 @@ by `sign`, which is undone whenever one of the user's functions is called.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from neuralode.autodiff.activations import activations_of
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers.integrate.algebraic import DAE
 from neuralode.solvers.integrate.dense_output import weak
+from neuralode.solvers.integrate.keeping import Kept, Memo
 from neuralode.solvers.integrate.step_control import TIME_ROUNDING
-from neuralode.solvers.interface import Keep, Solver, VectorField
+from neuralode.solvers.interface import Solver, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver, mass_of
 from neuralode.solvers.norms import Tolerance
 from neuralode.tracing import tnp
+from neuralode.tracing.ir import Graph
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.control import cond
 from neuralode.tracing.primitives.stacks import counter, row
 from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.traces import current
 from neuralode.tracing.trees import Tree
 
 Velocity = Callable[[Tracer, Tracer], Tracer]  # du/dt, from u and t
@@ -38,6 +44,10 @@ class UserFunction(Protocol):
     @property
     def thresholds(self) -> tuple[int, ...] | None:
         """The places in its graph at which the result may jump; `None` if only a tape can tell."""
+
+    @property
+    def graph(self) -> Graph | None:
+        """Of (*theta, u, t), without the `t` unless it is `timed`; `None` if it runs eagerly."""
 
     def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer: ...
 
@@ -126,6 +136,15 @@ class System:
         self.has_roots = any(trigger.condition for trigger in plan.triggers)
         self.mass = mass_of(plan.solver)
         self.constrained = self.mass is not None and self.mass.is_singular
+        graph = plan.rhs.function.graph
+        found = activations_of(graph) if graph is not None and current().staging else None
+        self.activations = found if found and found.types else None
+
+    def blank_kept(self, u: Tracer) -> Kept:
+        """Arrays like those that a step from `u` keeps."""
+        types = self.activations.types if self.activations else []
+        inner = [Tracer(arrays.full(x.shape, 0, x.dtype)) for x in types]
+        return Kept([u] * self.solver.kept, inner * self.solver.staged)
 
     def with_theta(self, theta: Sequence[Tracer]) -> "System":
         return System(self.plan, self.inputs._replace(theta=list(theta)))
@@ -166,9 +185,9 @@ class System:
         t1, stops = self.inputs.t1, self.inputs.stops
         return t1 if stops is None or stop is None else tnp.minimum(row(stops, stop), t1)
 
-    def field(self, stop: Tracer | None, keep: Keep | None = None) -> VectorField:
+    def field(self, stop: Tracer | None, memo: Memo | None = None) -> VectorField:
         """The right-hand side on the stretch before the stop of this index."""
-        return self.field_between(*self.bounds(stop), keep)
+        return self.field_between(*self.bounds(stop), memo)
 
     def bounds(self, stop: Tracer | None) -> tuple[Tracer, Tracer]:
         """The first and last times at which `f` is called on that stretch."""
@@ -180,17 +199,25 @@ class System:
             high = tnp.where(after <= high, after - self._inset(after, length), high)
         return low, high
 
-    def field_between(self, low: Tracer, high: Tracer, keep: Keep | None = None) -> VectorField:
+    def field_between(self, low: Tracer, high: Tracer, memo: Memo | None = None) -> VectorField:
         """The right-hand side, never called outside these times."""
         rhs, sign = self.plan.rhs, self.inputs.sign
 
-        def slope(u: Tracer, t: Tracer) -> Tracer:
+        def slope(u: Tracer, t: Tracer, through: Memo | None = None) -> Tracer:
             if rhs.function.timed:
                 t = t + stop_gradient(tnp.minimum(tnp.maximum(t, low), high) - t)
-            du = self.call(rhs, u, t)
+            if through is None or self.activations is None:
+                du = self.call(rhs, u, t)
+            else:
+                time = [self.inputs.users_time(t)] * rhs.function.timed
+                du = through.call(
+                    self.activations, [*self.inputs.theta[rhs.start : rhs.stop], u, *time]
+                )
             return du if sign is None else weak(sign) * du
 
-        return VectorField(slope, rhs.function.timed, keep)
+        if memo is None:
+            return VectorField(slope, rhs.function.timed)
+        return VectorField(slope, rhs.function.timed, memo.keep, partial(slope, through=memo))
 
     def field_near(self, t: Tracer, side: int) -> VectorField:
         """The right-hand side just before (-1) or after (1) the constant `t`, inside the span."""

@@ -96,6 +96,7 @@ class ExplicitRungeKutta(FSALSolver):
         cls.stability = tableau.stability()
         cls.degree = tableau.dense.shape[1]
         cls.evaluations, cls.kept = tableau.stages - 1, tableau.stages - 2
+        cls.staged = cls.evaluations
         cls.dense_evaluations = len(tableau.c) - tableau.stages
 
     def _point(self, u: Tracer, k: list[Tracer], t: Tracer, h: Tracer) -> tuple[Tracer, Tracer]:
@@ -105,9 +106,9 @@ class ExplicitRungeKutta(FSALSolver):
     def step(self, f: VectorField, u: Tracer, state: Tracer, t: Tracer, h: Tracer) -> Step[Tracer]:
         k = [state]
         for _ in range(self.kept):
-            k.append(f.keep(f(*self._point(u, k, t, h))))
+            k.append(f.keep(f.stage(*self._point(u, k, t, h))))
         u1, t1 = self._point(u, k, t, h)
-        k.append(f(u1, t1))
+        k.append(f.stage(u1, t1))
         error = None if self.tableau.e is None else h * combine(self.tableau.e, k)
         return Step(u1, k[-1], error, k)
 

@@ -20,6 +20,7 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers.integrate.keeping import Kept, Replaying
 from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.step_control import growth
 from neuralode.solvers.integrate.system import System
@@ -64,7 +65,7 @@ class Attempt(NamedTuple):
     h: Tracer
     u: Tracer
     state: Tree  # the method's, as it was carried to this step
-    kept: list[Tracer]
+    kept: Kept
 
 
 def _scattered(like: Tracer, seed: int) -> Tracer:
@@ -217,10 +218,10 @@ class TangentControl:
 
     def _push(self, carry: TangentState, attempt: Attempt) -> tuple[Tracer, Tracer, Tree]:
         """The tangents of the step's end, of its error estimate and of the method's history."""
-        stored, one_step = iter(attempt.kept), self.system.solver.one_step
+        one_step = self.system.solver.one_step
         with Tape(reverse=False) as tape:
             u, system = self._watched(tape, attempt.u)
-            f = system.field(attempt.stop, keep=lambda x: tape.remember(x, next(stored)))
+            f = system.field(attempt.stop, Replaying(tape, attempt.kept))
             history = None if one_step else tape.watch(attempt.state)
             if one_step:
                 anew = system.solver.init(f, u, f(u, attempt.t), attempt.t)

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import neuralode as node
 from neuralode.autodiff import rules
+from neuralode.autodiff.activations import STANDS_FOR
 from neuralode.tracing.ir import Constant, Primitive, type_of
 from neuralode.tracing.primitives.composites import Stencil, spectrum_shape
 from neuralode.tracing.primitives.elementwise import PARTIALS
@@ -90,7 +91,11 @@ CASES = {
         ((A, B), {"labels": ("ij", "j", "i"), "guard": guard}, np.matmul) for guard in (False, True)
     ],
 }
-FIRST_ORDER = [p.name for p in Primitive.registry.values() if not (p.structural or p.multiple)]
+FIRST_ORDER = [
+    p.name
+    for p in Primitive.registry.values()
+    if not (p.structural or p.multiple or p in STANDS_FOR)  # those: test_activations.py
+]
 
 
 def cases_of(name):

@@ -38,7 +38,8 @@ def _is_row_wise(op: Op, rows: Shape) -> bool:
         return not short and all(params.get("axes", range(depth))[k] == k for k in range(depth))
     if name == "reduce":
         summed = sum(axis < depth for axis in params["axes"])
-        return not summed or (summed == depth and params["kind"] == "sum" and bool(short))
+        over_rows = summed == depth and params["kind"] == "sum" and short == [out]
+        return has_rows(shapes[0], rows) and (not summed or over_rows)
     if name == "contract":
         terms = list(zip(params["labels"], (*shapes, out)))
         names = {labels[:depth] for labels, shape in terms if has_rows(shape, rows)}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuralode.compiler.graph.pruning import prune
 from neuralode.errors import CompileError
 from neuralode.tracing.ir import Graph, Op, Value, Var, type_of
 from neuralode.tracing.primitives import arrays, control
@@ -142,8 +143,9 @@ class Lowerable(NamedTuple):
         return sum(count for _, count in self.reports)
 
 
-def prepare(graph: Graph) -> Lowerable:
-    body, reports = control.without_reports(simplify(graph))
+def prepare(graph: Graph, recompute: bool = False) -> Lowerable:
+    """With `recompute`, it stores no activations."""
+    body, reports = control.without_reports(prune(simplify(graph), recompute))
 
     def flagged(*args: Value) -> list[Value]:
         results, failed, position = interpret(body, args), Tracer(np.False_), 0

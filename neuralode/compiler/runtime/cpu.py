@@ -1,6 +1,7 @@
 """Running generated C."""
 
 import ctypes
+import os
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
@@ -49,6 +50,9 @@ class CpuExecutable(Executable):
         self.function = toolchain.load(binary).run
         self.function.restype = None
         self.pool, self.threads = _thread_pool() if plan.threads else (ctypes.c_void_p(), 1)
+
+    def free_bytes(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2  # as a rule
 
     def new_workspace(self) -> "_CpuWorkspace":
         return _CpuWorkspace(self)

@@ -9,13 +9,12 @@ import numpy as np
 from neuralode.compiler import building
 from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.runtime import nvrtc
-from neuralode.compiler.runtime.executable import Executable
-from neuralode.compiler.runtime.gpu_memory import GpuWorkspace
+from neuralode.compiler.runtime.gpu_memory import GpuExecutable, GpuWorkspace
 from neuralode.tracing import devices
 from neuralode.tracing.ir import Value
 
 
-class CudaExecutable(Executable):
+class CudaExecutable(GpuExecutable):
     def __init__(self, prepared: Lowerable, device: int) -> None:
         cupy, gpu = devices.cupy(), nvrtc.target(device)
 

@@ -1,7 +1,7 @@
 """What running a compiled program involves on any device: arguments, stacks and status."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,22 +57,43 @@ class Executable:
         self.first_output = len(self.types)
         self.types += self.output_types
         self._local = threading.local()
+        self.leaner: Callable[[], Executable] | None = None  # the same, recomputing activations
+        self._too_large = False
 
     def new_workspace(self) -> Any:
         raise NotImplementedError
 
+    def free_bytes(self) -> int:
+        """How much memory the device has to spare."""
+        raise NotImplementedError
+
     def first_capacity(self, row_bytes: int) -> int:
-        return round_up(min(512, max(1, FIRST_HEAP_BYTES // max(row_bytes, 1))), 8)
+        return self._affordable(
+            round_up(min(512, max(1, FIRST_HEAP_BYTES // max(row_bytes, 1))), 8)
+        )
+
+    def _affordable(self, capacity: int) -> int:
+        """Activations may not crowd out the user's own arrays."""
+        row_bytes = sum(needs.heap for needs in self.plan.memory)
+        if self.leaner is not None and 2 * row_bytes * capacity > self.free_bytes():
+            raise MemoryError
+        return capacity
 
     def __call__(self, values: Sequence[Value]) -> list[Value]:
         """The results, as new arrays."""
         try:
-            return self._run(values)
+            if not self._too_large:
+                return self._run(values)
         except MemoryError as error:
-            raise MemoryError(
-                f"There is too little memory for this program. {error}\n  Save fewer times, take "
-                "fewer members at once, or for a gradient try DiscreteAdjoint(checkpoints=...)."
-            ) from None
+            if self.leaner is None:
+                raise MemoryError(
+                    f"There is too little memory for this program. {error}\n  Save fewer times, "
+                    "take fewer members at once, or for a gradient try "
+                    "DiscreteAdjoint(checkpoints=...)."
+                ) from None
+            self._too_large = True
+        assert self.leaner is not None
+        return self.leaner()(values)
 
     def _run(self, values: Sequence[Value]) -> list[Value]:
         """A stack that was too short is enlarged, and it runs again."""
@@ -84,7 +105,7 @@ class Executable:
                 break
             if needed > MAX_ROWS:
                 raise MemoryError(f"It stores {needed:,} steps, and the limit is {MAX_ROWS:,}.")
-            workspace.grow(round_up(needed + needed // 4, 8))
+            workspace.grow(self._affordable(round_up(needed + needed // 4, 8)))
         results = workspace.results(0 if reported else self.reported)
         self._local.workspace = workspace  # only now: an interrupted one may be half changed
         if bad_index:

@@ -20,6 +20,12 @@ def packed(types: list[Type]) -> tuple[list[int], int]:
     return offsets, total
 
 
+class GpuExecutable(Executable):
+    def free_bytes(self) -> int:
+        cupy = devices.cupy()
+        return int(cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
+
+
 class GpuWorkspace:
     """All work goes to the current stream, and none is left there when a call returns: the next
     call may come on another stream."""

@@ -13,8 +13,7 @@ from neuralode.compiler.kernels import steps
 from neuralode.compiler.kernels.steps import Argument, Conditional, Fourier, Launch
 from neuralode.compiler.runtime import driver, nvrtc
 from neuralode.compiler.runtime.driver import CudaGraph, KernelCall
-from neuralode.compiler.runtime.executable import Executable
-from neuralode.compiler.runtime.gpu_memory import GpuWorkspace, packed
+from neuralode.compiler.runtime.gpu_memory import GpuExecutable, GpuWorkspace, packed
 from neuralode.tracing import devices
 from neuralode.tracing.ir import Value
 from neuralode.tracing.primitives.composites import spectrum_shape
@@ -27,7 +26,7 @@ extern "C" __global__ void run(unsigned long long condition, const unsigned char
 """
 
 
-class GraphExecutable(Executable):
+class GraphExecutable(GpuExecutable):
     def __init__(self, prepared: Lowerable, device: int) -> None:
         gpu = nvrtc.target(device)
 

@@ -1,9 +1,10 @@
 """Running a graph as native code, on the device where its arguments are."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
-from neuralode.compiler.graph.passes import prepare
+from neuralode.compiler.graph.passes import prepare, simplify
+from neuralode.compiler.graph.pruning import has_activations
 from neuralode.compiler.loops.teams import fills_a_gpu
 from neuralode.compiler.runtime.cpu import CpuExecutable
 from neuralode.compiler.runtime.cuda import CudaExecutable
@@ -30,12 +31,14 @@ def device_of(values: Sequence[Value]) -> int:
 
 
 @lru_cache(maxsize=64)
-def executable(graph: Graph, device: int) -> Executable:
-    """The compiled form of `graph`."""
-    prepared = prepare(graph)
-    if device == CPU:
-        return CpuExecutable(prepared)
-    return (GraphExecutable if fills_a_gpu(prepared.graph) else CudaExecutable)(prepared, device)
+def executable(graph: Graph, device: int, recompute: bool = False) -> Executable:
+    """The compiled form of `graph`. With `recompute`, it stores no activations."""
+    prepared = prepare(graph, recompute)
+    on_gpu = GraphExecutable if device != CPU and fills_a_gpu(prepared.graph) else CudaExecutable
+    program = CpuExecutable(prepared) if device == CPU else on_gpu(prepared, device)
+    if not recompute and has_activations(simplify(graph)):
+        program.leaner = cache(partial(executable, graph, device, True))
+    return program
 
 
 def run(graph: Graph, values: Sequence[Value]) -> list[Value]:
