@@ -16,7 +16,8 @@ LEAST_TRANSFORM = 2**14
 
 def _stored(name: str) -> Primitive:
     """Of (x, stored), where `stored` is the function `name` of x. Derivatives go to x."""
-    partial = PARTIALS.get(name, (1,))[0]
+    slope = PARTIALS.get(name, (1,))[0]
+    partial = (lambda out, x, _: slope(out, x)) if callable(slope) else slope
     return define(f"stored_{name}", partial, None, host=lambda x, y: y, device=lambda xp, x, y: y)
 
 
