@@ -13,7 +13,7 @@ def beside(xp, array, like):
 
 def convolution(xp, x, w, b, stride=1):
     """Channels last, padded with zeros to keep the size."""
-    if xp is np:
+    if xp.__name__ == "numpy":
         import neuralode as node
 
         return node.Conv2d(*w.shape[2:], w.shape[:2], stride=stride)({"w": w, "b": b}, x)
@@ -28,7 +28,7 @@ def convolution(xp, x, w, b, stride=1):
 
 def summed_at(xp, rows, values, like):
     sums = xp.zeros_like(like)
-    if xp is np:
+    if xp.__name__ == "numpy":
         np.add.at(sums, rows, values)
     elif xp.__name__ == "torch":
         sums = sums.index_add(0, beside(xp, rows, like), values)
