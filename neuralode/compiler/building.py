@@ -75,11 +75,11 @@ def generate(
     return render(program, needs, register_bytes), plan
 
 
-def generate_kernels(prepared: Lowerable, fast_bytes: int) -> tuple[list[str], LaunchPlan]:
+def generate_kernels(prepared: Lowerable, gpu: shapes.Abilities) -> tuple[list[str], LaunchPlan]:
     """The source of each kernel, for the schedule that launches many."""
     graph, team = expand(prepared.graph, _is_large), Team("kernels", threads=GRID_BLOCK)
-    program = lower(with_chains(graph, fast_bytes), team, prepared.reported, KernelBuilder)
-    sources, nodes, memory = planning.plan(program, fast_bytes)
+    program = lower(with_chains(graph, gpu.fast_bytes), team, prepared.reported, KernelBuilder)
+    sources, nodes, memory = planning.plan(program, gpu)
     blocks = GRID_THREADS // GRID_BLOCK
     return sources, LaunchPlan(memory, program.constants, _stacks(program, graph), 0, blocks, nodes)
 

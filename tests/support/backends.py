@@ -106,7 +106,7 @@ def compile_with_nvrtc(source, *options):
     """Whether NVRTC builds `source` for an H100, and its log. No GPU is needed."""
     nvrtc, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"program.cu", 0, None, None)
-    flags = [flag.encode() for flag in (*NVRTC_OPTIONS, "--gpu-architecture=sm_90", *options)]
+    flags = [flag.encode() for flag in (*NVRTC_OPTIONS, "--gpu-architecture=sm_90a", *options)]
     status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)

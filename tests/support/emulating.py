@@ -58,7 +58,9 @@ class EmulatedKernels(Executable):
 
     def __init__(self, graph, fast_bytes=160 * 1024, flags=()):
         prepared = prepare(graph)
-        self.sources, plan = building.generate_kernels(prepared, fast_bytes)
+        self.sources, plan = building.generate_kernels(
+            prepared, shapes.Abilities(fast_bytes, False)
+        )
         super().__init__(prepared, plan)
         parts = [
             f"namespace k{k} {{\n{re.sub('extern .C.', '', source)}\n}}\n"

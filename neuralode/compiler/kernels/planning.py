@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from neuralode.compiler.kernels import grouping, writing
+from neuralode.compiler.kernels.shapes import Abilities
 from neuralode.compiler.kernels.steps import Action, Argument, Conditional, Fourier, Launch, Node
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.ir import Block, Buffer, Load, Statement
@@ -12,10 +13,10 @@ from neuralode.compiler.loops.memory import Memory, Needs, allocate
 Span = tuple[str, int, int]  # a space, and a range in it
 
 
-def plan(program: ir.Program, fast_bytes: int) -> tuple[list[str], list[Node], Memory]:
+def plan(program: ir.Program, gpu: Abilities) -> tuple[list[str], list[Node], Memory]:
     grouping.into_kernels(program.main)
     main = allocate(program)[program.main.team]
-    planner = _Planner(fast_bytes)
+    planner = _Planner(gpu)
     nodes = planner.nodes(program.main.body)[0]
     return list(planner.sources), nodes, Memory(main, planner.member)
 
@@ -30,8 +31,8 @@ def _spans(accesses: Iterable[ir.Expr]) -> set[Span]:
 
 
 class _Planner:
-    def __init__(self, fast_bytes: int) -> None:
-        self.fast_bytes, self.member = fast_bytes, Needs()
+    def __init__(self, gpu: Abilities) -> None:
+        self.gpu, self.member = gpu, Needs()
         self.sources: dict[str, int] = {}
 
     def nodes(self, block: Block) -> tuple[list[Node], set[Span], set[Span]]:
@@ -62,7 +63,7 @@ class _Planner:
             form = list(statement.lengths), statement.inverse, statement.real, statement.batch
             return Fourier(source, target, *form, statement.source.dtype.name)
         assert isinstance(statement, (grouping.Kernel, ir.Routine))
-        text = writing.write(statement, self.fast_bytes)
+        text = writing.write(statement, self.gpu)
         arguments = [_argument(x) if isinstance(x, Buffer) else ("number", x) for x in text.takes]
         has_scratch = bool(text.scratch.frame or text.scratch.heap)
         if has_scratch:

@@ -1,4 +1,4 @@
-"""The text of a product's kernel: where its factors lie, and what follows. The rest is product.h."""
+"""A product's kernel: where its factors lie, and what follows it. The rest is in product.h."""
 
 from math import prod
 
@@ -7,21 +7,22 @@ from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.kernels import shapes
 from neuralode.compiler.loops.ir import REDUCED, Apply, Load, Loop
-from neuralode.compiler.loops.teams import WARP
 
 Axes = list[tuple[int, int]]  # the length and stride of each, outermost first
 
 
-def write_product(writer: Expressions, loop: Loop, fast_bytes: int) -> tuple[int, int, int]:
-    """Returns the number of blocks, their threads, and their bytes of shared memory."""
+def write_product(
+    writer: Expressions, loop: Loop, gpu: shapes.Abilities
+) -> tuple[int, shapes.Tile, int]:
+    """Returns the number of blocks, their tile, and their bytes of shared memory."""
     code, reduction = writer.code, loop.reduction
     assert reduction is not None and isinstance(reduction.body, Apply)
     product = shapes.product(reduction, loop.shape)
     assert product is not None
-    tile = min(product.tiles(fast_bytes), key=lambda x: product.microseconds(x, reduction.parts))
+    tile = min(product.tiles(gpu), key=lambda x: product.microseconds(x, reduction.parts))
     (_, rows, columns, terms), element = product.sizes, C_TYPES[reduction.dtype]
-    stage, threads = product.stage_bytes(tile), WARP * tile.warps_down * tile.warps_across
-    stages = 3 if 3 * stage <= fast_bytes else 2
+    stage, threads = product.stage_bytes(tile), tile.threads
+    stages = 3 if 3 * stage <= gpu.fast_bytes else 2
     down, across = -(-rows // tile.rows), -(-columns // tile.columns)
 
     def place(flat: str, axes: list[int]) -> dict[int, tuple[str, int]]:
@@ -47,7 +48,11 @@ def write_product(writer: Expressions, loop: Loop, fast_bytes: int) -> tuple[int
     part = writer.value(reduction.part, point).code if reduction.part else "0"
     a, b = (writer.address(x, point) for x in (product.left, product.right))
     code.line(f"const P product = {{{a}, {b}, {part}}};")
-    code.line(f"product.multiply({top}, {left});")
+    if tile.in_groups:
+        form = f"Left, Right, {tile.rows}, {tile.columns}, {terms}"
+        code.line(f"multiply_in_groups<{form}>(product, {top}, {left});")
+    else:
+        code.line(f"product.multiply({top}, {left});")
 
     last = product.columns[-1]
     run, n = next(k for k in (4, 2, 1) if loop.shape[last] % k == 0), code.name("n")
@@ -69,7 +74,7 @@ def write_product(writer: Expressions, loop: Loop, fast_bytes: int) -> tuple[int
                 each.reduced = Text(f"sums[{k}]", reduction.dtype)
             writer.store_all(loop, points)
     result = tile.rows * (tile.columns + 8) * reduction.dtype.itemsize
-    return product.blocks(tile), threads, max(stages * stage, result)
+    return product.blocks(tile), tile, max(stages * stage, result)
 
 
 def _factor(name: str, load: Load, own: Axes, summed: Axes, guarded: bool) -> str:

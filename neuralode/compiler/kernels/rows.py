@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralode.compiler.graph.chains import Chain, first_chain, has_rows
+from neuralode.compiler.graph.chains import Chain, first_chain
 from neuralode.compiler.kernels.shapes import PROCESSORS
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, dense_strides, integer, view
@@ -36,7 +36,6 @@ class Sum(NamedTuple):
     factors: tuple[int, ...]  # their places among the body's results
     guard: bool
     axes: Shape  # the order of its axes among those of the factors
-    shape: Shape
 
 
 # rows(*shared, *long) gives `stacked` results with rows, and then the `sums`.
@@ -71,58 +70,61 @@ def with_chains(graph: Graph, fast_bytes: int) -> Graph:
 
 
 def _as_one(chain: Chain, returned: Sequence[Value], fast_bytes: int) -> Op | None:
-    (shared, long), (summed, stacked) = chain.inputs(), chain.outputs(returned)
-    depth, count = len(chain.rows), prod(chain.rows)
-    work = sum(work_of(op)[1] for op in chain.ops) // count
+    work = sum(work_of(op)[1] for op in chain.ops) // prod(chain.rows)
+    (summed, stacked), depth = chain.outputs(returned), len(chain.rows)
     if work > MAX_ROW_WORK or len({x.dtype for x in summed}) > 1:
         return None
-    results, sums, turned = list(stacked), [], {}
-    for op in chain.ops:
-        if op.outs[0] not in summed:
-            continue
-        left, right, out = op.params.get("labels", ("", "", ""))
-        own = left[depth:] + right[depth:]
-        outer = op.primitive is arrays.CONTRACT and sorted(own) == sorted(out)
-        factors = list(op.args) if outer else op.outs
-        results += [x for x in dict.fromkeys(factors) if x not in results[len(stacked) :]]
-        places = tuple(results.index(x, len(stacked)) for x in factors)
-        axes = tuple(map(own.index, out)) if outer else tuple(range(len(op.outs[0].shape)))
-        sums.append(Sum(places, outer and op.params["guard"], axes, op.outs[0].shape))
-    before, ops = [], []  # a product reads neighbouring weights for neighbouring results
-    for op in chain.ops:
-        for k, x in enumerate(op.args) if op.primitive is arrays.CONTRACT else ():
-            labels = list(op.params["labels"])
-            if x in shared and len(x.shape) == 2 and labels[k][0] == labels[2][-1:]:
-                if x not in turned:
-                    turned[x] = Var(None, x.type._replace(shape=x.shape[::-1]))
-                    before.append(Op(arrays.TRANSPOSE, [x], {"axes": (1, 0)}, [turned[x]]))
-                labels[k] = labels[k][::-1]
-                args = [turned[x] if j == k else y for j, y in enumerate(op.args)]
-                op = Op(op.primitive, args, op.params | {"labels": tuple(labels)}, op.outs)
-        ops.append(op)
-    turned_chain = chain._replace(ops=ops)
-    shared = turned_chain.inputs()[0]
-    staged = sum(
-        round_up(x.type.size // (count if has_rows(x.shape, chain.rows) else 1), PATCH)
-        for x in results[len(stacked) :]
-    )
-    itemsize = max(op.outs[0].dtype.itemsize for op in ops)
-    if (
-        2 * sum(x.type.size for x in shared) + THREADS * (staged + 2 * PATCH)
-    ) * itemsize > fast_bytes:
-        return None
+    copies, own = _with_own_weights(chain)
+    (shared, long), (factors, sums) = own.inputs(), _sums(chain, summed, len(stacked))
 
     def one_row(*args: Value) -> list[Value]:
         values = dict(zip(shared + long, args))
-        turned_chain.apply(values, (1,) * depth)
-        return [values[x] for x in results]
+        own.apply(values, (1,) * depth)
+        return [values[x] for x in stacked + factors]
 
     types = [x.type for x in shared]
     types += [x.type._replace(shape=(1,) * depth + x.shape[depth:]) for x in long]
-    params = {"body": stage_closed(one_row, types), "rows": chain.rows, "shared": len(shared)}
-    params |= {"stacked": len(stacked), "sums": tuple(sums)}
-    chain.before.extend(before)
-    return Op(ROWS, shared + long, params, stacked + summed)
+    body = stage_closed(one_row, types)
+    staged = sum(round_up(x.size, PATCH) for x in body.output_types[len(stacked) :])
+    elements = 2 * sum(x.type.size for x in shared) + THREADS * (staged + 2 * PATCH)
+    if elements * max(op.outs[0].dtype.itemsize for op in chain.ops) > fast_bytes:
+        return None
+    chain.before.extend(copies)
+    params = {"rows": chain.rows, "shared": len(shared), "stacked": len(stacked), "sums": sums}
+    return Op(ROWS, shared + long, params | {"body": body}, stacked + summed)
+
+
+def _sums(chain: Chain, summed: list[Var], first: int) -> tuple[list[Var], tuple[Sum, ...]]:
+    """What each row contributes to the `summed` results, to be returned from place `first` on."""
+    factors: list[Var] = []
+    sums, depth = [], len(chain.rows)
+    for op in (op for op in chain.ops if op.outs[0] in summed):
+        left, right, out = op.params.get("labels", ("", "", ""))
+        labels = left[depth:] + right[depth:]
+        outer = op.primitive is arrays.CONTRACT and sorted(labels) == sorted(out)
+        own = [x for x in op.args if type(x) is Var] if outer else op.outs
+        factors += [x for x in dict.fromkeys(own) if x not in factors]
+        axes = map(labels.index, out) if outer else range(len(op.outs[0].shape))
+        places = tuple(first + factors.index(x) for x in own)
+        sums.append(Sum(places, outer and op.params["guard"], tuple(axes)))
+    return factors, tuple(sums)
+
+
+def _with_own_weights(chain: Chain) -> tuple[list[Op], Chain]:
+    """Each product gets its own copy of a matrix, turned so that neighbouring results read
+    neighbouring weights. One that two products shared would be held in registers, and spill."""
+    shared, copies, ops = chain.inputs()[0], [], []
+    for op in chain.ops:
+        args, labels = list(op.args), list(op.params.get("labels", ()))
+        for k, x in enumerate(args if labels else ()):
+            if type(x) is Var and x in shared and len(x.shape) == 2:
+                turn = -1 if labels[k][0] == labels[2][-1:] else 1
+                args[k] = copy = Var(None, x.type._replace(shape=x.shape[::turn]))
+                labels[k] = labels[k][::turn]
+                copies.append(Op(arrays.TRANSPOSE, [x], {"axes": (0, 1)[::turn]}, [copy]))
+        params = op.params | {"labels": tuple(labels)} if labels else op.params
+        ops.append(Op(op.primitive, args, params, op.outs))
+    return copies, chain._replace(ops=ops)
 
 
 class Patches(NamedTuple):
@@ -149,6 +151,7 @@ class RowLoop(ir.Statement):
     weights: ir.Block
     body: ir.Block
     staging: int  # where the staged rows start in shared memory
+    resident: int = 0  # how many blocks must fit a multiprocessor at once, if they sum
     pitch: int = 0  # their length
     own: Buffer | None = None
     patches: list[Patches] = field(default_factory=list)
@@ -291,8 +294,11 @@ def _summed(
             first, second = (places[staged.index(j)] for j in (a, b))
             loop.patches.append(Patches(first, down, second, across, sums[k].guard))
             starts[k], pitches[k], end = end, across * PATCH, end + down * across * PATCH**2
-    resident = max(1, min(4, 200_000 // (loop.staging + memory.nbytes + 1)))
-    loop.count = -(-loop.count // -(-loop.count // (resident * PROCESSORS)))
+    patches = sum(x.down * x.across for x in loop.patches)
+    registers = (in_registers + 32 * -(-patches // THREADS) + width) * dtype.itemsize // 4
+    most = 4 if registers <= 64 else 3 if registers <= 170 else 2
+    loop.resident = max(1, min(most, 200_000 // (loop.staging + memory.nbytes + 1)))
+    loop.count = -(-loop.count // -(-loop.count // (loop.resident * PROCESSORS)))
     loop.totals = outer.allocate((loop.count, end), dtype, False)
     whole = outer.reduce(outer.array(loop.totals, (loop.count, end)), (0,), "sum")
     total = outer.copied(whole).expr

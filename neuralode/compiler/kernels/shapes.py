@@ -2,7 +2,7 @@
 results are the same on every run."""
 
 from collections.abc import Iterator
-from math import inf, prod
+from math import prod
 from typing import NamedTuple
 
 from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Reduce, Scalar
@@ -17,6 +17,16 @@ MANY_ROWS = 2048
 LEAST_PRODUCT, LEAST_COMPOSITE = 2**18, 2**8
 
 
+class Abilities(NamedTuple):
+    """Those of a GPU that change the text of a kernel."""
+
+    fast_bytes: int  # the shared memory of a block
+    warpgroups: bool  # whether it has Hopper's products
+
+
+H100 = Abilities(160 * 1024, True)
+
+
 class Tile(NamedTuple):
     """The part of a product that a block computes, and how its warps are arranged over it."""
 
@@ -24,7 +34,13 @@ class Tile(NamedTuple):
     columns: int
     warps_down: int
     warps_across: int
-    speed: float  # relative to the best
+    speed: float  # relative to the first
+    in_groups: bool = False  # see warpgroups.h
+    resident: int = 1  # how many blocks must fit a multiprocessor
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_down * self.warps_across
 
 
 TILES = (
@@ -37,6 +53,10 @@ TILES = (
     Tile(32, 32, 2, 2, 0.45),
     Tile(128, 16, 4, 1, 0.5),
     Tile(16, 128, 1, 4, 0.5),
+    Tile(128, 128, 8, 1, 1.8, True),
+    Tile(128, 64, 8, 1, 1.5, True),
+    Tile(64, 64, 4, 1, 1.2, True),
+    Tile(64, 32, 4, 1, 0.8, True),
 )
 TERMS_PER_MICROSECOND = 250_000  # of one multiprocessor
 SLICE_BYTES = 128  # of the summed axis, in shared memory at a time
@@ -57,13 +77,18 @@ class Product(NamedTuple):
         return SLICE_BYTES // self.left.dtype.itemsize
 
     def stage_bytes(self, tile: Tile) -> int:
+        if tile.in_groups:
+            return 2 * tile.columns * SLICE_BYTES
         return (tile.rows + tile.columns) * (self.depth + 8) * self.left.dtype.itemsize
 
-    def tiles(self, fast_bytes: float = inf) -> Iterator[Tile]:
+    def tiles(self, gpu: Abilities = H100) -> Iterator[Tile]:
         """Those that fit the registers, and twice into shared memory."""
+        single = self.left.dtype.itemsize == 4
         for tile in TILES:
-            narrow = self.left.dtype.itemsize == 4 or tile.rows * tile.columns <= 64 * 64
-            if narrow and 2 * self.stage_bytes(tile) <= fast_bytes:
+            allowed = (
+                gpu.warpgroups and single if tile.in_groups else single or prod(tile[:2]) <= 4096
+            )
+            if allowed and 2 * self.stage_bytes(tile) <= gpu.fast_bytes:
                 yield tile
 
     def blocks(self, tile: Tile) -> int:

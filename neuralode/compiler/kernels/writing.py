@@ -7,13 +7,12 @@ from importlib import resources
 from math import prod
 from typing import NamedTuple
 
-from neuralode.compiler.codegen.cooperative import unravel
-from neuralode.compiler.codegen.expressions import Expressions, Point
 from neuralode.compiler.codegen.render import Unit
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.codegen.vectors import Vectors
 from neuralode.compiler.kernels import shapes
 from neuralode.compiler.kernels.grouping import Kernel
+from neuralode.compiler.kernels.points import write_points
 from neuralode.compiler.kernels.products import write_product
 from neuralode.compiler.kernels.reductions import write_reductions
 from neuralode.compiler.kernels.row_text import write_rows
@@ -44,14 +43,14 @@ def _header(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text()
 
 
-def write(statement: Kernel | ir.Routine, fast_bytes: int) -> Written:
+def write(statement: Kernel | ir.Routine, gpu: shapes.Abilities) -> Written:
     if isinstance(statement, ir.Routine):
         return _routine(statement)
     buffers = [x for x in dict.fromkeys(ir.buffers_used(statement)) if x.is_passed]
     changed = {x.buffer for x in statement.targets() if isinstance(x, Load)}
     loops = [s for s in statement.body if isinstance(s, Loop)]
     in_order = statement.kind in ("small", "map")
-    program, needs = _own_program(statement, fast_bytes)
+    program, needs = _own_program(statement, gpu.fast_bytes)
     team, (main, member) = program.main.team, in_total(needs)
     unit = Unit(Vectors(1, 0, {}), needs)
     for function in program.functions:
@@ -61,30 +60,37 @@ def write(statement: Kernel | ir.Routine, fast_bytes: int) -> Written:
         unit.declaration(x, "" if in_order and x in changed else "__restrict__ ") for x in buffers
     ]
     blocks, threads, fast, headers = 1, team.threads, max(main.fast, member.fast), []
+    bounds = ""
     with unit.definition(f"@({', '.join(['CONTEXT', *parameters])})", team) as writer:
         for x in buffers:
             aligned = f"__builtin_assume_aligned({x.name}, 16)"
             writer.code.line(f"{x.name} = ({C_TYPES[x.dtype]} *){aligned};")
         writer.block(program.main.body if in_order else statement.prologue)
         if statement.kind == "map":
-            (map,) = program.maps
-            blocks = -(-map.workers // map.team.per_block)
+            (only,) = program.maps
+            blocks = -(-only.workers // only.team.per_block)
         elif statement.kind == "points":
-            blocks = _write_points(writer, loops[0])
+            blocks = write_points(writer, loops[0])
         elif statement.kind == "reduction":
             blocks, fast = write_reductions(writer, loops)
         elif isinstance(first := statement.body[0], RowLoop):
             blocks, threads, fast = write_rows(writer, first)
-            headers = [_header("rows.h")]
+            headers, bounds = ["rows.h"], f", {first.resident}" * bool(first.resident)
         elif statement.kind == "product":
-            blocks, threads, fast = write_product(writer, loops[0], fast_bytes)
-            headers = [_header("product.h")]
+            blocks, tile, fast = write_product(writer, loops[0], gpu)
+            threads, headers = tile.threads, ["product.h", *["warpgroups.h"] * tile.in_groups]
+            bounds = f", {tile.resident}"
     text = "\n\n".join([*unit.declarations, *unit.definitions])
-    text = text.replace("@", f'extern "C" __global__ void __launch_bounds__({threads}) run')
+    text = text.replace("@", f'extern "C" __global__ void __launch_bounds__({threads}{bounds}) run')
     names: dict[str, str] = {}
     text = _NAME.sub(lambda x: names.setdefault(x[0], f"{x[1]}{len(names)}"), text)
     return Written(
-        "\n\n".join([unit.start(True), *headers, text, ""]), buffers, blocks, threads, fast, member
+        "\n\n".join([unit.start(True), *map(_header, headers), text, ""]),
+        buffers,
+        blocks,
+        threads,
+        fast,
+        member,
     )
 
 
@@ -115,22 +121,6 @@ def _callees(block: ir.Block) -> list[ir.Function]:
     """The functions that `block` reaches, each after those that it calls."""
     called = dict.fromkeys(s.function for s in ir.statements(block) if isinstance(s, ir.Call))
     return list(dict.fromkeys(x for f in called for x in (*_callees(f.body), f)))
-
-
-def _write_points(writer: Expressions, loop: Loop) -> int:
-    """A thread for each run of neighbouring points. Returns the number of blocks."""
-    last = max((axis for axis, n in enumerate(loop.shape) if n > 1), default=0)
-    length, code = (*loop.shape, 1)[last], writer.code
-    run = length if length <= shapes.SHORT else 1
-    if prod(loop.shape) >= shapes.BUSY_THREADS // 2:
-        run = next((n for n in (4, 2) if length % n == 0), run)
-    shape = tuple(n // run if axis == last else n for axis, n in enumerate(loop.shape))
-    index = code.temporary("unsigned", f"blockIdx.x * {BLOCK} + threadIdx.x")
-    with code.block(f"if ({index} < {prod(shape)}u)"):
-        point = Point(unravel(code, index, shape))
-        first = f"{run} * {point.axes[last][0]}" if last in point.axes else ""
-        writer.store_all(loop, [point.moved({last: (first, k)}) for k in range(run)])
-    return -(-prod(shape) // BLOCK)
 
 
 def _routine(routine: ir.Routine) -> Written:

@@ -2,13 +2,13 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import NamedTuple
 
 CONDITIONALS_SINCE = 12080  # the first driver whose graphs have branches with an `else`
-_OUT_OF_MEMORY, _MAX_DYNAMIC_SHARED_BYTES, _CONDITIONAL_NODE = 2, 8, 13
+_OUT_OF_MEMORY, _MAX_DYNAMIC_SHARED_BYTES, _CONDITIONAL_NODE, _RELAXED = 2, 8, 13, 2
 
 
 @cache
@@ -40,14 +40,17 @@ def version() -> int:
     return found.value
 
 
-class LoadedKernel:
-    """The function `run` of a binary, in the current context."""
+class LoadedModule:
+    """A binary in the current context. Its kernels last as long as it does."""
 
-    def __init__(self, binary: bytes, fast_bytes: int) -> None:
-        module = _made("cuModuleLoadData", binary)
-        _own(self, "cuModuleUnload", module)
-        self.function = _made("cuModuleGetFunction", module, b"run")
-        _call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED_BYTES, fast_bytes)
+    def __init__(self, binary: bytes) -> None:
+        self.handle = _made("cuModuleLoadData", binary)
+        _own(self, "cuModuleUnload", self.handle)
+
+    def kernel(self, name: str, fast_bytes: int) -> c_void_p:
+        function = _made("cuModuleGetFunction", self.handle, name.encode())
+        _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, fast_bytes)
+        return function
 
 
 class _KernelParameters(ctypes.Structure):
@@ -74,7 +77,7 @@ class _ConditionalParameters(ctypes.Structure):
 class KernelCall(NamedTuple):
     """Each argument is an address or a small positive number."""
 
-    kernel: LoadedKernel
+    kernel: c_void_p
     blocks: int
     threads: int
     fast_bytes: int
@@ -93,8 +96,7 @@ class KernelCall(NamedTuple):
         return table
 
     def launch(self, stream: int) -> None:
-        function = self.kernel.function
-        _call("cuLaunchKernel", function, *self.sizes, c_void_p(stream), self.pointers(), None)
+        _call("cuLaunchKernel", self.kernel, *self.sizes, c_void_p(stream), self.pointers(), None)
 
 
 class CudaGraph:
@@ -110,11 +112,38 @@ class CudaGraph:
 
     def add_kernel(self, after: Sequence[c_void_p], call: KernelCall) -> c_void_p:
         pointers = call.pointers()
-        parameters = _KernelParameters(call.kernel.function, call.sizes, ctypes.addressof(pointers))
+        parameters = _KernelParameters(call.kernel, call.sizes, ctypes.addressof(pointers))
         return self._add("cuGraphAddKernelNode", after, byref(parameters))
 
-    def add_graph(self, after: Sequence[c_void_p], child: int) -> c_void_p:
-        return self._add("cuGraphAddChildGraphNode", after, c_void_p(child))
+    def add_captured(
+        self, after: Sequence[c_void_p], stream: int, work: Callable[[], None]
+    ) -> list[c_void_p]:
+        """Add what `work` queues on an idle stream. Returns the last of its nodes."""
+        queue, earlier = c_void_p(stream), (c_void_p * len(after))(*after)
+        _call(
+            "cuStreamBeginCaptureToGraph",
+            queue,
+            self.handle,
+            earlier,
+            None,
+            c_size_t(len(after)),
+            _RELAXED,
+        )
+        try:
+            work()
+            state, nodes, count = c_int(), ctypes.POINTER(c_void_p)(), c_size_t()
+            _call(
+                "cuStreamGetCaptureInfo_v2",
+                queue,
+                byref(state),
+                None,
+                None,
+                byref(nodes),
+                byref(count),
+            )
+            return [c_void_p(nodes[k]) for k in range(count.value)]
+        finally:
+            _call("cuStreamEndCapture", queue, byref(c_void_p()))
 
     def new_condition(self) -> int:
         context = _made("cuCtxGetCurrent")

@@ -1,8 +1,9 @@
 """Running a program that is many CUDA kernels, as one CUDA graph with its loops and branches."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_void_p
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from neuralode.compiler import building
 from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.kernels import steps
+from neuralode.compiler.kernels.shapes import Abilities
 from neuralode.compiler.kernels.steps import Argument, Conditional, Fourier, Launch
 from neuralode.compiler.runtime import driver, nvrtc
 from neuralode.compiler.runtime.driver import CudaGraph, KernelCall
@@ -20,7 +22,7 @@ from neuralode.tracing.primitives.composites import spectrum_shape
 
 SET_CONDITION = """
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
-extern "C" __global__ void run(unsigned long long condition, const unsigned char *flag) {
+extern "C" __global__ void run0(unsigned long long condition, const unsigned char *flag) {
   cudaGraphSetConditional(condition, *flag);
 }
 """
@@ -31,16 +33,25 @@ class GraphExecutable(GpuExecutable):
         gpu = nvrtc.target(device)
 
         def make() -> tuple[bytes, building.LaunchPlan]:
-            sources, plan = building.generate_kernels(prepared, gpu.fast_bytes)
+            abilities = Abilities(gpu.fast_bytes, gpu.architecture == "sm_90a")
+            sources, plan = building.generate_kernels(prepared, abilities)
             return json.dumps(sources).encode(), plan
 
         listed, plan = building.cached(gpu.key("kernels", *building.identity(prepared)), make)
         super().__init__(prepared, plan)
         # An older driver has no graph for the whole program, and the host launches each kernel.
         self.whole = driver.version() >= driver.CONDITIONALS_SINCE
-        binaries = nvrtc.build_each(json.loads(listed) + [SET_CONDITION] * self.whole, gpu)
+        modules = list(nvrtc.modules(json.loads(listed)))
+        if self.whole:
+            modules.append((SET_CONDITION, [-1]))
+        binaries = nvrtc.build_each([source for source, _ in modules], gpu)
         devices.cupy().cuda.runtime.free(0)  # makes the device's context current in this thread
-        self.kernels = [driver.LoadedKernel(binary, gpu.fast_bytes) for binary in binaries]
+        self.modules = list(map(driver.LoadedModule, binaries))
+        self.kernels = {
+            number: module.kernel(f"run{k}", gpu.fast_bytes)
+            for module, (_, numbers) in zip(self.modules, modules)
+            for k, number in enumerate(numbers)
+        }
 
     def new_workspace(self) -> "_GraphWorkspace":
         return _GraphWorkspace(self)
@@ -98,7 +109,7 @@ class _GraphWorkspace(GpuWorkspace):
         if isinstance(action, Launch):
             self._call(action).launch(self.stream.ptr)
         else:
-            self._transform(action)
+            self._planned(action)()
 
     def _is_set(self, flag: Argument) -> bool:
         return bool(self._array(flag, (), np.dtype(bool)))
@@ -122,7 +133,7 @@ class _GraphWorkspace(GpuWorkspace):
             self.kernels[launch.kernel], blocks, launch.threads, launch.fast, arguments
         )
 
-    def _transform(self, fourier: Fourier) -> None:
+    def _planned(self, fourier: Fourier) -> Callable[[], None]:
         lengths, real = tuple(fourier.lengths), np.dtype(fourier.dtype)
         pairs = np.result_type(real, np.complex64)
         sides = [
@@ -136,30 +147,28 @@ class _GraphWorkspace(GpuWorkspace):
         if (key := str(fourier[2:])) not in self.plans:
             kind = "C2C" if not fourier.real else "C2R" if fourier.inverse else "R2C"
             self.plans[key] = _plan(source, lengths, kind)
-        self.plans[key].fft(source, target, 1 if fourier.inverse else -1)
+        return partial(self.plans[key].fft, source, target, 1 if fourier.inverse else -1)
 
-    def _captured(self, fourier: Fourier) -> Any:
-        self._transform(fourier)  # planning allocates, which a capture forbids
-        self.stream.synchronize()
+    def _add_transform(
+        self, graph: CudaGraph, after: list[c_void_p], fourier: Fourier
+    ) -> list[c_void_p]:
+        work = self._planned(fourier)  # planning allocates, which a capture forbids
         with self.cupy.cuda.Stream(non_blocking=True) as stream:
-            stream.begin_capture()
-            self._transform(fourier)
-            return stream.end_capture()
+            return graph.add_captured(after, stream.ptr, work)
 
     def _add(self, graph: CudaGraph, nodes: Sequence[steps.Node]) -> list[c_void_p]:
         """Returns the nodes that nothing waits for."""
-        added: list[c_void_p] = []
+        added: list[list[c_void_p]] = []
         for action, earlier in nodes:
-            after = [added[k] for k in earlier]
+            after = [node for k in earlier for node in added[k]]
             if isinstance(action, Launch):
-                added.append(graph.add_kernel(after, self._call(action)))
+                added.append([graph.add_kernel(after, self._call(action))])
             elif isinstance(action, Fourier):
-                captured = self._captured(action)
-                added.append(graph.add_graph(after, captured.graph))
+                added.append(self._add_transform(graph, after, action))
             else:
-                added.append(self._add_conditional(graph, after, action))
+                added.append([self._add_conditional(graph, after, action)])
         awaited = {k for node in nodes for k in node.after}
-        return [node for k, node in enumerate(added) if k not in awaited]
+        return [node for k, own in enumerate(added) if k not in awaited for node in own]
 
     def _add_conditional(
         self, graph: CudaGraph, after: list[c_void_p], action: Conditional

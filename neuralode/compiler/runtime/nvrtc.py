@@ -1,6 +1,6 @@
 """Turning CUDA source into a binary for the GPU at hand."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from neuralode.tracing import devices
 
 OPTIONS = ["--std=c++17", "--disable-warnings"]
 MAX_FAST_BYTES = 160 * 1024  # the rest of the on-chip memory stays a cache
+TOGETHER, MAX_THREADS = 8, 16
 
 
 class Target(NamedTuple):
@@ -31,14 +32,19 @@ def target(device: int) -> Target:
     gpu = cuda.Device(device)
     fast = min(gpu.attributes["MaxSharedMemoryPerBlockOptin"], MAX_FAST_BYTES)
     processors = gpu.attributes["MultiProcessorCount"]
-    return Target(f"sm_{gpu.compute_capability}", processors, fast, cuda.nvrtc.getVersion())
+    version = cuda.nvrtc.getVersion()
+    own = "a" * (gpu.compute_capability == "90" and version >= (12, 3))  # Hopper's own instructions
+    return Target(f"sm_{gpu.compute_capability}{own}", processors, fast, version)
 
 
 def build(source: str, gpu: Target) -> bytes:
     nvrtc = devices.cupy().cuda.nvrtc
     program = nvrtc.createProgram(source, "program.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture={gpu.architecture}"])
+        quicker = ["--minimal"] * (gpu.version >= (12, 4))  # leaves out the runtime's declarations
+        nvrtc.compileProgram(
+            program, [*OPTIONS, *quicker, f"--gpu-architecture={gpu.architecture}"]
+        )
         return bytes(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
@@ -50,8 +56,21 @@ def build(source: str, gpu: Target) -> bytes:
         nvrtc.destroyProgram(program)
 
 
+def modules(sources: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
+    """Sources to compile, each with the numbers of the kernels that it names run0, run1 and so on.
+
+    Small kernels go together, since starting the compiler takes longer than one of them does.
+    """
+    small = [k for k, source in enumerate(sources) if "template <" not in source]
+    groups = [[k] for k in range(len(sources)) if k not in small]
+    groups += [small[start : start + TOGETHER] for start in range(0, len(small), TOGETHER)]
+    for group in groups:
+        named = (sources[k].replace(" run(", f" run{n}(") for n, k in enumerate(group))
+        yield "".join(f"namespace k{n} {{\n{text}}}\n" for n, text in enumerate(named)), group
+
+
 def build_each(sources: Sequence[str], gpu: Target) -> list[bytes]:
-    """Side by side, and cached one by one, so that programs share the kernels that they can."""
+    """Side by side, and cached one by one, so that programs share what they can."""
 
     def binary(source: str) -> bytes:
         found = disk.read(key := gpu.key(source))
@@ -59,7 +78,5 @@ def build_each(sources: Sequence[str], gpu: Target) -> list[bytes]:
             disk.write(key, found := build(source, gpu))
         return found
 
-    longest_first = sorted(sources, key=len, reverse=True)
-    with ThreadPoolExecutor(thread_count()) as pool:
-        built = dict(zip(longest_first, pool.map(binary, longest_first)))
-    return [built[source] for source in sources]
+    with ThreadPoolExecutor(min(thread_count(), MAX_THREADS)) as pool:
+        return list(pool.map(binary, sources))
