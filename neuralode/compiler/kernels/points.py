@@ -8,7 +8,7 @@ from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.kernels import shapes
 from neuralode.compiler.kernels.shapes import BLOCK
-from neuralode.compiler.loops.ir import Apply, Expr, Load, Loop
+from neuralode.compiler.loops.ir import MEMBER, POSITION, Apply, Expr, Load, Loop, Segment
 
 
 def write_points(writer: Expressions, loop: Loop) -> int:
@@ -33,7 +33,8 @@ def write_points(writer: Expressions, loop: Loop) -> int:
 
 
 class _Together(Expressions):
-    """Points that read the same piece of an array share one branch, in which loads can be wide."""
+    """Points that read the same piece of an array share one branch or loop, in which
+    loads can be wide."""
 
     def __init__(self, writer: Expressions) -> None:
         super().__init__(writer.team, writer.code, writer.vectors)
@@ -43,7 +44,11 @@ class _Together(Expressions):
         return self.known.get((expr, id(point))) or super().value(expr, point)
 
     def branch(self, expr: Expr, points: Sequence[Point]) -> None:
-        if not isinstance(expr, Apply) or (expr, id(points[0])) in self.known:
+        if (expr, id(points[0])) in self.known:
+            return
+        if isinstance(expr, Segment):
+            self._segments(expr, points)
+        if not isinstance(expr, Apply):
             return
         if expr.name != "inside":
             for child in expr.children:
@@ -62,3 +67,21 @@ class _Together(Expressions):
                 for point, result in zip(points, results):
                     self.code.line(f"{result.code} = {self.value(outcome, point).code};")
         self.known = outside | {(expr, id(point)): x for point, x in zip(points, results)}
+
+    def _segments(self, expr: Segment, points: Sequence[Point]) -> None:
+        code, (first, last, order, term) = self.code, expr.children
+        (start, stop), *others = {
+            (self.value(first, point).code, self.value(last, point).code) for point in points
+        }
+        if others:
+            return
+        totals = [Text(code.variable(C_TYPES[expr.dtype], "0"), expr.dtype) for _ in points]
+        k, outside = code.name("k"), dict(self.known)
+        code.line("#pragma unroll 4")
+        with code.block(f"for (i32 {k} = {start}; {k} < {stop}; {k} += {expr.step})"):
+            member = self.value(order, Point({POSITION: (k, 0)})).code
+            members = [point.moved({MEMBER: (member, 0)}) for point in points]
+            self.branch(term, members)
+            for point, total in zip(members, totals):
+                code.line(f"{total.code} += {self.value(term, point).code};")
+        self.known = outside | {(expr, id(point)): x for point, x in zip(points, totals)}

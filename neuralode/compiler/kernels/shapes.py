@@ -13,7 +13,7 @@ PROCESSORS = 132  # of an H100, on which the costs below were measured
 BUSY_THREADS = 2**17
 SHORT = 4  # an axis of up to this length is unrolled within a thread
 SMALL_WORK = 2**14  # less than this does not pay for a kernel of its own
-MANY_ROWS = 2048
+MANY_ROWS, PAIR_ROWS = 2048, 4
 LEAST_PRODUCT, LEAST_COMPOSITE = 2**18, 2**8
 
 
@@ -47,18 +47,19 @@ TILES = (
     Tile(128, 128, 2, 4, 1.0),
     Tile(128, 64, 2, 2, 0.95),
     Tile(64, 128, 1, 4, 0.95),
-    Tile(64, 64, 2, 2, 0.8),
-    Tile(64, 32, 2, 2, 0.6),
-    Tile(32, 64, 2, 2, 0.6),
-    Tile(32, 32, 2, 2, 0.45),
+    Tile(64, 64, 2, 2, 0.9),
+    Tile(64, 32, 2, 2, 0.78),
+    Tile(32, 64, 2, 2, 0.78),
+    Tile(32, 32, 2, 2, 0.55),
     Tile(128, 16, 4, 1, 0.5),
     Tile(16, 128, 1, 4, 0.5),
     Tile(128, 128, 8, 1, 1.8, True),
-    Tile(128, 64, 8, 1, 1.5, True),
-    Tile(64, 64, 4, 1, 1.2, True),
-    Tile(64, 32, 4, 1, 0.8, True),
+    Tile(128, 64, 8, 1, 1.6, True, 2),
+    Tile(64, 64, 4, 1, 1.3, True),
+    Tile(64, 32, 4, 1, 1.15, True),
 )
 TERMS_PER_MICROSECOND = 250_000  # of one multiprocessor
+SLICE_MICROSECONDS = 0.45  # the least that a slice takes, waiting for memory
 SLICE_BYTES = 128  # of the summed axis, in shared memory at a time
 
 
@@ -96,8 +97,12 @@ class Product(NamedTuple):
         return batch * -(-rows // tile.rows) * -(-columns // tile.columns)
 
     def microseconds(self, tile: Tile, parts: int, repeats: int = 1) -> float:
-        rounds, terms = -(-self.blocks(tile) * repeats // PROCESSORS), self.sizes[3] / parts + 64
-        return rounds * tile.rows * tile.columns * terms / tile.speed / TERMS_PER_MICROSECOND
+        """An estimate, for `repeats` times the blocks, each with one of the sum's `parts`."""
+        rounds, slices = -(-self.blocks(tile) * repeats // PROCESSORS), self.sizes[3] / parts / 32
+        each = rounds * tile.rows * tile.columns * 32 / tile.speed / TERMS_PER_MICROSECOND
+        if tile.resident > rounds:  # it has given up registers for nothing
+            each *= 1.5
+        return (slices + 2) * max(each, SLICE_MICROSECONDS)
 
 
 def product(reduction: Reduce, shape: Shape) -> Product | None:
@@ -165,7 +170,7 @@ def split(reduction: Reduce, shape: Shape) -> Split:
     pairs = largest is not None and 64 * _touched(largest, lengths) <= points * terms
     across = abs(strides.get(axes[-1], 0)) if axes else 0
     adjacent = pairs or not across or 0 < abs(strides.get(last, 0)) < across
-    rows = 4 if pairs and extents and extents[-1] >= MANY_ROWS else 1
+    rows = PAIR_ROWS if pairs and extents and extents[-1] >= MANY_ROWS else 1
     run = 4 if adjacent and not pairs and lengths[last] % 4 == 0 and terms >= 128 else 1
     lanes, most = 1, BLOCK if adjacent else BLOCK // 8
     while lanes < most and terms >= 4 * lanes * run:

@@ -19,7 +19,8 @@ from neuralode.compiler.loops.teams import Team, round_up
 
 ALIGNMENT = 64
 BANK_BYTES = 128  # shared memory's banks repeat after this
-UNSHARED_BYTES = 2**12  # kernels that share memory cannot overlap, which costs more than this
+# Kernels that share memory cannot overlap, so their smaller buffers have addresses of their own.
+UNSHARED_BYTES, UNSHARED_TOTAL = 2**21, 2**28
 MARGIN = 256  # a vector may be read from the last element of any buffer
 
 
@@ -69,14 +70,16 @@ class _Scope:
         """Place the buffers of `space` from `base` on, first fit; return where they end."""
         alignment = 16 if self.team.kind == "block" else ALIGNMENT
         live: list[tuple[int, int, int]] = []  # start, end and last use
+        apart = set()
         if self.team.kind == "kernels":
-            for buffer in self.spans:
-                if buffer.space == space and buffer.nbytes <= UNSHARED_BYTES:
+            limit = base + UNSHARED_TOTAL
+            for buffer in sorted(self.spans, key=lambda x: x.nbytes):
+                if buffer.space == space and buffer.nbytes <= min(UNSHARED_BYTES, limit - base):
                     buffer.offset, base = base, base + round_up(buffer.nbytes, alignment)
+                    apart.add(buffer)
         top = base
         for buffer, (first, last) in sorted(self.spans.items(), key=lambda item: item[1][0]):
-            apart = self.team.kind == "kernels" and buffer.nbytes <= UNSHARED_BYTES
-            if buffer.space != space or apart:
+            if buffer.space != space or buffer in apart:
                 continue
             live = sorted(entry for entry in live if entry[2] >= first)
             size, buffer.offset = round_up(buffer.nbytes, alignment), base
