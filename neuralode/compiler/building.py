@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.compiler.codegen.render import is_threaded, render
+from neuralode.compiler.cpu.composites import for_cpu
+from neuralode.compiler.cpu.lowering import CpuBuilder
 from neuralode.compiler.graph.expanding import expand
 from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.graph.tiling import tile_rows
@@ -52,9 +54,10 @@ def generate(
     prepared: Lowerable, register_bytes: int = 0, fast_bytes: int = 0
 ) -> tuple[list[str], LaunchPlan]:
     """C for vectors of `register_bytes`, or else CUDA for `fast_bytes` of shared memory."""
-    graph = expand(prepared.graph)
+    graph = for_cpu(prepared.graph) if register_bytes else expand(prepared.graph)
     team = cpu_team(graph, register_bytes) if register_bytes else gpu_team(graph)
-    program = lower(tile_rows(graph, team), team, prepared.reported, Builder)
+    builder = Builder if team.on_gpu else CpuBuilder
+    program = lower(tile_rows(graph, team), team, prepared.reported, builder)
     fuse(program)
     if team.on_gpu:
         order_by_phase(program)

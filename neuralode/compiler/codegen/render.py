@@ -10,6 +10,7 @@ from neuralode.compiler.codegen import cooperative, gpu_products, nests
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES, Code
 from neuralode.compiler.codegen.vectors import Vectors
+from neuralode.compiler.cpu import fourier
 from neuralode.compiler.loops import ir, products
 from neuralode.compiler.loops.ir import Block, Buffer, Function, Load, Scalar, statements
 from neuralode.compiler.loops.memory import Needs, in_total
@@ -61,14 +62,16 @@ def _balanced(definitions: list[str]) -> list[list[str]]:
 def is_threaded(program: ir.Program) -> bool:
     """Whether a CPU program may use other threads."""
     return any(
-        isinstance(s, ir.Map) or (isinstance(s, ir.Loop) and _is_worth_threads(s))
+        isinstance(s, ir.Map) or _is_worth_threads(s)
         for team, s in program.walk()
         if not team.member
     )
 
 
-def _is_worth_threads(loop: ir.Loop) -> bool:
-    return not loop.ordered and loop.work >= THREADED_WORK and max(loop.shape, default=1) > 1
+def _is_worth_threads(s: ir.Statement) -> bool:
+    if isinstance(s, ir.Loop):
+        return not s.ordered and s.work >= THREADED_WORK and max(s.shape, default=1) > 1
+    return isinstance(s, ir.LineTransform) and s.work >= THREADED_WORK
 
 
 class Unit:
@@ -179,16 +182,21 @@ class Writer(Expressions):
         elif self.team.cooperates:
             with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):
                 nests.Nest(self, loop, None).write()
-        elif self.team.kind == "vector" and not self.team.member and _is_worth_threads(loop):
-            share = "task", LOOP_TASKS
-            self._in_threads(
-                [loop],
-                self.team,
-                LOOP_TASKS,
-                lambda w: nests.Nest(w, loop, loop.reduction).write(share),
-            )
         else:
-            nests.Nest(self, loop, loop.reduction).write()
+            self._shared(loop, lambda w, share: nests.Nest(w, loop, loop.reduction).write(share))
+
+    def _write_linetransform(self, job: ir.LineTransform) -> None:
+        self._shared(job, lambda writer, share: fourier.write(writer, job, share))
+
+    def _shared(
+        self, statement: ir.Statement, write: Callable[["Writer", nests.Share | None], None]
+    ) -> None:
+        """Write a statement, in shares for the CPU's threads if it is large."""
+        if self.team.kind == "vector" and not self.team.member and _is_worth_threads(statement):
+            share = "task", LOOP_TASKS
+            self._in_threads([statement], self.team, LOOP_TASKS, lambda w: write(w, share))
+        else:
+            write(self, None)
 
     def _write_serial(self, serial: ir.Serial) -> None:
         alone = Writer(self.unit, Team("thread"), self.code, self.inside_map)

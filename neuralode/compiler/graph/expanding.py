@@ -21,8 +21,11 @@ def _has_composites(graph: Graph) -> bool:
 
 
 @lru_cache(maxsize=256)
-def expand(graph: Graph, stays_whole: Callable[[Op], bool] = nothing) -> Graph:
-    """`graph` with expansions in place of composite operations. In a map, none stays whole."""
+def expand(graph: Graph, stays_whole: Callable[[Op], bool] = nothing, in_maps: bool = False) -> Graph:
+    """`graph` with expansions in place of composite operations.
+
+    In a map none stays whole, unless `in_maps`.
+    """
     if not _has_composites(graph):
         return graph
 
@@ -30,8 +33,8 @@ def expand(graph: Graph, stays_whole: Callable[[Op], bool] = nothing) -> Graph:
         values = dict(zip(graph.inputs, args))
         for op in graph.ops:
             operands = [values[x] if type(x) is Var else x for x in op.args]
-            inner = nothing if op.primitive is control.MAP else stays_whole
-            params = {k: expand(v, inner) if type(v) is Graph else v for k, v in op.params.items()}
+            inner = nothing if op.primitive is control.MAP and not in_maps else stays_whole
+            params = {k: expand(v, inner, in_maps) if type(v) is Graph else v for k, v in op.params.items()}
             if op.primitive in EXPANSIONS and not stays_whole(op):
                 result = EXPANSIONS[op.primitive](*operands, **params)
             else:

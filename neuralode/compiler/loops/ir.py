@@ -418,6 +418,31 @@ class Transform(Statement):
         return self.written
 
 
+@dataclass(eq=False)
+class LineTransform(Statement):
+    """The primitive `fft` along one axis, on the CPU. It may work in place.
+
+    The axes of both arrays are those of `lines`, then the transformed one, then a number's parts.
+    """
+
+    source: Load
+    target: Load
+    lines: Shape
+    length: int
+    inverse: bool
+    real: bool
+
+    @property
+    def work(self) -> int:
+        return prod(self.lines) * self.length * self.length.bit_length() * (2 if self.real else 4)
+
+    def expressions(self) -> Sequence[Expr]:
+        return (self.source,)
+
+    def targets(self) -> Sequence[Load | Scalar]:
+        return (self.target,)
+
+
 class Barrier(Statement):
     """The team waits until all its threads have got here and can see each other's stores."""
 

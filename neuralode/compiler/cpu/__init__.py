@@ -1,0 +1,1 @@
+"""Tuned forms of large operations on the CPU: transforms, products, gathers and sums over pairs."""
