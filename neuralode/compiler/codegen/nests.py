@@ -25,15 +25,11 @@ class _Stretch(NamedTuple):
     width: int = 1
 
 
-def _stride(load: Load, axis: int) -> int:
-    return dict(load.strides).get(axis, 0)
-
-
-def _can_vectorize(exprs: Sequence[Expr], axis: int, extent: int, lanes: int) -> bool:
+def can_vectorize(exprs: Sequence[Expr], axis: int, extent: int, lanes: int) -> bool:
     for node in (node for expr in exprs for node in expr.walk()):
         if isinstance(node, Load):
             indices = (x for index in node.children for x in index.walk() if isinstance(x, Load))
-            if _stride(node, axis) not in (0, 1) or any(_stride(x, axis) for x in indices):
+            if node.stride(axis) not in (0, 1) or any(x.stride(axis) for x in indices):
                 return False
         elif isinstance(node, Apply) and node.name not in NATIVE:
             # These go lane by lane, and would be run on the padding too.
@@ -56,7 +52,7 @@ class Nest:
         first = loop.stores[0].target if loop.stores else None
         self.order = [axis for axis, n in enumerate(loop.shape) if n > 1]
         if first is not None and not loop.ordered:
-            self.order.sort(key=lambda axis: -abs(_stride(first, axis)))
+            self.order.sort(key=lambda axis: -abs(first.stride(axis)))
         size = 1
         if writer.team.has_a_row_each(loop.shape) and not loop.ordered:
             self.order.remove(0)
@@ -70,23 +66,23 @@ class Nest:
     def _choose_vector_axes(self) -> None:
         shape, reduction, lanes = self.loop.shape, self.reduction, self.lanes
         exprs = [x for store in self.loop.stores for x in (store.value, store.target)]
-        outside = [_without(x, reduction) for x in exprs]
+        outside = [without(x, reduction) for x in exprs]
         stored = [
             axis
             for axis, n in enumerate(shape)
-            if all(_stride(store.target, axis) == 1 for store in self.loop.stores)
-            and _can_vectorize(outside, axis, n, lanes)
+            if all(store.target.stride(axis) == 1 for store in self.loop.stores)
+            and can_vectorize(outside, axis, n, lanes)
         ]
         self.vector_axis = stored[0] if stored else None
         if reduction is None:
             return
-        direct = bool(stored) and _can_vectorize(
+        direct = bool(stored) and can_vectorize(
             [reduction.body], stored[0], shape[stored[0]], lanes
         )
         summed = [
             (n, REDUCED + k)
             for k, n in enumerate(reduction.extents)
-            if n > 2 and _can_vectorize([reduction.body], REDUCED + k, n, lanes)
+            if n > 2 and can_vectorize([reduction.body], REDUCED + k, n, lanes)
         ]
         if summed and not (direct and 2 * shape[stored[0]] > min(lanes, max(summed)[0])):
             self.summed_axis = max(summed)[1]
@@ -97,7 +93,7 @@ class Nest:
         """Vectors outermost: what they load then stays in the cache for the other axes."""
         loads = [x for x in reduction.body.walk() if isinstance(x, Load)]
         assert self.vector_axis is not None
-        if any(_stride(x, self.vector_axis) for x in loads):
+        if any(x.stride(self.vector_axis) for x in loads):
             self.order.sort(key=lambda axis: axis != self.vector_axis)
 
     def _units(self, axis: int) -> int:
@@ -127,7 +123,7 @@ class Nest:
             sizes = {k: tiles.get(k, 1) * spread.get(k, 1) for k in self.order}
             if tiles and prod(sizes.values()) > registers:
                 return float("inf")
-            read = sum(prod(n for k, n in sizes.items() if _stride(x, k)) for x in loads)
+            read = sum(prod(n for k, n in sizes.items() if x.stride(k)) for x in loads)
             turns = prod(-(-self._units(k) // tiles.get(k, 1)) for k in self.order)
             ragged = sum(self._units(k) % n != 0 for k, n in tiles.items())
             each = max(prod(sizes.values()) / 2, read / 2, 4) + read / 4 + 1
@@ -149,7 +145,7 @@ class Nest:
             or any(
                 s.target.room != axis and s.target.buffer.space != "none" for s in self.loop.stores
             )
-            or any(x.buffer.space == "io" and _stride(x, axis) for x in loads)
+            or any(x.buffer.space == "io" and x.stride(axis) for x in loads)
         )
 
     def stretches(self, axis: int) -> list[_Stretch]:
@@ -326,14 +322,14 @@ def _divided(share: Share, turns: int) -> tuple[Share, Share | None]:
     return (f"({task} / {inner})", outer), (f"({task} % {inner})", inner)
 
 
-def _without(expr: Expr, reduction: Reduce | None) -> Expr:
+def without(expr: Expr, reduction: Reduce | None) -> Expr:
     """`expr` with its reduction left out."""
     if reduction is None or expr.reduction is None:
         return expr
     if expr is reduction:
         return identity(reduction)
     assert isinstance(expr, Apply)
-    return Apply(expr.name, [_without(child, reduction) for child in expr.children], expr.dtype)
+    return Apply(expr.name, [without(child, reduction) for child in expr.children], expr.dtype)
 
 
 def reduced_value(writer: Expressions, reduction: Reduce) -> Point:

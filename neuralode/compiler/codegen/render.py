@@ -10,7 +10,8 @@ from neuralode.compiler.codegen import cooperative, gpu_products, nests
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES, Code
 from neuralode.compiler.codegen.vectors import Vectors
-from neuralode.compiler.cpu import fourier
+from neuralode.compiler.cpu import fourier, transposing
+from neuralode.compiler.cpu import products as cpu_products
 from neuralode.compiler.loops import ir, products
 from neuralode.compiler.loops.ir import Block, Buffer, Function, Load, Scalar, statements
 from neuralode.compiler.loops.memory import Needs, in_total
@@ -182,6 +183,10 @@ class Writer(Expressions):
         elif self.team.cooperates:
             with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):
                 nests.Nest(self, loop, None).write()
+        elif product := cpu_products.recognise(self, loop):
+            self._shared(loop, lambda w, share: cpu_products.write(w, loop, product, share))
+        elif copy := transposing.recognise(self, loop):
+            self._shared(loop, lambda w, share: transposing.write(w, loop, copy, share))
         else:
             self._shared(loop, lambda w, share: nests.Nest(w, loop, loop.reduction).write(share))
 

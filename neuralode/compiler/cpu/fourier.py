@@ -5,9 +5,10 @@ from math import prod
 import numpy as np
 
 from neuralode.compiler.codegen.expressions import Expressions
+from neuralode.compiler.codegen.nests import Share
 from neuralode.compiler.codegen.text import literal
 from neuralode.compiler.codegen.vectors import Vectors
-from neuralode.compiler.cpu.templates import Template, offset
+from neuralode.compiler.cpu.templates import Template, offset, shared_range
 from neuralode.compiler.loops.ir import LineTransform, Load
 from neuralode.compiler.loops.teams import round_up
 
@@ -92,7 +93,7 @@ def _block(c: Template, job: LineTransform, steps: list[tuple[int, int]]) -> lis
     return [f"complex_T z[{m + 1}];", *before, f"{_stages(c, m)}(z);", *after]
 
 
-def write(writer: Expressions, job: LineTransform, share: tuple[str, int] | None = None) -> None:
+def write(writer: Expressions, job: LineTransform, share: Share | None) -> None:
     """With a `share` (task, tasks), only that task's lines."""
     dtype, own, code = job.target.dtype, writer.vectors, writer.code
     c = Template(
@@ -104,7 +105,7 @@ def write(writer: Expressions, job: LineTransform, share: tuple[str, int] | None
     def strides(load: Load) -> list[int]:
         """The members of a map, which lie side by side, count as one more axis of lines."""
         width = members if load.buffer.varying else 1
-        found = [dict(load.strides).get(k, 0) * width for k in range(len(job.lines) + 2)]
+        found = [load.stride(k) * width for k in range(len(job.lines) + 2)]
         return [int(width > 1), *found]
 
     source, target = strides(job.source), strides(job.target)
@@ -115,10 +116,7 @@ def write(writer: Expressions, job: LineTransform, share: tuple[str, int] | None
     if last >= c.lanes and any(steps[-1] == 1 for steps in line_strides):
         extents[-1] = round_up(last, c.lanes)  # no block then straddles two runs of neighbours
     run, filled = (extents[-1], last) if extents[-1] != last else (prod(extents),) * 2
-    blocks = -(-prod(extents) // c.lanes)
-    first, end = "0", str(blocks)
-    if share:
-        first, end = (f"(i64)({share[0]} + {k}) * {blocks} / {share[1]}" for k in (0, 1))
+    first, end = shared_range(-(-prod(extents) // c.lanes), share)
     with code.block(f"for (i64 block = {first}; block < {end}; block++)"):
         code.line(c("const T *x = ") + writer.address(job.source) + ";")
         code.line(c("T *y = ") + writer.address(job.target) + ";")

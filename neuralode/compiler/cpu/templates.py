@@ -5,13 +5,14 @@ length. Names that end in `_T` get the vector's name there.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import resources
 from math import prod
 
 import numpy as np
 
+from neuralode.compiler.codegen.nests import Share
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.codegen.vectors import Vectors
 from neuralode.tracing.ir import INT32, INT64
@@ -88,11 +89,25 @@ def digits(number: str, extents: Sequence[int]) -> list[str]:
     ]
 
 
+def merged(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Extents and strides, with neighbouring axes joined where they act as one."""
+    found: list[tuple[int, int]] = []
+    for n, stride in axes:
+        joins = found and found[-1][1] == n * stride
+        found.append((n * found.pop()[0] if joins else n, stride))
+    return found
+
+
 def offset(number: str, extents: Sequence[int], strides: Sequence[int]) -> str:
-    """C for where that point lies in an array."""
-    merged: list[tuple[int, int]] = []
-    for n, stride in zip(extents, strides):
-        joins = merged and merged[-1][1] == n * stride
-        merged.append((n * merged.pop()[0] if joins else n, stride))
-    places = digits(number, [n for n, _ in merged])
-    return " + ".join(f"(i64){at} * {s}" for at, (_, s) in zip(places, merged) if s) or "0"
+    """C for where the point with that `number` lies in an array."""
+    axes = merged(zip(extents, strides))
+    places = digits(number, [n for n, _ in axes])
+    return " + ".join(f"(i64){at} * {s}" for at, (_, s) in zip(places, axes) if s) or "0"
+
+
+def shared_range(turns: int, share: Share | None) -> tuple[str, str]:
+    """C for the first of a task's turns, and for the one after its last."""
+    if share is None:
+        return "0", str(turns)
+    task, tasks = share
+    return f"((i64){task} * {turns} / {tasks})", f"((i64)({task} + 1) * {turns} / {tasks})"

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterable
+from math import prod
 
 from neuralode.compiler.loops.ir import (
     Assign,
@@ -22,6 +23,7 @@ from neuralode.compiler.loops.teams import Team
 
 LOOK_BACK = 24
 MAX_STORES = 24
+LEAST_TRANSPOSED = 512  # elements
 
 
 class Footprint:
@@ -70,6 +72,8 @@ def _can_merge(first: Footprint, second: Footprint, team: Team) -> bool:
         return False
     if team.kind == "vector" and _is_regular(a) != _is_regular(b):
         return False  # one odd access would cost the whole loop its vectors
+    if team.kind == "vector" and (_is_transposing(a) or _is_transposing(b)):
+        return False
     return all(len(first.accesses(k) | second.accesses(k)) == 1 for k in first.clashes(second))
 
 
@@ -80,6 +84,12 @@ def _is_regular(loop: Loop) -> bool:
         n > 1 and all(dict(x.strides).get(axis, 0) in (0, 1) for x in loads)
         for axis, n in enumerate(loop.shape)
     ) and all(isinstance(index, Scalar) for x in loads for index in x.children)
+
+
+def _is_transposing(loop: Loop) -> bool:
+    """Whether it is a large copy that the CPU does in vectors only if it stands alone."""
+    is_copy = len(loop.stores) == 1 and isinstance(loop.stores[0].value, Load)
+    return is_copy and prod(loop.shape) >= LEAST_TRANSPOSED and not _is_regular(loop)
 
 
 def fuse_block(block: Block, team: Team) -> None:

@@ -140,6 +140,9 @@ class Load(Expr):
         """Equal for two loads that reach the same element at every point of a loop."""
         return self.buffer, self.offset, self.strides, self.children, self.scales
 
+    def stride(self, axis: int) -> int:
+        return dict(self.strides).get(axis, 0)
+
     def reindexed(self, mapping: AxisMap) -> "Load":
         indices = [index.reindexed(mapping) for index in self.children]
         return Load(self.buffer, *_remap(self.offset, self.strides, mapping), indices, self.scales)
