@@ -80,6 +80,8 @@ class Expressions:
         return self._named(f"{self.vectors.splat(x.dtype)}({x.code})", x.dtype, True)
 
     def operation_text(self, name: str, args: Sequence[Text], dtype: np.dtype) -> Text:
+        if name.startswith("inverse_root") and not self.team.on_gpu:
+            return self._inverse_root(args[0], int(name[-1]))
         if not any(x.vector for x in args):
             codes = [x.code for x in args]
             if (name, dtype) == ("tanh", FLOAT64) and self.team.on_gpu:
@@ -96,6 +98,16 @@ class Expressions:
             return Text(f" {operator} ".join(self.widened(x).code for x in args), dtype, True)
         function = self.vectors.operation(name, [x.dtype for x in args], dtype)
         return Text(f"{function}({', '.join(self.widened(x).code for x in args)})", dtype, True)
+
+    def _inverse_root(self, x: Text, power: int) -> Text:
+        """The absolute value makes the root of -0 positive, as for `pow`."""
+        dtype, one = x.dtype, Text(literal(x.dtype.type(1)), x.dtype)
+        root = self.operation("absolute", [self.operation("sqrt", [x], dtype)], dtype)
+        result = inverse = self.operation("divide", [one, root], dtype)
+        for _ in range(power // 2):
+            square = self.operation("multiply", [inverse, inverse], dtype)
+            result = self.operation("multiply", [result, square], dtype)
+        return result
 
     def operation(self, name: str, args: Sequence[Text], dtype: np.dtype) -> Text:
         if name in ("checked", "reserve") and self.team.kind == "lanes":

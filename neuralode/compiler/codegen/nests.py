@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from itertools import combinations, product
 from math import gcd, prod
 from typing import NamedTuple
@@ -9,9 +10,11 @@ from typing import NamedTuple
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text, identity
 from neuralode.compiler.codegen.vectors import NATIVE
 from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Loop, Reduce
+from neuralode.compiler.loops.teams import SHORT
 from neuralode.tracing.ir import BOOL, INT32
 
 UNROLLED_WORK = 4096  # a GPU thread keeps an array in registers only if its loops are unrolled
+LARGE_WORK = 2**14  # from here on, speed is worth longer code
 RUN_LENGTH = 256  # longer sums are added in runs, which keeps rounding errors small
 Share = tuple[str, int]  # C for the number of a task, and how many tasks there are
 
@@ -47,7 +50,7 @@ class Nest:
         self.lanes = writer.team.lanes
         self.vector_axis: int | None = None  # along which results are computed and stored
         self.summed_axis: int | None = None  # along which the reduction runs instead, if it does
-        if writer.team.kind == "vector" and not loop.ordered:
+        if writer.team.kind == "vector":
             self._choose_vector_axes()
         first = loop.stores[0].target if loop.stores else None
         self.order = [axis for axis, n in enumerate(loop.shape) if n > 1]
@@ -114,8 +117,10 @@ class Nest:
         spread = {}  # results that are summed across lanes need a register each
         if self.summed_axis is not None and self.vector_axis is not None:
             spread = {self.vector_axis: min(self.lanes, self.loop.shape[self.vector_axis])}
-        if self.reduction.body.weight > 8:
-            return {}
+        if self.reduction.body.weight > 8:  # the components of a vector share most of their terms
+            short = [k for k in self.order if k != self.vector_axis and self.loop.shape[k] <= SHORT]
+            shares = self.writer.team.kind == "vector" and self.loop.work >= LARGE_WORK
+            return {k: self.loop.shape[k] for k in short[-1:] if shares and not spread}
         if self.writer.team.on_gpu:  # neighbouring loads can then be merged into wide ones
             return {axis: min(self._units(axis), 16) for axis in self.order[-1:]}
 
@@ -216,11 +221,11 @@ class Nest:
         """Set `reduced` at each point."""
         if self.summed_axis is None:
             vector = self.vector_axis is not None or bool(self.reduction and self.reduction.varying)
-            for point, total in zip(points, self._accumulate(points, vector)):
+            for point, total in zip(points, self._totals(points, vector)):
                 point.reduced = total
             return
         groups = [self._lanes_of(point) for point in points]
-        totals = iter(self._accumulate([p for group in groups for p in group], True))
+        totals = iter(self._totals([p for group in groups for p in group], True))
         for point, group in zip(points, groups):
             point.reduced = self._across_lanes([next(totals) for _ in group], point.count > 0)
 
@@ -246,9 +251,36 @@ class Nest:
             else Text(vectors.first(dtype, names[0]), dtype)
         )
 
-    def _accumulate(self, points: list[Point], vector: bool) -> list[Text]:
+    def _guard_is_dear(self) -> bool:
+        """Whether this is a long guarded product, on a processor without masked arithmetic."""
+        reduction, axis = self.reduction, self.vector_axis
+        assert reduction is not None
+        guarded = isinstance(reduction.body, Apply) and reduction.body.name == "scale"
+        # What lies in padding must not choose the path.
+        whole = self.summed_axis is not None or (
+            axis is not None and self.loop.shape[axis] % self.lanes == 0
+        )
+        long = prod(reduction.extents) >= 8 and self.loop.work >= LARGE_WORK
+        unmasked = self.writer.vectors.register_bytes < 64 and reduction.body.weight == 3
+        return reduction.kind == "add" and guarded and whole and long and unmasked
+
+    def _totals(self, points: list[Point], vector: bool) -> list[Text]:
+        """A guard changes only a sum that would be NaN, so a dear one is applied only then."""
         reduction, writer = self.reduction, self.writer
         assert reduction is not None
+        if not self._guard_is_dear():
+            return self._accumulate(reduction, points, vector)
+        plain = Apply("multiply", reduction.body.children, reduction.dtype)
+        totals = self._accumulate(Reduce("add", reduction.extents, plain), points, vector)
+        together = reduce(lambda a, b: writer.operation("add", [a, b], a.dtype), totals)
+        wrong = writer.operation("not_equal", [together, together], BOOL)
+        with self.code.block(f"if (__builtin_expect({writer.vectors.bits()}({wrong.code}), 0))"):
+            for total, guarded in zip(totals, self._accumulate(reduction, points, vector)):
+                self.code.line(f"{total.code} = {guarded.code};")
+        return totals
+
+    def _accumulate(self, reduction: Reduce, points: list[Point], vector: bool) -> list[Text]:
+        writer = self.writer
         start = writer.widened(writer.value(identity(reduction), Point()), vector)
         axes = [REDUCED + k for k, n in enumerate(reduction.extents) if n > 1]
         axes.sort(key=lambda axis: axis == self.summed_axis)
@@ -269,7 +301,7 @@ class Nest:
         ) -> None:
             if depth == len(axes):
                 for point, total in zip(points, totals):
-                    self._add_term(total, point.moved(at), count, start)
+                    self._add_term(reduction, total, point.moved(at), count, start)
                 return
             axis = axes[depth]
             below = prod(reduction.extents[k - REDUCED] for k in axes[depth + 1 :])
@@ -298,9 +330,10 @@ class Nest:
         descend(0, {}, 1, totals)
         return totals
 
-    def _add_term(self, total: Text, point: Point, count: int, neutral: Text) -> None:
-        reduction, writer = self.reduction, self.writer
-        assert reduction is not None
+    def _add_term(
+        self, reduction: Reduce, total: Text, point: Point, count: int, neutral: Text
+    ) -> None:
+        writer = self.writer
         if self.summed_axis is not None:
             point.vector_axis, point.count = self.summed_axis, count
         if self.summed_axis is None or count == self.lanes:

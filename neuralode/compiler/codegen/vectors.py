@@ -31,7 +31,7 @@ _MASKED_FMA = (
 _SHORT_ENOUGH = ("exp", "expm1", "log", "log1p", "tanh")  # the other costly functions are called
 _INFIX = ("add", "subtract", "multiply", "divide", "logical_and", "logical_or")
 NATIVE = {*OPERATORS, *_BODIES, *vector_maths.NAMES, "cast", "absolute", "sqrt", "copysign"}
-NATIVE |= {"floor", "ceil", "rint", "trunc"}
+NATIVE |= {"floor", "ceil", "rint", "trunc", *(f"inverse_root{k}" for k in (1, 3, 5, 7))}
 
 
 class Vectors:

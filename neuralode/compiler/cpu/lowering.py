@@ -1,40 +1,113 @@
 """Lowering for the CPU, where large operations have forms of their own."""
 
+from collections.abc import Sequence
+from functools import reduce
 from math import prod
 
+import numpy as np
+
+from neuralode.compiler.codegen import vector_maths
+from neuralode.compiler.codegen.vectors import NATIVE
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, moved
 from neuralode.compiler.loops.fusion import LEAST_TRANSPOSED
-from neuralode.compiler.loops.ir import Load, Number
+from neuralode.compiler.loops.ir import Apply, Expr, Load, Number, Scalar
 from neuralode.compiler.loops.lowering import Builder
-from neuralode.compiler.loops.teams import Team
-from neuralode.tracing.ir import Shape, Type
+from neuralode.compiler.loops.teams import SHORT, Team
+from neuralode.tracing.ir import Graph, Shape, Type, type_of
+from neuralode.tracing.primitives.arrays import GATHER
 from neuralode.tracing.primitives.composites import FFT
 
 SHORTEST_ROW = 4
+RECOMPUTED_SIZE = 2**14  # a smaller array stays in the cache
+RECOMPUTED_GAIN = 16  # how much larger it must be than anything that it is computed from
+RECOMPUTED_WEIGHT = 1000
+CHEAP = {*NATIVE} - {*vector_maths.NAMES}
 
 
 class CpuBuilder(Builder):
     def nested(self, block: ir.Block, team: Team | None = None) -> Builder:
         return CpuBuilder(team or self.team, block, self.shared)
 
-    def _moves_rows(self, index: Array, row: Shape) -> bool:
+    def stored(self, x: Array) -> Array:
+        return x if self._is_recomputed(x) else super().stored(x)
+
+    def _is_recomputed(self, x: Array) -> bool:
+        """Whether `x` is a large table of small arrays, such as all their pairs, and cheap."""
+        if self.team.kind != "vector" or x.size < RECOMPUTED_SIZE or x.expr.reduction:
+            return False
+        if x.expr.weight > RECOMPUTED_WEIGHT:
+            return False
+        nodes = list(x.expr.walk())
+        read = (prod(x.shape[k] for k, _ in n.strides) for n in nodes if isinstance(n, Load))
+        plain = all(isinstance(i, Scalar) for n in nodes if isinstance(n, Load) for i in n.children)
+        cheap = all(n.name in CHEAP for n in nodes if isinstance(n, Apply))
+        return plain and cheap and RECOMPUTED_GAIN * max(read, default=1) <= x.size
+
+    def reused(self, x: Array, times: int) -> Array:
+        return self.stored(x) if times <= SHORT else super().stored(x)
+
+    def _in_memory(self, x: Array) -> Load:
+        return super()._in_memory(super().stored(x))
+
+    def _reduced(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> Array:
+        """A few terms at each of many points are written out, which lets further sums take them."""
+        few = 1 < prod(extents) <= SHORT and prod(shape) >= RECOMPUTED_SIZE
+        if not few or self.team.kind != "vector":
+            return super()._reduced(kind, extents, body, shape)
+        terms = [
+            body.reindexed({ir.REDUCED + k: (i, None, 1) for k, i in enumerate(index)})
+            for index in np.ndindex(extents)
+        ]
+        return self.array(reduce(lambda a, b: Apply(kind, [a, b], body.dtype), terms), shape)
+
+    def elementwise(self, name: str, args: Sequence[Array], result: Type) -> Array:
+        """Half-integer powers, as in forces between pairs, are products of a reciprocal root."""
+        exponent = args[-1].expr
+        halves = 2 * float(exponent.value.item()) if isinstance(exponent, Number) else 0
+        if name != "power" or halves not in (-1, -3, -5, -7) or result.size < 2:
+            return super().elementwise(name, args, result)
+        base = self.broadcast(self._without_reduction(args[0]), result.shape).expr
+        return self.array(Apply(f"inverse_root{-halves:.0f}", [base], result.dtype), result.shape)
+
+    def _moves_rows(self, count: int, row: Shape) -> bool:
         """Whether a gather or scatter is large enough to be done a vector of each row at a time."""
-        large = index.size > 1 and index.size * prod(row) >= LEAST_TRANSPOSED
+        large = count > 1 and count * prod(row) >= LEAST_TRANSPOSED
         return self.team.kind == "vector" and large and max(row, default=0) >= SHORTEST_ROW
 
     def gather(self, x: Array, index: Array) -> Array:
-        if not x.size or not self._moves_rows(index, x.shape[1:]) or index.size < x.shape[0] // 2:
+        if not x.size or not self._moves_rows(index.size, x.shape[1:]):
             return super().gather(x, index)
-        table = self._in_memory(x)
-        if table.stride(0) == 1:
-            table, columns = self.allocate(x.shape, table.dtype, False, leading=1), table
-            self.store(table, Array(columns, x.shape))
-        return self.copied(super().gather(Array(table, x.shape), index))
+        table = self._table(x, index.size)
+        rows = super().gather(table, index)
+        return (
+            self.copied(rows) if isinstance(table.expr, Load) and table.expr.stride(0) > 1 else rows
+        )
+
+    def _table(self, x: Array, taken: int) -> Array:
+        """`x` with contiguous rows, if enough of them are `taken` to pay for a copy."""
+        x = self.stored(x)
+        if not isinstance(x.expr, Load) or x.expr.stride(0) != 1 or 2 * taken < x.shape[0]:
+            return x
+        table = self.allocate(x.shape, x.expr.dtype, False, leading=1)
+        self.store(table, x)
+        return Array(table, x.shape)
+
+    def _map(self, args: list[Array], body: Graph, shared: int, summed: int) -> list[Array]:
+        """A table that every member gathers from is laid out once for all."""
+        args, members = list(args), args[shared].shape[0]
+        for op in body.ops:
+            if op.primitive is GATHER and self._moves_rows(
+                taken := type_of(op.args[1]).size, op.args[0].shape[1:]
+            ):
+                for k, var in enumerate(body.inputs[:shared]):
+                    if var is op.args[0]:
+                        args[k] = self._table(args[k], members * taken)
+        return super()._map(args, body, shared, summed)
 
     def scatter_add(self, updates: Array, index: Array, rows: int) -> Array:
         shape, dtype = (rows, *updates.shape[len(index.shape) :]), updates.expr.dtype
-        if not rows or not self._moves_rows(index, shape[1:]):
+        if not rows or not self._moves_rows(index.size, shape[1:]):
             return super().scatter_add(updates, index, rows)
         updates, table = self.stored(updates), self.allocate(shape, dtype, False, leading=1)
         self.store(table, Array(Number(dtype.type(0)), shape))

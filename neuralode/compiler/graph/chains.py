@@ -90,7 +90,15 @@ class Chain(NamedTuple):
             values[op.outs[0]] = bind(op.primitive, *operands, **params)
 
 
-def first_chain(ops: Sequence[Op], rows: Shape) -> Chain | None:
+def _gathers_rows(op: Op, rows: Shape) -> bool:
+    """Whether `op` takes for each row one of a table that all of them share."""
+    if op.primitive is not arrays.GATHER:
+        return False
+    table, index = (arg.shape for arg in op.args)
+    return index == rows and not has_rows(table, rows) and 0 < prod(table[1:]) <= MAX_ROW_SIZE
+
+
+def first_chain(ops: Sequence[Op], rows: Shape, gathers: bool = False) -> Chain | None:
     """The first chain that is worth keeping in fast memory: one with two products or more."""
     chain = Chain(rows, [], [], [])
     in_chain: set[Var] = set()
@@ -99,7 +107,9 @@ def first_chain(ops: Sequence[Op], rows: Shape) -> Chain | None:
     for op in ops:
         args = {x for x in op.args if type(x) is Var}
         ordered = op.primitive.structural
-        if args.isdisjoint(late) and _is_row_wise(op, rows):
+        if args.isdisjoint(late) and (
+            _is_row_wise(op, rows) or (gathers and _gathers_rows(op, rows))
+        ):
             chain.ops.append(op)
             (in_chain if has_rows(op.outs[0].shape, rows) else late).update(op.outs)
         elif (

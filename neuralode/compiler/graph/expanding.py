@@ -21,7 +21,9 @@ def _has_composites(graph: Graph) -> bool:
 
 
 @lru_cache(maxsize=256)
-def expand(graph: Graph, stays_whole: Callable[[Op], bool] = nothing, in_maps: bool = False) -> Graph:
+def expand(
+    graph: Graph, stays_whole: Callable[[Op], bool] = nothing, in_maps: bool = False
+) -> Graph:
     """`graph` with expansions in place of composite operations.
 
     In a map none stays whole, unless `in_maps`.
@@ -34,7 +36,10 @@ def expand(graph: Graph, stays_whole: Callable[[Op], bool] = nothing, in_maps: b
         for op in graph.ops:
             operands = [values[x] if type(x) is Var else x for x in op.args]
             inner = nothing if op.primitive is control.MAP and not in_maps else stays_whole
-            params = {k: expand(v, inner, in_maps) if type(v) is Graph else v for k, v in op.params.items()}
+            params = {
+                k: expand(v, inner, in_maps) if type(v) is Graph else v
+                for k, v in op.params.items()
+            }
             if op.primitive in EXPANSIONS and not stays_whole(op):
                 result = EXPANSIONS[op.primitive](*operands, **params)
             else:

@@ -35,7 +35,7 @@ def tile_rows(graph: Graph, team: Team) -> Graph:
     rows = max((op.outs[0].shape[0] for op in products), default=0)
     if rows <= MAX_ROW_SIZE:
         return graph
-    chain = first_chain(ops, (rows,))
+    chain = first_chain(ops, (rows,), gathers=not team.on_gpu)
     if chain is None:
         return graph
     widest = max((op.outs[0].type for op in chain.ops), key=lambda t: t.size)
@@ -43,6 +43,9 @@ def tile_rows(graph: Graph, team: Team) -> Graph:
     tile = team.threads if team.on_gpu else max(CPU_TILE_BYTES // row_bytes // 64, 2) * 64
     if rows < (1 if team.on_gpu else 4) * tile:
         return graph
+    if not team.on_gpu:  # rows that are left over would be done by one thread, and copied
+        sizes = range(tile * 3 // 4, 2 * tile, team.lanes)
+        tile = min(sizes, key=lambda n: (rows % n > 0, n % (2 * team.lanes) > 0, abs(n - tile)))
 
     def tiled(*args: Value) -> list[Value]:
         values = dict(zip(graph.inputs, args))

@@ -9,6 +9,7 @@ from neuralode.tracing.primitives.control import MAP, WHILE
 
 WARP = 32
 ROW_PADDING = 4
+SHORT = 4  # an axis of up to this length may be unrolled
 GRID_BLOCK = 256  # threads in each block of a team that spans the GPU
 LEAST_FOR_KERNELS = {
     "contract": 2**22,
