@@ -67,6 +67,7 @@ class Expressions:
     def __init__(self, team: Team, code: Code, vectors: Vectors, inside_map: bool = False) -> None:
         self.team, self.code, self.vectors, self.inside_map = team, code, vectors, inside_map
         self.mask = Text("active", BOOL, True)
+        self.held: list[Load] = []  # to be read once, into a register
 
     def type(self, dtype: np.dtype, vector: bool) -> str:
         return self.vectors.type(dtype) if vector else C_TYPES[dtype]
@@ -242,7 +243,10 @@ class Expressions:
         return Text(text, load.dtype, True)
 
     def _load(self, load: Load, point: Point) -> Text:
-        return self._named(*self._load_text(load, point), source=load.buffer)
+        text, dtype, vector = self._load_text(load, point)
+        if vector and load in self.held:
+            text = self.vectors.in_register(dtype, text)
+        return self._named(text, dtype, vector, source=load.buffer)
 
     def store_all(self, loop: Loop, points: Sequence[Point]) -> None:
         """The stores of a loop at several of its points, with all loads first: a compiler cannot

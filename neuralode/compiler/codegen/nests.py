@@ -285,6 +285,8 @@ class Nest:
         axes = [REDUCED + k for k, n in enumerate(reduction.extents) if n > 1]
         axes.sort(key=lambda axis: axis == self.summed_axis)
 
+        order, held = self._order_of_terms(points), self._shared_loads(reduction, points)
+
         def new_totals() -> list[Text]:
             type = writer.type(start.dtype, vector)
             return [start._replace(code=self.code.variable(type, start.code)) for _ in points]
@@ -300,8 +302,10 @@ class Nest:
             depth: int, at: dict[int, tuple[str, int]], count: int, totals: list[Text]
         ) -> None:
             if depth == len(axes):
-                for point, total in zip(points, totals):
-                    self._add_term(reduction, total, point.moved(at), count, start)
+                writer.held = held
+                for k in order:
+                    self._add_term(reduction, totals[k], points[k].moved(at), count, start)
+                writer.held = []
                 return
             axis = axes[depth]
             below = prod(reduction.extents[k - REDUCED] for k in axes[depth + 1 :])
@@ -329,6 +333,21 @@ class Nest:
         totals = new_totals()
         descend(0, {}, 1, totals)
         return totals
+
+    def _shared_loads(self, reduction: Reduce, points: list[Point]) -> list[Load]:
+        """The factors of a product whose every element serves several points of a tile."""
+        if self.writer.team.kind != "vector":
+            return []
+        tiled = [axis for axis in self.order if points[0].axes[axis] != points[-1].axes[axis]]
+        loads = (x for x in reduction.body.children if isinstance(x, Load))
+        return [x for x in loads if not all(map(x.stride, tiled))]
+
+    def _order_of_terms(self, points: list[Point]) -> list[int]:
+        """A tile's longer side goes outermost, so that registers hold only the shorter's factors."""
+        if self.writer.team.on_gpu:
+            return list(range(len(points)))
+        sides = sorted(self.order, key=lambda axis: -len({point.axes[axis] for point in points}))
+        return sorted(range(len(points)), key=lambda k: [points[k].axes[a][1] for a in sides])
 
     def _add_term(
         self, reduction: Reduce, total: Text, point: Point, count: int, neutral: Text

@@ -135,6 +135,13 @@ class Vectors:
         self.definitions.setdefault(name, typedef)
         return f"*({name} *)({pointer})"
 
+    def in_register(self, dtype: np.dtype, vector: str) -> str:
+        """`vector`, hidden from GCC, which would read it from memory again for each use."""
+        if dtype.kind != "f" or self._is_pair(dtype) or self.register_bytes < 32:
+            return vector
+        type, body = self.type(dtype), '__asm__("" : "+v"(a)); return a;'
+        return f"{self._define(self._name('held', dtype), type, [type], body, dtype)}({vector})"
+
     def _body(self, name: str, args: Sequence[np.dtype], result: np.dtype) -> str:
         source, out = args[-1], self.type(result)
         if name == "cast" and source != result:

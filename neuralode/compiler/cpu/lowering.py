@@ -63,6 +63,7 @@ class CpuBuilder(Builder):
 
     def elementwise(self, name: str, args: Sequence[Array], result: Type) -> Array:
         """Half-integer powers, as in forces between pairs, are products of a reciprocal root."""
+        args = [self._unless_gathered(x) for x in args]
         exponent = args[-1].expr
         halves = 2 * float(exponent.value.item()) if isinstance(exponent, Number) else 0
         if name != "power" or halves not in (-1, -3, -5, -7) or result.size < 2:
@@ -78,11 +79,26 @@ class CpuBuilder(Builder):
     def gather(self, x: Array, index: Array) -> Array:
         if not x.size or not self._moves_rows(index.size, x.shape[1:]):
             return super().gather(x, index)
-        table = self._table(x, index.size)
-        rows = super().gather(table, index)
-        return (
-            self.copied(rows) if isinstance(table.expr, Load) and table.expr.stride(0) > 1 else rows
-        )
+        return super().gather(self._table(x, index.size), index)
+
+    def _unless_gathered(self, x: Array) -> Array:
+        """Gathered rows are stored before any arithmetic, which would then have no vectors."""
+        if not isinstance(x.expr, Load) or self.is_free(x) or not x.shape:
+            return x
+        if not self._moves_rows(x.shape[0], x.shape[1:]):
+            return x
+        along = self.team.layout(x.shape)[2]
+        return x if along is None or x.expr.stride(along) == 1 else self.copied(x)
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        """A large sum is computed in the layout that suits its vectors, and rearranged after."""
+        regroups = [n for n in x.shape if n > 1] != [n for n in shape if n > 1]
+        if regroups and x.expr.reduction and x.size >= LEAST_TRANSPOSED:
+            x = self.stored(x)
+        return super().reshape(x, shape)
+
+    def reduce(self, x: Array, axes: Shape, kind: str) -> Array:
+        return super().reduce(self._unless_gathered(x), axes, kind)
 
     def _table(self, x: Array, taken: int) -> Array:
         """`x` with contiguous rows, if enough of them are `taken` to pay for a copy."""

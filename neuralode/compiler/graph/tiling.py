@@ -6,6 +6,7 @@ activations to memory. As a map over tiles, they stay in the cache or in GPU sha
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
 
 from neuralode.autodiff.rules import add
 from neuralode.compiler.graph.chains import MAX_ROW_SIZE, Chain, first_chain
@@ -50,7 +51,7 @@ def tile_rows(graph: Graph, team: Team) -> Graph:
     def tiled(*args: Value) -> list[Value]:
         values = dict(zip(graph.inputs, args))
         _apply(chain.before, values)
-        values |= _by_tiles(chain, values, graph.outputs, tile)
+        values |= _by_tiles(chain, values, graph.outputs, tile, not team.on_gpu)
         _apply(chain.after, values)
         return [values[x] if type(x) is Var else x for x in graph.outputs]
 
@@ -65,7 +66,7 @@ def _apply(ops: Sequence[Op], values: dict[Var, Value]) -> None:
 
 
 def _by_tiles(
-    chain: Chain, values: dict[Var, Value], returned: Sequence[Value], tile: int
+    chain: Chain, values: dict[Var, Value], returned: Sequence[Value], tile: int, flat: bool
 ) -> dict[Var, Value]:
     """The results of the chain. Rows left over after the last tile are done directly."""
     (shared, mapped), (summed, stacked) = chain.inputs(), chain.outputs(returned)
@@ -76,17 +77,26 @@ def _by_tiles(
         chain.apply(local, (count,))
         return [local[x] for x in stacked + summed]
 
+    # A scatter wants each row contiguous. Tiles that return theirs flat see to that in parallel.
+    scattered = {op.args[0] for op in chain.after if op.primitive is arrays.SCATTER_ADD}
+
+    def on_tile(*args: Value) -> list[Value]:
+        return [
+            arrays.reshape(y, (prod(y.shape),)) if flat and x in stacked and x in scattered else y
+            for x, y in zip(stacked + summed, on(tile, *args))
+        ]
+
     def cut(x: Var, start: int, count: int) -> Value:
         window = ((start, 1), *arrays.whole(len(x.shape) - 1))
         return arrays.block(values[x], window, (count, *x.shape[1:]))
 
     common = [values[x] for x in shared]
     types = [x.type for x in shared] + [x.type._replace(shape=(tile, *x.shape[1:])) for x in mapped]
-    body = stage_closed(lambda *args: on(tile, *args), types)
+    body = stage_closed(on_tile, types)
     split = [arrays.reshape(cut(x, 0, tiles * tile), (tiles, tile, *x.shape[1:])) for x in mapped]
     found = list(control.bind_map(body, common, split, len(summed)))
     found[: len(stacked)] = [
-        arrays.reshape(y, (tiles * tile, *y.shape[2:])) for y in found[: len(stacked)]
+        arrays.reshape(y, (tiles * tile, *x.shape[1:])) for x, y in zip(stacked, found)
     ]
     if rest:
         last = on(rest, *common, *[cut(x, tiles * tile, rest) for x in mapped])
