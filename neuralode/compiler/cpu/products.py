@@ -12,7 +12,7 @@ from neuralode.compiler.loops.ir import REDUCED, Apply, Load, Loop, Scalar
 from neuralode.compiler.loops.teams import round_up
 
 LEAST_WORK, LEAST_ROWS, LEAST_TERMS = 2**19, 12, 24
-DEPTH = 256  # terms in a panel
+DEPTH = 160  # terms in a panel; a longer one is pushed out of the first-level cache
 WHOLE_TILES = 24  # rows that fill tiles for every width of vector
 MOST_ROWS, FEWEST_ROWS, ENOUGH_PIECES = 264, 96, 16  # of the pieces that threads take
 
