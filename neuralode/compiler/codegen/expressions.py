@@ -67,6 +67,7 @@ class Expressions:
     def __init__(self, team: Team, code: Code, vectors: Vectors, inside_map: bool = False) -> None:
         self.team, self.code, self.vectors, self.inside_map = team, code, vectors, inside_map
         self.mask = Text("active", BOOL, True)
+        self.held: list[Load] = []  # to be read once, into a register
 
     def type(self, dtype: np.dtype, vector: bool) -> str:
         return self.vectors.type(dtype) if vector else C_TYPES[dtype]
@@ -80,6 +81,8 @@ class Expressions:
         return self._named(f"{self.vectors.splat(x.dtype)}({x.code})", x.dtype, True)
 
     def operation_text(self, name: str, args: Sequence[Text], dtype: np.dtype) -> Text:
+        if name.startswith("inverse_root") and not self.team.on_gpu:
+            return self._inverse_root(args[0], int(name[-1]))
         if not any(x.vector for x in args):
             codes = [x.code for x in args]
             if (name, dtype) == ("tanh", FLOAT64) and self.team.on_gpu:
@@ -96,6 +99,16 @@ class Expressions:
             return Text(f" {operator} ".join(self.widened(x).code for x in args), dtype, True)
         function = self.vectors.operation(name, [x.dtype for x in args], dtype)
         return Text(f"{function}({', '.join(self.widened(x).code for x in args)})", dtype, True)
+
+    def _inverse_root(self, x: Text, power: int) -> Text:
+        """The absolute value makes the root of -0 positive, as for `pow`."""
+        dtype, one = x.dtype, Text(literal(x.dtype.type(1)), x.dtype)
+        root = self.operation("absolute", [self.operation("sqrt", [x], dtype)], dtype)
+        result = inverse = self.operation("divide", [one, root], dtype)
+        for _ in range(power // 2):
+            square = self.operation("multiply", [inverse, inverse], dtype)
+            result = self.operation("multiply", [result, square], dtype)
+        return result
 
     def operation(self, name: str, args: Sequence[Text], dtype: np.dtype) -> Text:
         if name in ("checked", "reserve") and self.team.kind == "lanes":
@@ -230,7 +243,10 @@ class Expressions:
         return Text(text, load.dtype, True)
 
     def _load(self, load: Load, point: Point) -> Text:
-        return self._named(*self._load_text(load, point), source=load.buffer)
+        text, dtype, vector = self._load_text(load, point)
+        if vector and load in self.held:
+            text = self.vectors.in_register(dtype, text)
+        return self._named(text, dtype, vector, source=load.buffer)
 
     def store_all(self, loop: Loop, points: Sequence[Point]) -> None:
         """The stores of a loop at several of its points, with all loads first: a compiler cannot

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from itertools import combinations, product
 from math import gcd, prod
 from typing import NamedTuple
@@ -9,9 +10,11 @@ from typing import NamedTuple
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text, identity
 from neuralode.compiler.codegen.vectors import NATIVE
 from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Loop, Reduce
+from neuralode.compiler.loops.teams import SHORT
 from neuralode.tracing.ir import BOOL, INT32
 
 UNROLLED_WORK = 4096  # a GPU thread keeps an array in registers only if its loops are unrolled
+LARGE_WORK = 2**14  # from here on, speed is worth longer code
 RUN_LENGTH = 256  # longer sums are added in runs, which keeps rounding errors small
 Share = tuple[str, int]  # C for the number of a task, and how many tasks there are
 
@@ -25,15 +28,11 @@ class _Stretch(NamedTuple):
     width: int = 1
 
 
-def _stride(load: Load, axis: int) -> int:
-    return dict(load.strides).get(axis, 0)
-
-
-def _can_vectorize(exprs: Sequence[Expr], axis: int, extent: int, lanes: int) -> bool:
+def can_vectorize(exprs: Sequence[Expr], axis: int, extent: int, lanes: int) -> bool:
     for node in (node for expr in exprs for node in expr.walk()):
         if isinstance(node, Load):
             indices = (x for index in node.children for x in index.walk() if isinstance(x, Load))
-            if _stride(node, axis) not in (0, 1) or any(_stride(x, axis) for x in indices):
+            if node.stride(axis) not in (0, 1) or any(x.stride(axis) for x in indices):
                 return False
         elif isinstance(node, Apply) and node.name not in NATIVE:
             # These go lane by lane, and would be run on the padding too.
@@ -51,12 +50,12 @@ class Nest:
         self.lanes = writer.team.lanes
         self.vector_axis: int | None = None  # along which results are computed and stored
         self.summed_axis: int | None = None  # along which the reduction runs instead, if it does
-        if writer.team.kind == "vector" and not loop.ordered:
+        if writer.team.kind == "vector":
             self._choose_vector_axes()
         first = loop.stores[0].target if loop.stores else None
         self.order = [axis for axis, n in enumerate(loop.shape) if n > 1]
         if first is not None and not loop.ordered:
-            self.order.sort(key=lambda axis: -abs(_stride(first, axis)))
+            self.order.sort(key=lambda axis: -abs(first.stride(axis)))
         size = 1
         if writer.team.has_a_row_each(loop.shape) and not loop.ordered:
             self.order.remove(0)
@@ -70,23 +69,23 @@ class Nest:
     def _choose_vector_axes(self) -> None:
         shape, reduction, lanes = self.loop.shape, self.reduction, self.lanes
         exprs = [x for store in self.loop.stores for x in (store.value, store.target)]
-        outside = [_without(x, reduction) for x in exprs]
+        outside = [without(x, reduction) for x in exprs]
         stored = [
             axis
             for axis, n in enumerate(shape)
-            if all(_stride(store.target, axis) == 1 for store in self.loop.stores)
-            and _can_vectorize(outside, axis, n, lanes)
+            if all(store.target.stride(axis) == 1 for store in self.loop.stores)
+            and can_vectorize(outside, axis, n, lanes)
         ]
         self.vector_axis = stored[0] if stored else None
         if reduction is None:
             return
-        direct = bool(stored) and _can_vectorize(
+        direct = bool(stored) and can_vectorize(
             [reduction.body], stored[0], shape[stored[0]], lanes
         )
         summed = [
             (n, REDUCED + k)
             for k, n in enumerate(reduction.extents)
-            if n > 2 and _can_vectorize([reduction.body], REDUCED + k, n, lanes)
+            if n > 2 and can_vectorize([reduction.body], REDUCED + k, n, lanes)
         ]
         if summed and not (direct and 2 * shape[stored[0]] > min(lanes, max(summed)[0])):
             self.summed_axis = max(summed)[1]
@@ -97,7 +96,7 @@ class Nest:
         """Vectors outermost: what they load then stays in the cache for the other axes."""
         loads = [x for x in reduction.body.walk() if isinstance(x, Load)]
         assert self.vector_axis is not None
-        if any(_stride(x, self.vector_axis) for x in loads):
+        if any(x.stride(self.vector_axis) for x in loads):
             self.order.sort(key=lambda axis: axis != self.vector_axis)
 
     def _units(self, axis: int) -> int:
@@ -118,8 +117,10 @@ class Nest:
         spread = {}  # results that are summed across lanes need a register each
         if self.summed_axis is not None and self.vector_axis is not None:
             spread = {self.vector_axis: min(self.lanes, self.loop.shape[self.vector_axis])}
-        if self.reduction.body.weight > 8:
-            return {}
+        if self.reduction.body.weight > 8:  # the components of a vector share most of their terms
+            short = [k for k in self.order if k != self.vector_axis and self.loop.shape[k] <= SHORT]
+            shares = self.writer.team.kind == "vector" and self.loop.work >= LARGE_WORK
+            return {k: self.loop.shape[k] for k in short[-1:] if shares and not spread}
         if self.writer.team.on_gpu:  # neighbouring loads can then be merged into wide ones
             return {axis: min(self._units(axis), 16) for axis in self.order[-1:]}
 
@@ -127,7 +128,7 @@ class Nest:
             sizes = {k: tiles.get(k, 1) * spread.get(k, 1) for k in self.order}
             if tiles and prod(sizes.values()) > registers:
                 return float("inf")
-            read = sum(prod(n for k, n in sizes.items() if _stride(x, k)) for x in loads)
+            read = sum(prod(n for k, n in sizes.items() if x.stride(k)) for x in loads)
             turns = prod(-(-self._units(k) // tiles.get(k, 1)) for k in self.order)
             ragged = sum(self._units(k) % n != 0 for k, n in tiles.items())
             each = max(prod(sizes.values()) / 2, read / 2, 4) + read / 4 + 1
@@ -149,7 +150,7 @@ class Nest:
             or any(
                 s.target.room != axis and s.target.buffer.space != "none" for s in self.loop.stores
             )
-            or any(x.buffer.space == "io" and _stride(x, axis) for x in loads)
+            or any(x.buffer.space == "io" and x.stride(axis) for x in loads)
         )
 
     def stretches(self, axis: int) -> list[_Stretch]:
@@ -220,11 +221,11 @@ class Nest:
         """Set `reduced` at each point."""
         if self.summed_axis is None:
             vector = self.vector_axis is not None or bool(self.reduction and self.reduction.varying)
-            for point, total in zip(points, self._accumulate(points, vector)):
+            for point, total in zip(points, self._totals(points, vector)):
                 point.reduced = total
             return
         groups = [self._lanes_of(point) for point in points]
-        totals = iter(self._accumulate([p for group in groups for p in group], True))
+        totals = iter(self._totals([p for group in groups for p in group], True))
         for point, group in zip(points, groups):
             point.reduced = self._across_lanes([next(totals) for _ in group], point.count > 0)
 
@@ -250,12 +251,41 @@ class Nest:
             else Text(vectors.first(dtype, names[0]), dtype)
         )
 
-    def _accumulate(self, points: list[Point], vector: bool) -> list[Text]:
+    def _guard_is_dear(self) -> bool:
+        """Whether this is a long guarded product, on a processor without masked arithmetic."""
+        reduction, axis = self.reduction, self.vector_axis
+        assert reduction is not None
+        guarded = isinstance(reduction.body, Apply) and reduction.body.name == "scale"
+        # What lies in padding must not choose the path.
+        whole = self.summed_axis is not None or (
+            axis is not None and self.loop.shape[axis] % self.lanes == 0
+        )
+        long = prod(reduction.extents) >= 8 and self.loop.work >= LARGE_WORK
+        unmasked = self.writer.vectors.register_bytes < 64 and reduction.body.weight == 3
+        return reduction.kind == "add" and guarded and whole and long and unmasked
+
+    def _totals(self, points: list[Point], vector: bool) -> list[Text]:
+        """A guard changes only a sum that would be NaN, so a dear one is applied only then."""
         reduction, writer = self.reduction, self.writer
         assert reduction is not None
+        if not self._guard_is_dear():
+            return self._accumulate(reduction, points, vector)
+        plain = Apply("multiply", reduction.body.children, reduction.dtype)
+        totals = self._accumulate(Reduce("add", reduction.extents, plain), points, vector)
+        together = reduce(lambda a, b: writer.operation("add", [a, b], a.dtype), totals)
+        wrong = writer.operation("not_equal", [together, together], BOOL)
+        with self.code.block(f"if (__builtin_expect({writer.vectors.bits()}({wrong.code}), 0))"):
+            for total, guarded in zip(totals, self._accumulate(reduction, points, vector)):
+                self.code.line(f"{total.code} = {guarded.code};")
+        return totals
+
+    def _accumulate(self, reduction: Reduce, points: list[Point], vector: bool) -> list[Text]:
+        writer = self.writer
         start = writer.widened(writer.value(identity(reduction), Point()), vector)
         axes = [REDUCED + k for k, n in enumerate(reduction.extents) if n > 1]
         axes.sort(key=lambda axis: axis == self.summed_axis)
+
+        order, held = self._order_of_terms(points), self._shared_loads(reduction, points)
 
         def new_totals() -> list[Text]:
             type = writer.type(start.dtype, vector)
@@ -272,8 +302,10 @@ class Nest:
             depth: int, at: dict[int, tuple[str, int]], count: int, totals: list[Text]
         ) -> None:
             if depth == len(axes):
-                for point, total in zip(points, totals):
-                    self._add_term(total, point.moved(at), count, start)
+                writer.held = held
+                for k in order:
+                    self._add_term(reduction, totals[k], points[k].moved(at), count, start)
+                writer.held = []
                 return
             axis = axes[depth]
             below = prod(reduction.extents[k - REDUCED] for k in axes[depth + 1 :])
@@ -302,9 +334,25 @@ class Nest:
         descend(0, {}, 1, totals)
         return totals
 
-    def _add_term(self, total: Text, point: Point, count: int, neutral: Text) -> None:
-        reduction, writer = self.reduction, self.writer
-        assert reduction is not None
+    def _shared_loads(self, reduction: Reduce, points: list[Point]) -> list[Load]:
+        """The factors of a product whose every element serves several points of a tile."""
+        if self.writer.team.kind != "vector":
+            return []
+        tiled = [axis for axis in self.order if points[0].axes[axis] != points[-1].axes[axis]]
+        loads = (x for x in reduction.body.children if isinstance(x, Load))
+        return [x for x in loads if not all(map(x.stride, tiled))]
+
+    def _order_of_terms(self, points: list[Point]) -> list[int]:
+        """A tile's longer side goes outermost, so that registers hold only the shorter's factors."""
+        if self.writer.team.on_gpu:
+            return list(range(len(points)))
+        sides = sorted(self.order, key=lambda axis: -len({point.axes[axis] for point in points}))
+        return sorted(range(len(points)), key=lambda k: [points[k].axes[a][1] for a in sides])
+
+    def _add_term(
+        self, reduction: Reduce, total: Text, point: Point, count: int, neutral: Text
+    ) -> None:
+        writer = self.writer
         if self.summed_axis is not None:
             point.vector_axis, point.count = self.summed_axis, count
         if self.summed_axis is None or count == self.lanes:
@@ -326,14 +374,14 @@ def _divided(share: Share, turns: int) -> tuple[Share, Share | None]:
     return (f"({task} / {inner})", outer), (f"({task} % {inner})", inner)
 
 
-def _without(expr: Expr, reduction: Reduce | None) -> Expr:
+def without(expr: Expr, reduction: Reduce | None) -> Expr:
     """`expr` with its reduction left out."""
     if reduction is None or expr.reduction is None:
         return expr
     if expr is reduction:
         return identity(reduction)
     assert isinstance(expr, Apply)
-    return Apply(expr.name, [_without(child, reduction) for child in expr.children], expr.dtype)
+    return Apply(expr.name, [without(child, reduction) for child in expr.children], expr.dtype)
 
 
 def reduced_value(writer: Expressions, reduction: Reduce) -> Point:

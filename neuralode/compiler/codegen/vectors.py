@@ -31,7 +31,7 @@ _MASKED_FMA = (
 _SHORT_ENOUGH = ("exp", "expm1", "log", "log1p", "tanh")  # the other costly functions are called
 _INFIX = ("add", "subtract", "multiply", "divide", "logical_and", "logical_or")
 NATIVE = {*OPERATORS, *_BODIES, *vector_maths.NAMES, "cast", "absolute", "sqrt", "copysign"}
-NATIVE |= {"floor", "ceil", "rint", "trunc"}
+NATIVE |= {"floor", "ceil", "rint", "trunc", *(f"inverse_root{k}" for k in (1, 3, 5, 7))}
 
 
 class Vectors:
@@ -134,6 +134,13 @@ class Vectors:
         typedef = f"typedef {self.type(dtype)} {name} __attribute__((aligned({dtype.itemsize})));"
         self.definitions.setdefault(name, typedef)
         return f"*({name} *)({pointer})"
+
+    def in_register(self, dtype: np.dtype, vector: str) -> str:
+        """`vector`, hidden from GCC, which would read it from memory again for each use."""
+        if dtype.kind != "f" or self._is_pair(dtype) or self.register_bytes < 32:
+            return vector
+        type, body = self.type(dtype), '__asm__("" : "+v"(a)); return a;'
+        return f"{self._define(self._name('held', dtype), type, [type], body, dtype)}({vector})"
 
     def _body(self, name: str, args: Sequence[np.dtype], result: np.dtype) -> str:
         source, out = args[-1], self.type(result)

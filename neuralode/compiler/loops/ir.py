@@ -140,6 +140,9 @@ class Load(Expr):
         """Equal for two loads that reach the same element at every point of a loop."""
         return self.buffer, self.offset, self.strides, self.children, self.scales
 
+    def stride(self, axis: int) -> int:
+        return dict(self.strides).get(axis, 0)
+
     def reindexed(self, mapping: AxisMap) -> "Load":
         indices = [index.reindexed(mapping) for index in self.children]
         return Load(self.buffer, *_remap(self.offset, self.strides, mapping), indices, self.scales)
@@ -416,6 +419,31 @@ class Transform(Statement):
 
     def targets(self) -> Sequence[Load | Scalar]:
         return self.written
+
+
+@dataclass(eq=False)
+class LineTransform(Statement):
+    """The primitive `fft` along one axis, on the CPU. It may work in place.
+
+    The axes of both arrays are those of `lines`, then the transformed one, then a number's parts.
+    """
+
+    source: Load
+    target: Load
+    lines: Shape
+    length: int
+    inverse: bool
+    real: bool
+
+    @property
+    def work(self) -> int:
+        return prod(self.lines) * self.length * self.length.bit_length() * (2 if self.real else 4)
+
+    def expressions(self) -> Sequence[Expr]:
+        return (self.source,)
+
+    def targets(self) -> Sequence[Load | Scalar]:
+        return (self.target,)
 
 
 class Barrier(Statement):
