@@ -117,7 +117,7 @@ def _pull_fft(step: Applied, position: int, cotangent: Value) -> Value:
     if not params["real"]:
         return bind(step.primitive, cotangent, **params)
     # Most frequencies of a real signal stand for their negatives too.
-    length = params["lengths"][-1]
+    length = step.params["lengths"][-1]
     counts = np.full((length // 2 + 1, 1), 2, cotangent.dtype)
     counts[own_mirrors(length)] = 1
     if params["inverse"]:

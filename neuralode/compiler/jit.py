@@ -44,21 +44,21 @@ class _Specialised(Generic[R]):
         if device != CPU:
             self.allocator = devices.allocator()
             self.captured = [
-                devices.to_device(np.asarray(x) if np.isscalar(x) else x) for x in self.captured
+                devices.to_device(np.asarray(x) if isinstance(x, np.generic) else x)
+                for x in self.captured
             ]
         self.program = executable(graph, device)
         self.all_real = all(type(slot) is Slot and slot.parts == 1 for slot in self.result.slots)
 
     def __call__(self, values: list[Value]) -> R:
-        leaves = self.program(self.captured + values)
-        if not self.all_real:
-            supply = iter(leaves)
-            leaves = [
-                join_parts([next(supply) for _ in range(slot.parts)])
-                if type(slot) is Slot
-                else slot
-                for slot in self.result.slots
-            ]
+        results = self.program(self.captured + values)
+        if self.all_real:
+            return trees.unflatten(self.result.structure, results)
+        supply = iter(results)
+        leaves = [
+            join_parts([next(supply) for _ in range(slot.parts)]) if type(slot) is Slot else slot
+            for slot in self.result.slots
+        ]
         return trees.unflatten(self.result.structure, leaves)
 
 
@@ -85,7 +85,8 @@ def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]
                 lambda args, kwargs: adapt(f)(*args, **kwargs), values, layout, device
             )
 
-        return built_or_eager(build, functools.partial(_eagerly, f, layout), not eager_fallback)
+        eager: _OnValues[R] = functools.partial(_eagerly, f, layout)
+        return built_or_eager(build, eager, not eager_fallback)
 
     @functools.wraps(f)
     def compiled(*args: object, **kwargs: object) -> R:

@@ -51,6 +51,11 @@ def to_host(x: Any) -> Any:
     return x.get() if any_on_device((x,)) else x
 
 
+def number(x: Any) -> int:
+    """That of the GPU on which a CuPy array lies."""
+    return int(x.device.id)
+
+
 def to_device(x: object) -> Any:
     """`x` as a CuPy array."""
     return x if is_device_array(x) else cupy().asarray(x)

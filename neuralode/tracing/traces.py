@@ -260,13 +260,22 @@ def _fold(primitive: Primitive, args: Sequence[Value], params: dict[str, object]
         return primitive.evaluate(*args, **params)
 
 
-def interpret(graph: Graph, args: Sequence[Value]) -> list[Value]:
-    """Apply the operations of `graph` in the current trace."""
+def rebind(op: Op, operands: Sequence[Value], **changed: object) -> list[Value]:
+    """The results of `op` on other operands, and perhaps with some parameters `changed`."""
+    result = bind(op.primitive, *operands, **(op.params | changed))
+    return result if op.primitive.multiple else [result]
+
+
+def interpret(
+    graph: Graph,
+    args: Sequence[Value],
+    apply: Callable[[Op, list[Value]], Sequence[Value]] = rebind,
+) -> list[Value]:
+    """Apply the operations of `graph` in the current trace. A pass gives an `apply` of its own."""
     values = dict(zip(graph.inputs, args, strict=True))
     for op in graph.ops:
         operands = [values[x] if type(x) is Var else x for x in op.args]
-        result = bind(op.primitive, *operands, **op.params)
-        values.update(zip(op.outs, result if op.primitive.multiple else [result]))
+        values.update(zip(op.outs, apply(op, operands)))
     return [values[x] if type(x) is Var else x for x in graph.outputs]
 
 

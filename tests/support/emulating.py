@@ -17,6 +17,7 @@ import pytest
 from neuralode.compiler import building
 from neuralode.compiler.graph.passes import prepare
 from neuralode.compiler.kernels import lowering, rows, shapes, steps
+from neuralode.compiler.loops import pairs
 from neuralode.compiler.runtime import cpu
 from neuralode.compiler.runtime.executable import Executable
 from neuralode.tracing.primitives.composites import FFT, spectrum_shape
@@ -43,7 +44,8 @@ def with_everything_large(function):
         least = {"SMALL_WORK": 64, "LEAST_PRODUCT": 1, "LEAST_COMPOSITE": 2, "BUSY_THREADS": 2**10}
         with (
             mock.patch.multiple(shapes, **least, MANY_ROWS=8),
-            mock.patch.multiple(lowering, RECOMPUTED_SIZE=32, RECOMPUTED_GAIN=4, SEGMENT_TERMS=4),
+            mock.patch.multiple(lowering, RECOMPUTED_SIZE=32, SEGMENT_TERMS=4),
+            mock.patch.object(pairs, "RECOMPUTED_GAIN", 4),
             mock.patch.object(rows, "LEAST_ROWS", 5),
             mock.patch.object(building, "_version", lambda: "everything large"),
         ):

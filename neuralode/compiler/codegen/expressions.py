@@ -22,7 +22,7 @@ from neuralode.compiler.loops.ir import (
     Number,
     Reduce,
     Scalar,
-    Segment,
+    SegmentSum,
     Store,
     Strides,
 )
@@ -143,7 +143,7 @@ class Expressions:
         if isinstance(expr, Reduce):
             assert point.reduced is not None
             return point.reduced
-        if isinstance(expr, Segment):
+        if isinstance(expr, SegmentSum):
             return self._segment(expr, point)
         assert isinstance(expr, Apply)
         if expr.name == "inside":
@@ -159,7 +159,7 @@ class Expressions:
                 self.code.line(f"{result} = {self.value(outcome, point).code};")
         return Text(result, expr.dtype)
 
-    def _segment(self, expr: Segment, point: Point) -> Text:
+    def _segment(self, expr: SegmentSum, point: Point) -> Text:
         code, (first, last, order, term) = self.code, expr.children
         start, stop, k = self.value(first, point).code, self.value(last, point).code, code.name("k")
         total = code.variable(C_TYPES[expr.dtype], "0")

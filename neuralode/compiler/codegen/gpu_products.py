@@ -9,7 +9,7 @@ from neuralode.compiler.loops import products
 from neuralode.compiler.loops.ir import REDUCED, Load, Loop
 
 
-def write_product(writer: Expressions, loop: Loop, product: products.Product) -> None:
+def write_product(writer: Expressions, loop: Loop, product: products.TiledProduct) -> None:
     """Each thread keeps 2 x 4 results, and fetches the next slice while this one is multiplied."""
     code, reduction, (*batch, rows, columns) = writer.code, loop.reduction, loop.shape
     assert reduction is not None

@@ -343,7 +343,7 @@ class Nest:
         return [x for x in loads if not all(map(x.stride, tiled))]
 
     def _order_of_terms(self, points: list[Point]) -> list[int]:
-        """A tile's longer side goes outermost, so that registers hold only the shorter's factors."""
+        """A tile's longer side goes outermost: registers then hold only the shorter's factors."""
         if self.writer.team.on_gpu:
             return list(range(len(points)))
         sides = sorted(self.order, key=lambda axis: -len({point.axes[axis] for point in points}))

@@ -7,13 +7,13 @@ import numpy as np
 
 from neuralode.compiler.cpu.fourier import radices
 from neuralode.compiler.graph.expanding import expand
-from neuralode.tracing.ir import Graph, Op, Shape, Value, Var, type_of
+from neuralode.tracing.ir import Graph, Op, Shape, Value, type_of
 from neuralode.tracing.numpy_api.fourier import _as_complex, _interleaved, _resized, _roots
 from neuralode.tracing.numpy_api.joining import concatenate
 from neuralode.tracing.numpy_api.shapes import moveaxis
 from neuralode.tracing.primitives.composites import FFT
 from neuralode.tracing.tracer import Tracer
-from neuralode.tracing.traces import bind, stage_closed
+from neuralode.tracing.traces import bind, interpret, rebind, stage_closed
 
 LEAST_TRANSFORM, LEAST_CONVOLUTION = 64, 256  # elements; smaller ones fuse with their neighbours
 LONGEST_LINE = 512  # a block of lines lies on the stack, and should fit the first-level cache
@@ -99,19 +99,13 @@ def _with_passes(graph: Graph) -> Graph:
     if not _has_transforms(graph):
         return graph
 
-    def rewritten(*args: Value) -> list[Value]:
-        values = dict(zip(graph.inputs, args))
-        for op in graph.ops:
-            operands = [values[x] if type(x) is Var else x for x in op.args]
-            params = {k: _with_passes(v) if type(v) is Graph else v for k, v in op.params.items()}
-            if op.primitive is FFT:
-                result = _in_passes(*operands, **params)
-            else:
-                result = bind(op.primitive, *operands, **params)
-            values.update(zip(op.outs, result if op.primitive.multiple else [result]))
-        return [values[x] if type(x) is Var else x for x in graph.outputs]
+    def apply(op: Op, operands: list[Value]) -> list[Value]:
+        if op.primitive is FFT:
+            return [_in_passes(operands[0], **op.params)]
+        graphs = {k: _with_passes(v) for k, v in op.params.items() if type(v) is Graph}
+        return rebind(op, operands, **graphs)
 
-    return stage_closed(rewritten, graph.input_types)
+    return stage_closed(lambda *args: interpret(graph, args, apply), graph.input_types)
 
 
 def for_cpu(graph: Graph) -> Graph:

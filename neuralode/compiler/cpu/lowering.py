@@ -1,39 +1,32 @@
 """Lowering for the CPU, where large operations have forms of their own."""
 
 from collections.abc import Sequence
-from functools import reduce
 from math import prod
-
-import numpy as np
 
 from neuralode.compiler.codegen import vector_maths
 from neuralode.compiler.codegen.vectors import NATIVE
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, moved
 from neuralode.compiler.loops.fusion import LEAST_TRANSPOSED
-from neuralode.compiler.loops.ir import Apply, Expr, Load, Number, Scalar
+from neuralode.compiler.loops.ir import Apply, Load, Number, Scalar
 from neuralode.compiler.loops.lowering import Builder
-from neuralode.compiler.loops.teams import SHORT, Team
+from neuralode.compiler.loops.pairs import RECOMPUTED_GAIN, PairBuilder
+from neuralode.compiler.loops.teams import Team
 from neuralode.tracing.ir import Graph, Shape, Type, type_of
 from neuralode.tracing.primitives.arrays import GATHER
 from neuralode.tracing.primitives.composites import FFT
 
 SHORTEST_ROW = 4
 RECOMPUTED_SIZE = 2**14  # a smaller array stays in the cache
-RECOMPUTED_GAIN = 16  # how much larger it must be than anything that it is computed from
 RECOMPUTED_WEIGHT = 1000
 CHEAP = {*NATIVE} - {*vector_maths.NAMES}
 
 
-class CpuBuilder(Builder):
+class CpuBuilder(PairBuilder):
     def nested(self, block: ir.Block, team: Team | None = None) -> Builder:
         return CpuBuilder(team or self.team, block, self.shared)
 
-    def stored(self, x: Array) -> Array:
-        return x if self._is_recomputed(x) else super().stored(x)
-
-    def _is_recomputed(self, x: Array) -> bool:
-        """Whether `x` is a large table of small arrays, such as all their pairs, and cheap."""
+    def is_recomputed(self, x: Array) -> bool:
         if self.team.kind != "vector" or x.size < RECOMPUTED_SIZE or x.expr.reduction:
             return False
         if x.expr.weight > RECOMPUTED_WEIGHT:
@@ -44,32 +37,14 @@ class CpuBuilder(Builder):
         cheap = all(n.name in CHEAP for n in nodes if isinstance(n, Apply))
         return plain and cheap and RECOMPUTED_GAIN * max(read, default=1) <= x.size
 
-    def reused(self, x: Array, times: int) -> Array:
-        return self.stored(x) if times <= SHORT else super().stored(x)
+    def writes_out_sums(self, shape: Shape) -> bool:
+        return self.team.kind == "vector" and prod(shape) >= RECOMPUTED_SIZE
 
     def _in_memory(self, x: Array) -> Load:
-        return super()._in_memory(super().stored(x))
-
-    def _reduced(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> Array:
-        """A few terms at each of many points are written out, which lets further sums take them."""
-        few = 1 < prod(extents) <= SHORT and prod(shape) >= RECOMPUTED_SIZE
-        if not few or self.team.kind != "vector":
-            return super()._reduced(kind, extents, body, shape)
-        terms = [
-            body.reindexed({ir.REDUCED + k: (i, None, 1) for k, i in enumerate(index)})
-            for index in np.ndindex(extents)
-        ]
-        return self.array(reduce(lambda a, b: Apply(kind, [a, b], body.dtype), terms), shape)
+        return super()._in_memory(x if self.is_free(x) else self.copied(x))
 
     def elementwise(self, name: str, args: Sequence[Array], result: Type) -> Array:
-        """Half-integer powers, as in forces between pairs, are products of a reciprocal root."""
-        args = [self._unless_gathered(x) for x in args]
-        exponent = args[-1].expr
-        halves = 2 * float(exponent.value.item()) if isinstance(exponent, Number) else 0
-        if name != "power" or halves not in (-1, -3, -5, -7) or result.size < 2:
-            return super().elementwise(name, args, result)
-        base = self.broadcast(self._without_reduction(args[0]), result.shape).expr
-        return self.array(Apply(f"inverse_root{-halves:.0f}", [base], result.dtype), result.shape)
+        return super().elementwise(name, [self._unless_gathered(x) for x in args], result)
 
     def _moves_rows(self, count: int, row: Shape) -> bool:
         """Whether a gather or scatter is large enough to be done a vector of each row at a time."""

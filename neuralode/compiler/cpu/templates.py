@@ -56,7 +56,7 @@ class Template:
         self.define(header, _header(header))
 
     def _transposition(self) -> str:
-        """Zips within each 16 bytes, which every processor does fast, then swaps of whole blocks."""
+        """Zips within each 16 bytes, which every processor does fast, then swaps of blocks."""
         n, index = self.lanes, self.vectors.type(INT32 if self.dtype.itemsize == 4 else INT64)
         block, rounds = min(16 // self.dtype.itemsize, n), []
         half = block // 2

@@ -52,7 +52,7 @@ def _is_row_wise(op: Op, rows: Shape) -> bool:
     )
 
 
-class Chain(NamedTuple):
+class RowChain(NamedTuple):
     """Row-wise `ops`, with what must come before them and after them."""
 
     rows: Shape
@@ -98,9 +98,9 @@ def _gathers_rows(op: Op, rows: Shape) -> bool:
     return index == rows and not has_rows(table, rows) and 0 < prod(table[1:]) <= MAX_ROW_SIZE
 
 
-def first_chain(ops: Sequence[Op], rows: Shape, gathers: bool = False) -> Chain | None:
+def first_chain(ops: Sequence[Op], rows: Shape, gathers: bool = False) -> RowChain | None:
     """The first chain that is worth keeping in fast memory: one with two products or more."""
-    chain = Chain(rows, [], [], [])
+    chain = RowChain(rows, [], [], [])
     in_chain: set[Var] = set()
     late: set[Var] = set()  # known only once every row is done
     effects_are_late = False

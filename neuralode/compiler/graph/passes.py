@@ -1,7 +1,7 @@
 """Rewriting a graph before it is lowered: expanding, inlining and dropping dead results."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,11 +35,7 @@ def simplify(graph: Graph, serial: bool = False) -> Graph:
 
 
 def _rewrite(graph: Graph, args: Sequence[Value], serial: bool) -> list[Value]:
-    values = dict(zip(graph.inputs, args))
-    for op in graph.ops:
-        operands = [values[x] if type(x) is Var else x for x in op.args]
-        values.update(zip(op.outs, _rewrite_operation(op, operands, serial)))
-    return [values[x] if type(x) is Var else x for x in graph.outputs]
+    return interpret(graph, args, partial(_rewrite_operation, serial=serial))
 
 
 def _rewrite_operation(op: Op, args: list[Value], serial: bool) -> list[Value]:

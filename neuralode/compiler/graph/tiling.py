@@ -9,11 +9,11 @@ from functools import lru_cache
 from math import prod
 
 from neuralode.autodiff.rules import add
-from neuralode.compiler.graph.chains import MAX_ROW_SIZE, Chain, first_chain
+from neuralode.compiler.graph.chains import MAX_ROW_SIZE, RowChain, first_chain
 from neuralode.compiler.loops.teams import Team
 from neuralode.tracing.ir import Graph, Op, Value, Var
 from neuralode.tracing.primitives import arrays, control
-from neuralode.tracing.traces import bind, stage_closed
+from neuralode.tracing.traces import rebind, stage_closed
 
 CPU_TILE_BYTES = 8192  # of the widest array, so that a few fit the first-level cache
 
@@ -61,12 +61,11 @@ def tile_rows(graph: Graph, team: Team) -> Graph:
 def _apply(ops: Sequence[Op], values: dict[Var, Value]) -> None:
     for op in ops:
         operands = [values[x] if type(x) is Var else x for x in op.args]
-        result = bind(op.primitive, *operands, **op.params)
-        values.update(zip(op.outs, result if op.primitive.multiple else [result]))
+        values.update(zip(op.outs, rebind(op, operands)))
 
 
 def _by_tiles(
-    chain: Chain, values: dict[Var, Value], returned: Sequence[Value], tile: int, flat: bool
+    chain: RowChain, values: dict[Var, Value], returned: Sequence[Value], tile: int, flat: bool
 ) -> dict[Var, Value]:
     """The results of the chain. Rows left over after the last tile are done directly."""
     (shared, mapped), (summed, stacked) = chain.inputs(), chain.outputs(returned)

@@ -1,8 +1,6 @@
 """Lowering for separate kernels: calls are inlined, and large operations have their own forms."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from math import prod
 from typing import Any
 
@@ -10,22 +8,21 @@ import numpy as np
 
 from neuralode.compiler.kernels import rows as row_loops
 from neuralode.compiler.kernels import shapes
-from neuralode.compiler.loops import ir
+from neuralode.compiler.loops import ir, pairs
 from neuralode.compiler.loops.arrays import Array, clamp, dense_strides, integer, moved, view
-from neuralode.compiler.loops.ir import REDUCED, Apply, Buffer, Expr, Load, Number, Segment
+from neuralode.compiler.loops.ir import Apply, Buffer, Expr, Load, SegmentSum
 from neuralode.compiler.loops.lowering import Builder, Shared
 from neuralode.compiler.loops.teams import Team
 from neuralode.tracing.ir import INT32, INT64, Graph, Shape, Type
 from neuralode.tracing.primitives.composites import FFT
 
 RECOMPUTED_SIZE = 2**18  # a smaller array stays in the cache
-RECOMPUTED_GAIN = 16  # how much larger it must be than anything that it is computed from
 RECOMPUTED_WEIGHT = 2000
 SEGMENT_TERMS = 32  # for each thread, on average
 SORTED_RUN = 256
 
 
-class KernelBuilder(Builder):
+class KernelBuilder(pairs.PairBuilder):
     parent: "KernelBuilder | None" = None
 
     def __init__(self, team: Team, block: ir.Block, shared: Shared) -> None:
@@ -68,16 +65,11 @@ class KernelBuilder(Builder):
         assert isinstance(x.expr, Load)
         return x.expr
 
-    def stored(self, x: Array) -> Array:
-        """A large table of small arrays, such as all their pairs, is quicker to compute again."""
-        if x.size >= RECOMPUTED_SIZE and not x.expr.reduction and x.expr.weight < RECOMPUTED_WEIGHT:
-            gains = RECOMPUTED_GAIN * shapes.footprint(x.expr, x.shape) <= x.size
-            if gains and not _has_segment(x.expr):
-                return x
-        return super().stored(x)
-
-    def reused(self, x: Array, times: int) -> Array:
-        return self.stored(x) if times <= shapes.SHORT else super().stored(x)
+    def is_recomputed(self, x: Array) -> bool:
+        if x.size < RECOMPUTED_SIZE or x.expr.reduction or x.expr.weight >= RECOMPUTED_WEIGHT:
+            return False
+        gains = pairs.RECOMPUTED_GAIN * shapes.footprint(x.expr, x.shape) <= x.size
+        return gains and not _has_segment(x.expr)
 
     def _is_pinned(self, x: Array) -> bool:
         return self.is_free(x)
@@ -102,15 +94,6 @@ class KernelBuilder(Builder):
     def _rows(self, args: list[Array], **params: Any) -> list[Array]:
         ready = [self.copied(x) if x.expr.reduction or _has_segment(x.expr) else x for x in args]
         return row_loops.lower(self, ready, **params)
-
-    def _reduced(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> Array:
-        if not 1 < prod(extents) <= shapes.SHORT:
-            return super()._reduced(kind, extents, body, shape)
-        terms = [
-            body.reindexed({REDUCED + k: (i, None, 1) for k, i in enumerate(index)})
-            for index in np.ndindex(extents)
-        ]
-        return self.array(reduce(lambda a, b: Apply(kind, [a, b], body.dtype), terms), shape)
 
     def _parts(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> int:
         return shapes.parts(ir.Reduce(kind, extents, body), shape)
@@ -148,7 +131,7 @@ class KernelBuilder(Builder):
         if parts > 1:
             first = Apply("add", [first, ir.Coordinate(0, ((0, 1),))], INT32)  # type: ignore[assignment]
         term = moved(updates, [ir.MEMBER, *range(2, 2 + len(rest))])
-        sums = Array(Segment(first, last, parts, order, term), (parts, rows, *rest))
+        sums = Array(SegmentSum(first, last, parts, order, term), (parts, rows, *rest))
         if parts > 1:
             return self.reduce(self.copied(sums), (0,), "sum")
         return self.array(moved(sums, [None, *range(1 + len(rest))]), (rows, *rest))
@@ -182,15 +165,6 @@ class KernelBuilder(Builder):
         )
         return Load(order.buffer, 0, ((ir.POSITION, 1),)), starts
 
-    def elementwise(self, name: str, args: Sequence[Array], result: Type) -> Array:
-        """Half-integer powers, as in forces between pairs, are products of a reciprocal root."""
-        exponent = args[-1].expr
-        halves = 2 * float(exponent.value.item()) if isinstance(exponent, Number) else 0
-        if name != "power" or halves not in (-1, -3, -5, -7):
-            return super().elementwise(name, args, result)
-        base = self.broadcast(self._without_reduction(args[0]), result.shape).expr
-        return self.array(Apply(f"inverse_root{-halves:.0f}", [base], result.dtype), result.shape)
-
 
 def _has_segment(expr: Expr) -> bool:
-    return any(isinstance(node, Segment) for node in expr.walk())
+    return any(isinstance(node, SegmentSum) for node in expr.walk())

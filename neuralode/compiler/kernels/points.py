@@ -8,14 +8,15 @@ from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.kernels import shapes
 from neuralode.compiler.kernels.shapes import BLOCK
-from neuralode.compiler.loops.ir import MEMBER, POSITION, Apply, Expr, Load, Loop, Segment
+from neuralode.compiler.loops.ir import MEMBER, POSITION, Apply, Expr, Load, Loop, SegmentSum
+from neuralode.compiler.loops.teams import SHORT
 
 
 def write_points(writer: Expressions, loop: Loop) -> int:
     """Returns the number of blocks."""
     last = max((axis for axis, n in enumerate(loop.shape) if n > 1), default=0)
     length, code = (*loop.shape, 1)[last], writer.code
-    run = length if length <= shapes.SHORT else 1
+    run = length if length <= SHORT else 1
     if prod(loop.shape) >= shapes.BUSY_THREADS // 2:
         run = next((n for n in (4, 2) if length % n == 0), run)
     shape = tuple(n // run if axis == last else n for axis, n in enumerate(loop.shape))
@@ -46,7 +47,7 @@ class _Together(Expressions):
     def branch(self, expr: Expr, points: Sequence[Point]) -> None:
         if (expr, id(points[0])) in self.known:
             return
-        if isinstance(expr, Segment):
+        if isinstance(expr, SegmentSum):
             self._segments(expr, points)
         if not isinstance(expr, Apply):
             return
@@ -68,7 +69,7 @@ class _Together(Expressions):
                     self.code.line(f"{result.code} = {self.value(outcome, point).code};")
         self.known = outside | {(expr, id(point)): x for point, x in zip(points, results)}
 
-    def _segments(self, expr: Segment, points: Sequence[Point]) -> None:
+    def _segments(self, expr: SegmentSum, points: Sequence[Point]) -> None:
         code, (first, last, order, term) = self.code, expr.children
         (start, stop), *others = {
             (self.value(first, point).code, self.value(last, point).code) for point in points

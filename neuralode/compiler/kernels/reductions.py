@@ -143,8 +143,10 @@ def _combine(writer: Expressions, results: Sequence[Result], stride: int, lanes:
             code.line(f"{slot(number, _total(point), 'threadIdx.x')} = {_total(point).code};")
     code.line("__syncthreads();")
     k = code.name("k")
-    with code.block(f"if (threadIdx.x % {span} < {stride})"):
-        with code.block(f"for (i32 {k} = {apart}; {k} < {span}; {k} += {apart})"):
-            for number, (reduction, point) in enumerate(results):
-                include(reduction, _total(point), slot(number, _total(point), f"threadIdx.x + {k}"))
+    with (
+        code.block(f"if (threadIdx.x % {span} < {stride})"),
+        code.block(f"for (i32 {k} = {apart}; {k} < {span}; {k} += {apart})"),
+    ):
+        for number, (reduction, point) in enumerate(results):
+            include(reduction, _total(point), slot(number, _total(point), f"threadIdx.x + {k}"))
     return 8 * slots * len(results)

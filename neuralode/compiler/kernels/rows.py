@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralode.compiler.graph.chains import Chain, first_chain
+from neuralode.compiler.graph.chains import RowChain, first_chain
 from neuralode.compiler.kernels.shapes import PROCESSORS
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, dense_strides, integer, view
@@ -69,7 +69,7 @@ def with_chains(graph: Graph, fast_bytes: int) -> Graph:
     return Graph(graph.inputs, ops, graph.outputs)
 
 
-def _as_one(chain: Chain, returned: Sequence[Value], fast_bytes: int) -> Op | None:
+def _as_one(chain: RowChain, returned: Sequence[Value], fast_bytes: int) -> Op | None:
     work = sum(work_of(op)[1] for op in chain.ops) // prod(chain.rows)
     (summed, stacked), depth = chain.outputs(returned), len(chain.rows)
     if work > MAX_ROW_WORK or len({x.dtype for x in summed}) > 1:
@@ -94,7 +94,7 @@ def _as_one(chain: Chain, returned: Sequence[Value], fast_bytes: int) -> Op | No
     return Op(ROWS, shared + long, params | {"body": body}, stacked + summed)
 
 
-def _sums(chain: Chain, summed: list[Var], first: int) -> tuple[list[Var], tuple[Sum, ...]]:
+def _sums(chain: RowChain, summed: list[Var], first: int) -> tuple[list[Var], tuple[Sum, ...]]:
     """What each row contributes to the `summed` results, to be returned from place `first` on."""
     factors: list[Var] = []
     sums, depth = [], len(chain.rows)
@@ -110,7 +110,7 @@ def _sums(chain: Chain, summed: list[Var], first: int) -> tuple[list[Var], tuple
     return factors, tuple(sums)
 
 
-def _with_own_weights(chain: Chain) -> tuple[list[Op], Chain]:
+def _with_own_weights(chain: RowChain) -> tuple[list[Op], RowChain]:
     """Each product gets its own copy of a matrix, turned so that neighbouring results read
     neighbouring weights. One that two products shared would be held in registers, and spill."""
     shared, copies, ops = chain.inputs()[0], [], []
@@ -288,10 +288,10 @@ def _summed(
         zeros = Array(Number(dtype.type(0)), (padded - x.size,))
         inner.store(Load(memory, place + x.size, ((0, 1),), [loop.thread], [loop.pitch]), zeros)
     pitches = {k: sizes[k][1] for k in starts}
-    for k, (a, b) in enumerate(pairs):
+    for k, pair in enumerate(pairs):
         if k not in starts:
             down, across = (-(-n // PATCH) for n in sizes[k])
-            first, second = (places[staged.index(j)] for j in (a, b))
+            first, second = (places[staged.index(j)] for j in pair)
             loop.patches.append(Patches(first, down, second, across, sums[k].guard))
             starts[k], pitches[k], end = end, across * PATCH, end + down * across * PATCH**2
     patches = sum(x.down * x.across for x in loop.patches)

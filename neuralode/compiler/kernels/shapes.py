@@ -6,12 +6,12 @@ from math import prod
 from typing import NamedTuple
 
 from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Reduce, Scalar
+from neuralode.compiler.loops.teams import SHORT
 from neuralode.tracing.ir import Shape
 
 BLOCK = 256
 PROCESSORS = 132  # of an H100, on which the costs below were measured
 BUSY_THREADS = 2**17
-SHORT = 4  # an axis of up to this length is unrolled within a thread
 SMALL_WORK = 2**14  # less than this does not pay for a kernel of its own
 MANY_ROWS, PAIR_ROWS = 2048, 4
 LEAST_PRODUCT, LEAST_COMPOSITE = 2**18, 2**8

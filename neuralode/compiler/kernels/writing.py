@@ -130,5 +130,5 @@ def _routine(routine: ir.Routine) -> Written:
     parameters = ", ".join(["CONTEXT", *map("".join, zip(types, names))])
     text = f'extern "C" __global__ void run({parameters}) {{ {routine.name}({", ".join(names)}); }}'
     source = "\n\n".join([unit.start(True), _header("routines.h"), text, ""])
-    takes = [*(x.buffer for x in routine.arrays), *routine.numbers]
+    takes: list[Buffer | int] = [*(x.buffer for x in routine.arrays), *routine.numbers]
     return Written(source, takes, -(-routine.threads // BLOCK), BLOCK, 8 * BLOCK, Needs())

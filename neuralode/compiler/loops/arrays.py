@@ -322,7 +322,7 @@ class ArrayBuilder:
         if labels[2] == "x":  # a convolution of the dilated y with the reversed kernel
             name, extents = "y", (*kernel, stencil.y[-1])
             source, strides = self._dilated(given["y"], stencil), (1,) * count
-            backward = {k: (n - 1, k, -1) for k, n in enumerate(kernel)}
+            backward: AxisMap = {k: (n - 1, k, -1) for k, n in enumerate(kernel)}
             w = Array(self._in_memory(given["w"]).reindexed(backward), stencil.w)
             factors = {"w": moved(w, [*taps, lead + count, channel])}
         else:

@@ -16,7 +16,7 @@ from neuralode.tracing.ir import INT32, Shape
 from neuralode.tracing.primitives.elementwise import COSTLY
 
 REDUCED = 100
-POSITION, MEMBER = 200, 201  # the axes of a `Segment`
+POSITION, MEMBER = 200, 201  # the axes of a `SegmentSum`
 Strides = tuple[tuple[int, int], ...]  # (axis, stride), sorted, without zeros
 AxisMap = dict[int, tuple[int, int | None, int]]  # old axis: (start, new axis, step)
 
@@ -200,7 +200,7 @@ class Reduce(Expr):
         return Reduce(self.kind, self.extents, self.body.reindexed(mapping), self.parts, part)
 
 
-class Segment(Expr):
+class SegmentSum(Expr):
     """The sum of `term`, with its axis `MEMBER` at `order[k]` for k in range(first, last, step).
 
     `order` runs along the axis `POSITION`.
@@ -212,7 +212,7 @@ class Segment(Expr):
 
     def reindexed(self, mapping: AxisMap) -> Expr:
         first, last, order, term = (x.reindexed(mapping) for x in self.children)
-        return Segment(first, last, self.step, order, term)
+        return SegmentSum(first, last, self.step, order, term)
 
 
 def runs_along(expr: Expr, axis: int) -> bool:
@@ -287,7 +287,7 @@ class Loop(Statement):
             24 if not isinstance(node, Apply) or node.name in COSTLY else 1
             for store in self.stores
             for node in store.value.walk()
-            if isinstance(node, (Apply, Segment))
+            if isinstance(node, (Apply, SegmentSum))
         )
         return prod(self.shape) * (terms + sum(costs) + len(self.stores))
 

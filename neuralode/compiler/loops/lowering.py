@@ -20,7 +20,7 @@ from neuralode.compiler.loops.ir import (
     Scalar,
 )
 from neuralode.compiler.loops.teams import Team, member_team, round_up
-from neuralode.tracing.ir import BOOL, GROWING, INT32, Constant, Graph, Op, Shape, Type, Var
+from neuralode.tracing.ir import BOOL, GROWING, INT32, Constant, Graph, Op, Shape, Type, Value, Var
 
 CPU_TASKS = 64  # pieces of a map: enough to balance threads, few enough to sum quickly
 GPU_WORKERS = 2**16
@@ -74,7 +74,7 @@ def _ref_use(graph: Graph, position: int) -> tuple[int, bool]:
     return _use_of(graph.ops, graph.inputs[position])
 
 
-def _use_of(ops: Sequence[Op], ref: Var) -> tuple[int, bool]:
+def _use_of(ops: Sequence[Op], ref: Value) -> tuple[int, bool]:
     """The most indices that `ops` put on a ref, and whether they change it."""
     depth, changed = 0, False
     for op in ops:

@@ -13,7 +13,7 @@ FAST_BYTES = DEPTH * (ROWS + COLUMNS + 2 * PADDING) * 8
 BUSY_TILES = 128  # about one for each multiprocessor
 
 
-class Product(NamedTuple):
+class TiledProduct(NamedTuple):
     """The factors that change along the last two axes of the result, rows first."""
 
     left: Load
@@ -21,7 +21,7 @@ class Product(NamedTuple):
     tiles: int  # of one matrix
 
 
-def recognise(team: Team, body: Expr, extents: Shape, shape: Shape) -> Product | None:
+def recognise(team: Team, body: Expr, extents: Shape, shape: Shape) -> TiledProduct | None:
     """The product in a sum of `body` over `extents`, if it is one worth tiling."""
     if team.kind != "grid" or len(extents) != 1 or len(shape) < 2:
         return None
@@ -36,10 +36,12 @@ def recognise(team: Team, body: Expr, extents: Shape, shape: Shape) -> Product |
             factors[axes] = factor
     if set(factors) != {(-2,), (-1,)}:
         return None
-    return Product(factors[-2,], factors[-1,], -(-shape[-2] // ROWS) * -(-shape[-1] // COLUMNS))
+    return TiledProduct(
+        factors[-2,], factors[-1,], -(-shape[-2] // ROWS) * -(-shape[-1] // COLUMNS)
+    )
 
 
-def in_loop(team: Team, loop: Loop) -> Product | None:
+def in_loop(team: Team, loop: Loop) -> TiledProduct | None:
     reduction = loop.reduction
     if reduction is None or reduction.kind != "add":
         return None
@@ -50,7 +52,7 @@ def in_program(program: Program) -> bool:
     return any(isinstance(s, Loop) and in_loop(team, s) for team, s in program.walk())
 
 
-def parts(product: Product, shape: Shape, terms: int) -> int:
+def parts(product: TiledProduct, shape: Shape, terms: int) -> int:
     """Into how many parts to split the sum, if there are too few tiles to fill the GPU."""
     if terms < 8 * DEPTH:
         return 1

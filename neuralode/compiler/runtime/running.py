@@ -20,7 +20,7 @@ def device_of(values: Sequence[Value]) -> int:
     """The number of the GPU that holds any of `values`, or `CPU`."""
     if not devices.any_on_device(values):
         return CPU
-    used = {x.device.id for x in values if devices.is_device_array(x)}
+    used = {devices.number(x) for x in values if devices.is_device_array(x)}
     active = devices.cupy().cuda.runtime.getDevice()
     if used != {active}:
         raise ValueError(

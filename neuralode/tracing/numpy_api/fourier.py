@@ -62,7 +62,7 @@ def _resized(x: Tracer, n: int, axis: int = -1) -> Tracer:
     """`x` cut or padded to `n` points along an `axis` that counts from the end."""
     missing, behind = n - x.shape[axis], -1 - axis
     if missing <= 0:
-        return x[(..., slice(n), *[slice(None)] * behind)]
+        return x[(slice(None),) * (x.ndim + axis) + (slice(n),)]
     return pad(x, [(0, 0)] * (x.ndim + axis) + [(0, missing)] + [(0, 0)] * behind)
 
 
