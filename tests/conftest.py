@@ -16,6 +16,16 @@ def has_gpu():
         return False
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kernels", action="store_true", help="make each GPU program many kernels")
+
+
+@pytest.fixture(autouse=True)
+def schedule(request, monkeypatch):
+    if request.config.getoption("--kernels"):
+        monkeypatch.setattr("neuralode.compiler.runtime.running.fills_a_gpu", lambda graph: True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs CuPy and a CUDA device")

@@ -16,6 +16,9 @@ def solve(f, u0=1.0, solver=node.Tsit5(), **options):
 def decay(u, p, t):
     return -u
 
+def square(u, p, t):
+    return -u * u
+
 def endless(u, p, t):
     while True:
         u = np.sin(u)
@@ -49,7 +52,7 @@ except (node.TraceError, node.CompileError, ValueError, MemoryError) as error:
         ("solve(decay, saveat=1e-12)", "100,000,000"),
         ("solve(lambda u, p, t: np.mean(u) - u, np.ones(10**5), node.Rodas5P())", "67,108,864"),
         (
-            "node.grad(lambda u: solve(decay, u, dtmax=1e-4).u_final[0])(np.ones(10**4))",
+            "node.grad(lambda u: solve(square, u, dtmax=1e-4).u_final[0])(np.ones(10**4))",
             "checkpoints",
         ),
         ("node.read_table(huge('/table.csv'))", "268,435,456"),

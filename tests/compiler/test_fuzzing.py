@@ -3,15 +3,17 @@
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from neuralode.autodiff.activations import STANDS_FOR
 from neuralode.compiler import building
 from neuralode.compiler.codegen import text
 from neuralode.tracing.ir import Primitive
-from support.backends import BACKENDS, each_backend, with_compiler
+from support.backends import BACKENDS, each_backend, run, with_compiler
 from support.fuzzing import fuzz, make_case, simplified
 
 
@@ -30,7 +32,10 @@ def test_random_programs_agree(backend, batch):
 
 @each_backend()
 def test_infinity_becomes_the_same_integer_everywhere(backend):
-    assert fuzz(backend, [201376, 202088, 202098, 202896]) == []
+    x = np.array([np.inf, -np.inf, np.nan, 1e30, -2.5] * 7)
+    for source, target in product([np.float32, np.float64], [np.int32, np.int64]):
+        found = run(backend, lambda x, target=target: x.astype(target), [x.astype(source)])
+        assert found.tolist() == ([np.iinfo(target).min] * 4 + [-2]) * 7
 
 
 def test_the_programs_reach_every_primitive():
@@ -39,6 +44,7 @@ def test_the_programs_reach_every_primitive():
         return {op.primitive.name for op in graph.ops}.union(*inner)
 
     seen = {"custom", "stop_gradient", "report", "ref_holds"}  # these are no arithmetic
+    seen |= {"rows", *(primitive.name for primitive in STANDS_FOR)}  # the compiler's own
     for seed in range(1000):
         function, args, _ = make_case(seed)
         seen |= names(simplified(function, args))
@@ -48,8 +54,9 @@ def test_the_programs_reach_every_primitive():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer's library")
-def test_the_sanitizers_find_nothing():
-    command = [sys.executable, "-m", "support.fuzzing", "sanitized", "9000", "5", "5"]
+@pytest.mark.parametrize("backend", ["sanitized", "sanitized-tuned", "sanitized-kernels"])
+def test_the_sanitizers_find_nothing(backend):
+    command = [sys.executable, "-m", "support.fuzzing", backend, "9000", "3", "3"]
     root = Path(__file__).parents[2]
     path = os.pathsep.join([str(root), str(root / "tests"), *sys.path])
     subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)

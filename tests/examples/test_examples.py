@@ -86,6 +86,10 @@ def test_classifier(run):
     assert run("classifier")["test_accuracy"] > 0.97
 
 
+def test_convolutional(run, xp):
+    assert run("convolutional", "--device", "cpu" if xp is np else "gpu")["forecast_error"] < 0.1
+
+
 def test_stiff_kinetics(run):
     results = run("stiff_kinetics")
     assert results["fit_error"] < 0.012  # the noise is 0.01

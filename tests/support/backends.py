@@ -16,9 +16,13 @@ from neuralode.compiler.runtime import cpu, cuda, graphs
 from neuralode.compiler.runtime.executable import Executable
 from neuralode.compiler.runtime.nvrtc import OPTIONS as NVRTC_OPTIONS
 from neuralode.tracing import devices
-from support.emulating import EmulatedKernels, build_for_emulator, with_everything_large
+from neuralode.tracing.branching import trace_function
+from neuralode.tracing.ir import type_of
+from neuralode.tracing.packing import export, pack, unpack
+from support.emulating import EmulatedKernels, build_for_emulator, everything_large
 
 FAST_BYTES = 160 * 1024
+SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
 
 class Emulated(Executable):
@@ -60,12 +64,17 @@ def on_gpu(graph, values):
     return [x.get() for x in program([devices.cupy().asarray(x) for x in values])]
 
 
-@with_everything_large
+@everything_large()
 def as_emulated_kernels(graph, values):
-    return EmulatedKernels(graph)(values)
+    return EmulatedKernels(prepare(graph))(values)
 
 
-@with_everything_large
+@everything_large()
+def as_sanitized_kernels(graph, values):
+    return EmulatedKernels(prepare(graph), flags=SANITIZE.split())(values)
+
+
+@everything_large()
 def as_gpu_kernels(graph, values):
     program = graphs.GraphExecutable(prepare(graph), device=0)
     return [x.get() for x in program([devices.cupy().asarray(x) for x in values])]
@@ -80,12 +89,27 @@ BACKENDS = {
     "gpu": on_gpu,
     "kernels": as_emulated_kernels,
     "gpu-kernels": as_gpu_kernels,
-    "sanitized": with_compiler("gcc -fsanitize=address,undefined -fno-sanitize-recover=all"),
+    "tuned": everything_large()(with_compiler("gcc")),
+    "tuned-avx2": everything_large()(with_compiler("gcc -march=haswell")),
+    # These need a process of their own.
+    "sanitized": with_compiler(f"gcc {SANITIZE}"),
+    "sanitized-tuned": everything_large()(with_compiler(f"gcc {SANITIZE}")),
+    "sanitized-kernels": as_sanitized_kernels,
 }
 
 
+def traced(function, args):
+    values, layout = pack(tuple(args))
+    return values, *trace_function(function, layout, list(map(type_of, values)))
+
+
+def run(backend, function, args):
+    values, graph, captured, result = traced(function, args)
+    return export(unpack(result, BACKENDS[backend](graph, [*captured, *values])))
+
+
 def each_backend(*names):
-    names = names or [name for name in BACKENDS if name != "sanitized"]  # it needs a new process
+    names = names or [name for name in BACKENDS if not name.startswith("sanitized")]
     marked = [pytest.param(n, marks=[pytest.mark.gpu] * n.startswith("gpu")) for n in names]
     return pytest.mark.parametrize("backend", marked)
 
@@ -102,11 +126,11 @@ def _nvrtc():
     pytest.skip("needs the NVRTC wheel of the `test` extra")
 
 
-def compile_with_nvrtc(source, *options):
-    """Whether NVRTC builds `source` for an H100, and its log. No GPU is needed."""
+def compile_with_nvrtc(source, *options, architecture="sm_90a"):
+    """Whether NVRTC builds `source`, by default for an H100, and its log. No GPU is needed."""
     nvrtc, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"program.cu", 0, None, None)
-    flags = [flag.encode() for flag in (*NVRTC_OPTIONS, "--gpu-architecture=sm_90a", *options)]
+    flags = [x.encode() for x in (*NVRTC_OPTIONS, f"--gpu-architecture={architecture}", *options)]
     status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)

@@ -8,17 +8,21 @@ import re
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from neuralode.autodiff import activations
 from neuralode.compiler import building
-from neuralode.compiler.graph.passes import prepare
+from neuralode.compiler.codegen import nests
+from neuralode.compiler.cpu import composites, products, transposing
+from neuralode.compiler.cpu import lowering as cpu_lowering
 from neuralode.compiler.kernels import lowering, rows, shapes, steps
 from neuralode.compiler.loops import pairs
-from neuralode.compiler.runtime import cpu
+from neuralode.compiler.runtime import cpu, running
 from neuralode.compiler.runtime.executable import Executable
 from neuralode.tracing.primitives.composites import FFT, spectrum_shape
 
@@ -36,30 +40,46 @@ def build_for_emulator(source, *flags):
         return ctypes.CDLL(str(library))
 
 
-def with_everything_large(function):
-    """Lower the sizes from which each form of kernel is used, so that small tests reach them."""
+@contextmanager
+def everything_large():
+    """Lower the sizes from which each tuned form is used, so that small tests reach them."""
+    least = {"SMALL_WORK": 64, "LEAST_PRODUCT": 1, "LEAST_COMPOSITE": 2, "BUSY_THREADS": 2**10}
+    version = f"{building._version()} with everything large"
+    with (
+        mock.patch.multiple(shapes, **least, MANY_ROWS=8),
+        mock.patch.multiple(lowering, RECOMPUTED_SIZE=32, SEGMENT_TERMS=4),
+        mock.patch.object(pairs, "RECOMPUTED_GAIN", 4),
+        mock.patch.object(rows, "LEAST_ROWS", 5),
+        mock.patch.multiple(activations, LEAST_TERMS=1, LEAST_WORK=1, LEAST_TRANSFORM=1),
+        mock.patch.multiple(composites, LEAST_TRANSFORM=2, LEAST_CONVOLUTION=2, LARGEST_RADIX=11),
+        mock.patch.multiple(cpu_lowering, RECOMPUTED_SIZE=32, LEAST_TRANSPOSED=16),
+        mock.patch.multiple(products, LEAST_WORK=1, LEAST_ROWS=2, LEAST_TERMS=2, DEPTH=32),
+        mock.patch.object(transposing, "LEAST_TRANSPOSED", 16),
+        mock.patch.object(nests, "LARGE_WORK", 16),
+        mock.patch.object(building, "_version", lambda: version),
+    ):
+        yield
 
-    @functools.wraps(function)
-    def patched(*args, **options):
-        least = {"SMALL_WORK": 64, "LEAST_PRODUCT": 1, "LEAST_COMPOSITE": 2, "BUSY_THREADS": 2**10}
+
+@contextmanager
+def as_kernels():
+    """Every program is many kernels: real ones if its arrays are on the GPU, else emulated."""
+    running.executable.cache_clear()
+    try:
         with (
-            mock.patch.multiple(shapes, **least, MANY_ROWS=8),
-            mock.patch.multiple(lowering, RECOMPUTED_SIZE=32, SEGMENT_TERMS=4),
-            mock.patch.object(pairs, "RECOMPUTED_GAIN", 4),
-            mock.patch.object(rows, "LEAST_ROWS", 5),
-            mock.patch.object(building, "_version", lambda: "everything large"),
+            everything_large(),
+            mock.patch.multiple(running, fills_a_gpu=lambda _: True, CpuExecutable=EmulatedKernels),
         ):
-            return function(*args, **options)
-
-    return patched
+            yield
+    finally:
+        running.executable.cache_clear()
 
 
 class EmulatedKernels(Executable):
     """The schedule of many kernels. They run in a random order that their graph allows, so that a
     missing edge shows, and NumPy stands in for cuFFT."""
 
-    def __init__(self, graph, fast_bytes=160 * 1024, flags=()):
-        prepared = prepare(graph)
+    def __init__(self, prepared, fast_bytes=160 * 1024, flags=()):
         self.sources, plan = building.generate_kernels(
             prepared, shapes.Abilities(fast_bytes, False)
         )
@@ -78,6 +98,8 @@ class EmulatedKernels(Executable):
         workspace.frame[:] = 0xFF  # a GPU's memory does not start as zeros
         workspace.function = functools.partial(self.run, workspace.arena.table)
         return workspace
+
+    free_bytes = cpu.CpuExecutable.free_bytes
 
     def __call__(self, values):
         return super().__call__([np.array(x, order="C") for x in values])  # copies are aligned

@@ -339,7 +339,7 @@ def sanitizer_environment():
 
 
 def main(backend, first, count, batch=10):
-    if backend == "sanitized" and "libasan" not in os.environ.get("LD_PRELOAD", ""):
+    if backend.startswith("sanitized") and "libasan" not in os.environ.get("LD_PRELOAD", ""):
         os.execve(sys.executable, sys.orig_argv, sanitizer_environment())
     failures = 0
     for start in range(int(first), int(first) + int(count), int(batch)):

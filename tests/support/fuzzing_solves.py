@@ -1,6 +1,6 @@
 """Random solves with random options, against SciPy's DOP853 and its finite differences.
 
-PYTHONPATH=.:tests python -m support.fuzzing_solves FIRST_SEED COUNT [gpu]
+PYTHONPATH=.:tests python -m support.fuzzing_solves FIRST_SEED COUNT [cpu | gpu [kernels]]
 """
 
 import random
@@ -11,6 +11,7 @@ import numpy as np
 from scipy.integrate import solve_ivp
 
 import neuralode as node
+from support.emulating import as_kernels
 
 SHAPES = [(), (1,), (2,), (3,), (5,), (9,), (17,), (40,), (2, 3), (7, 2), (33, 1), (3, 1, 4)]
 EXPLICIT = ["Tsit5", "Tsit5", "DP5", "BS3", "Vern7", "RK4"]
@@ -218,7 +219,10 @@ def mismatch(seed, device):
     return f"{case}: {value}, {slope} for {expected}"
 
 
-def main(first, count, device="cpu"):
+def main(first, count, device="cpu", schedule=None):
+    if schedule == "kernels":
+        with as_kernels():
+            return main(first, count, device)
     failures = 0
     for seed in range(int(first), int(first) + int(count)):
         try:

@@ -129,7 +129,7 @@ OUTLINE void write_lines_T(const V *z, int apart, T *x, const i64 *at, i64 step,
       V v[LANES];
       EACH_LANE(l) v[l] = z[(k + l) * apart];
       transpose_T(v);
-      EACH_LANE(l) *(U *)(x + at[l] + k) = v[l];
+      EACH_LANE(l) if (l < count) *(U *)(x + at[l] + k) = v[l];
     }
   } else if (adjacent_T(at)) {
     for (int k = 0; k < n; k++) *(U *)(x + at[0] + k * step) = z[k * apart];
