@@ -38,8 +38,8 @@ def evolved(f, fields, p, duration):
 
 def main(rng, put, batch, side, channels):
     network = node.Chain(
-        node.Conv2d(1, channels, 3, np.tanh, padding="periodic"),
-        node.Conv2d(channels, channels, 3, np.tanh, padding="periodic"),
+        node.Conv2d(1, channels, 3, node.silu, padding="periodic"),
+        node.Conv2d(channels, channels, 3, node.silu, padding="periodic"),
         node.Conv2d(channels, 1, 1),
     )
 
@@ -51,7 +51,7 @@ def main(rng, put, batch, side, channels):
 
     starts = [put(random_fields(rng, batch, side)) for _ in range(BATCHES)]
     pairs = [(before, evolved(allen_cahn, before, None, GAP)) for before in starts]
-    opt, began = node.Adam(node.CosineDecay(0.01, steps=EPOCHS * BATCHES)), time.perf_counter()
+    opt, began = node.Adam(node.CosineDecay(0.005, steps=EPOCHS * BATCHES)), time.perf_counter()
     fit = node.sciml_train(loss, put(network.init(rng, np.float32)), opt, pairs, epochs=EPOCHS)
     seconds = time.perf_counter() - began
 

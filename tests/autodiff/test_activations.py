@@ -5,7 +5,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import neuralode as node
-from neuralode.compiler.runtime import executable, running
+from neuralode.compiler.runtime import cpu, executable, running
 
 RNG = np.random.default_rng(0)
 START, INNER, OUTER = (RNG.normal(size=(n, 128)) / 128**0.5 for n in (160, 128, 128))
@@ -55,6 +55,19 @@ def test_the_gradient_is_scipys(xp, short, row_bytes, monkeypatch):
     assert len(row_bytes) == 1 + short
 
 
+@pytest.mark.parametrize(("megabytes", "stored"), [(60, True), (35, False)])
+def test_spare_rows_are_given_up_before_activations(megabytes, stored, row_bytes, monkeypatch):
+    def limited(size):
+        if size > megabytes * 10**6:
+            raise MemoryError
+        return executable.aligned_bytes(size)
+
+    monkeypatch.setattr(cpu, "aligned_bytes", limited)
+    gradient = node.jit(node.grad(loss))(INNER)
+    assert np.sum(gradient * WAY) == pytest.approx((scipys(1e-5) - scipys(-1e-5)) / 2e-5, rel=1e-6)
+    assert (row_bytes[-1] > 10 * START.nbytes) == stored
+
+
 def test_a_second_derivative_passes_through_them():
     slope = node.grad(lambda step: loss(INNER + step * WAY))
     found = node.jit(lambda step: node.jvp(slope, (step,), (1.0,))[1])(0.0)
@@ -73,7 +86,10 @@ def test_under_a_memory_limit_they_are_recomputed_and_then_it_raises(row_bytes):
             return node.jit(node.grad(loss))(cupy.asarray(INNER)).get(), pool.total_bytes()
 
     expected, needed = within(2**32)
-    np.testing.assert_allclose(within(needed * 7 // 8)[0], expected, atol=1e-9)
+    for limit in (needed * k // 16 for k in range(15, 1, -1)):
+        np.testing.assert_allclose(within(limit)[0], expected, atol=1e-9)
+        if row_bytes[-1] < row_bytes[0]:
+            break
     assert row_bytes[-1] < row_bytes[0]
     with pytest.raises(MemoryError, match="checkpoints"):
         within(needed // 20)

@@ -64,11 +64,15 @@ def everything_large():
 @contextmanager
 def as_kernels():
     """Every program is many kernels: real ones if its arrays are on the GPU, else emulated."""
+
+    def emulated(prepared):
+        return EmulatedKernels(running.large_members_in_turn(prepared))
+
     running.executable.cache_clear()
     try:
         with (
             everything_large(),
-            mock.patch.multiple(running, fills_a_gpu=lambda _: True, CpuExecutable=EmulatedKernels),
+            mock.patch.multiple(running, fills_a_gpu=lambda _: True, CpuExecutable=emulated),
         ):
             yield
     finally:

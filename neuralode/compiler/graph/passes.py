@@ -1,6 +1,6 @@
 """Rewriting a graph before it is lowered: expanding, inlining and dropping dead results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.primitives.custom import CUSTOM, primal_graph
 from neuralode.tracing.primitives.refs import Ref
 from neuralode.tracing.tracer import Tracer
-from neuralode.tracing.traces import bind, has_effect, interpret, stage_closed
+from neuralode.tracing.traces import bind, has_effect, interpret, rebind, stage_closed
 
 INLINED_OPERATIONS = 40
 _VIEWS = ("broadcast", "constant", "reshape", "slice", "transpose")  # these cost nothing to repeat
@@ -106,6 +106,23 @@ def _map_as_loop(body: Graph, shared: list[Value], mapped: list[Value], summed: 
         bind(control.REPORT, *results[:count], handler=handler)
         results = results[count:]
     return results
+
+
+def with_maps_as_loops(graph: Graph, chosen: Callable[[Graph, int], bool]) -> Graph:
+    """A simplified `graph` with a loop for each map that is `chosen` by its body and members."""
+
+    def is_chosen(op: Op) -> bool:
+        return op.primitive is control.MAP and chosen(op.params["body"], op.args[-1].shape[0])
+
+    def apply(op: Op, args: list[Value]) -> list[Value]:
+        if not is_chosen(op):
+            return rebind(op, args)
+        shared = op.params["shared"]
+        return _map_as_loop(op.params["body"], args[:shared], args[shared:], op.params["summed"])
+
+    if not any(map(is_chosen, graph.ops)):
+        return graph
+    return stage_closed(lambda *args: interpret(graph, args, apply), graph.input_types)
 
 
 def _without_dead_rows(graph: Graph) -> Graph:

@@ -18,6 +18,7 @@ LEAST_FOR_KERNELS = {
     "scatter_add": 2**13,
     "": 2**20,
 }
+BLOCK_SHARE = 2**14  # the elements that one block gets through while a kernel is launched
 GRID_THREADS = 2**17  # about as many as a large GPU runs at once; only used to split work
 
 
@@ -146,6 +147,13 @@ def fills_a_gpu(graph: Graph) -> bool:
         if (size if op.primitive.name in ("fft", "scatter_add") else work) >= least:
             return True
     return False
+
+
+def outgrows_a_block(body: Graph, members: int) -> bool:
+    """Whether a map ends sooner if its members take the whole GPU in turn, not a block each."""
+    size, work = _largest(body)
+    at_once = min(members, GRID_THREADS // 512)
+    return fills_a_gpu(body) and max(size, work // 16) >= BLOCK_SHARE * at_once
 
 
 def gpu_team(graph: Graph) -> Team:

@@ -77,7 +77,6 @@ class _CpuWorkspace:
             (k, t) for k, t in enumerate(self.output_types)
             if arena.views[self.first_output + k] is None and not t.ref
         ]  # fmt: skip
-        self.grow(program.first_capacity(self.row_bytes))
 
     def _point_at(self, first: int, values: Sequence[Value]) -> None:
         views, table = self.arena.views, self.arena.table

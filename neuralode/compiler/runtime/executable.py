@@ -67,17 +67,24 @@ class Executable:
         """How much memory the device has to spare."""
         raise NotImplementedError
 
-    def first_capacity(self, row_bytes: int) -> int:
-        return self._affordable(
-            round_up(min(512, max(1, FIRST_HEAP_BYTES // max(row_bytes, 1))), 8)
-        )
-
-    def _affordable(self, capacity: int) -> int:
-        """Activations may not crowd out the user's own arrays."""
+    def _grow(self, workspace: Any, needed: int, wished: int) -> None:
+        """Make room for `wished` rows in each stack or, if memory is short, for those `needed`."""
         row_bytes = sum(needs.heap for needs in self.plan.memory)
+        capacity, least = round_up(wished, 8), round_up(needed, 8)
+        # Activations may not crowd out the user's own arrays.
         if self.leaner is not None and 2 * row_bytes * capacity > self.free_bytes():
             raise MemoryError
-        return capacity
+        try:
+            return workspace.grow(capacity)
+        except MemoryError:
+            if capacity == least:
+                raise
+        workspace.grow(least)
+
+    def _first_workspace(self) -> Any:
+        workspace = self.new_workspace()
+        self._grow(workspace, 1, min(512, max(1, FIRST_HEAP_BYTES // max(workspace.row_bytes, 1))))
+        return workspace
 
     def __call__(self, values: Sequence[Value]) -> list[Value]:
         """The results, as new arrays."""
@@ -97,7 +104,7 @@ class Executable:
 
     def _run(self, values: Sequence[Value]) -> list[Value]:
         """A stack that was too short is enlarged, and it runs again."""
-        workspace = self._local.__dict__.pop("workspace", None) or self.new_workspace()
+        workspace = self._local.__dict__.pop("workspace", None) or self._first_workspace()
         workspace.bind(values)
         while True:
             needed, bad_index, reported = workspace.launch()
@@ -105,7 +112,7 @@ class Executable:
                 break
             if needed > MAX_ROWS:
                 raise MemoryError(f"It stores {needed:,} steps, and the limit is {MAX_ROWS:,}.")
-            workspace.grow(self._affordable(round_up(needed + needed // 4, 8)))
+            self._grow(workspace, needed, needed + needed // 4)
         results = workspace.results(0 if reported else self.reported)
         self._local.workspace = workspace  # only now: an interrupted one may be half changed
         if bad_index:

@@ -44,7 +44,7 @@ class GpuWorkspace:
         self.held: list[object] = []
         self.first_allocator = devices.allocator()
         main, member = self.plan.memory
-        self.grow(program.first_capacity(main.heap + blocks * member.heap))
+        self.row_bytes = main.heap + blocks * member.heap
 
     def grow(self, capacity: int) -> None:
         """Where memory is short, fewer blocks take the members of a map in more rounds."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 
-from neuralode.compiler.graph.passes import prepare, simplify
+from neuralode.compiler.graph.passes import Lowerable, prepare, simplify, with_maps_as_loops
 from neuralode.compiler.graph.pruning import has_activations
-from neuralode.compiler.loops.teams import fills_a_gpu
+from neuralode.compiler.loops.teams import fills_a_gpu, outgrows_a_block
 from neuralode.compiler.runtime.cpu import CpuExecutable
 from neuralode.compiler.runtime.cuda import CudaExecutable
 from neuralode.compiler.runtime.executable import Executable
@@ -34,11 +34,20 @@ def device_of(values: Sequence[Value]) -> int:
 def executable(graph: Graph, device: int, recompute: bool = False) -> Executable:
     """The compiled form of `graph`. With `recompute`, it stores no activations."""
     prepared = prepare(graph, recompute)
-    on_gpu = GraphExecutable if device != CPU and fills_a_gpu(prepared.graph) else CudaExecutable
-    program = CpuExecutable(prepared) if device == CPU else on_gpu(prepared, device)
+    program = CpuExecutable(prepared) if device == CPU else _for_gpu(prepared, device)
     if not recompute and has_activations(simplify(graph)):
         program.leaner = cache(partial(executable, graph, device, True))
     return program
+
+
+def _for_gpu(prepared: Lowerable, device: int) -> Executable:
+    prepared = large_members_in_turn(prepared)
+    return (GraphExecutable if fills_a_gpu(prepared.graph) else CudaExecutable)(prepared, device)
+
+
+def large_members_in_turn(prepared: Lowerable) -> Lowerable:
+    """A map gives each member one block at most, which would leave most of the GPU idle."""
+    return prepared._replace(graph=with_maps_as_loops(prepared.graph, outgrows_a_block))
 
 
 def run(graph: Graph, values: Sequence[Value]) -> list[Value]:

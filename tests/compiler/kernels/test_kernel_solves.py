@@ -31,7 +31,10 @@ def value_and_slope(start, matrix, **options):
     options |= {"rtol": 1e-5, "atol": 1e-6} if single else {"rtol": 1e-8, "atol": 1e-9}
 
     def loss(rate, start, matrix):
-        problem = node.ODEProblem(lambda u, p, t: u @ p, start, (0, 1), rate * matrix)
+        if options.get("sensealg") == "forward":  # which solves once for each element of p
+            problem = node.ODEProblem(lambda u, p, t: p * (u @ matrix), start, (0, 1), rate)
+        else:
+            problem = node.ODEProblem(lambda u, p, t: u @ p, start, (0, 1), rate * matrix)
         return np.mean(node.solve(problem, **options).u_final ** 2)
 
     both = node.jit(node.value_and_grad(loss))
@@ -91,6 +94,37 @@ def test_a_wide_system_takes_many_kernels(sensealg, dtype, programs):
     system = node.gpu(linear_system(1000, 300, dtype))
     found = value_and_slope(*system, sensealg=sensealg)()
     np.testing.assert_allclose(found, closed_form(*system), 1e-4 if dtype == np.float32 else 1e-6)
+    assert programs == [GraphExecutable]
+
+
+def ensemble_value_and_slope(start, matrix, sensealg):
+    """The same, with the rows shared among four members."""
+    members = start.reshape(4, -1, len(matrix))
+
+    def loss(rate):
+        problem = node.ODEProblem(lambda u, p, t: p * (u @ matrix), members[0], (0, 1), rate)
+        ensemble = node.EnsembleProblem(problem, u0=members)
+        return np.mean(node.solve(ensemble, sensealg=sensealg, rtol=1e-8, atol=1e-9).u_final ** 2)
+
+    return np.array(node.cpu(node.jit(node.value_and_grad(loss))(0.7)))
+
+
+@pytest.mark.parametrize("sensealg", ["discrete", "interpolating", "forward"])
+def test_members_that_run_in_turn(sensealg, xp, monkeypatch):
+    asked = []
+    monkeypatch.setattr(running, "outgrows_a_block", lambda _, n: not asked.append(n))
+    system = [*map(xp.asarray, linear_system(12, 16, np.float64))]
+    with as_kernels():
+        found = ensemble_value_and_slope(*system, sensealg)
+    np.testing.assert_allclose(found, closed_form(*system), 1e-6)
+    assert 4 in asked
+
+
+@pytest.mark.gpu
+def test_a_few_wide_members_take_many_kernels(programs):
+    system = node.gpu(linear_system(2000, 300, np.float64))
+    found = ensemble_value_and_slope(*system, "discrete")
+    np.testing.assert_allclose(found, closed_form(*system), 1e-6)
     assert programs == [GraphExecutable]
 
 
