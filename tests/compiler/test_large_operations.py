@@ -14,6 +14,7 @@ import neuralode as node
 from neuralode.compiler import building
 from neuralode.compiler.graph.passes import prepare
 from neuralode.compiler.kernels.shapes import H100, Abilities
+from neuralode.compiler.kernels.steps import LONG_UNROLLED
 from neuralode.compiler.runtime import nvrtc
 from support.backends import compile_with_nvrtc, each_backend, run, traced
 
@@ -84,6 +85,7 @@ def cases(k):
         "scatter": (partial(scattered, rows=203 * k), [(1501 * k, 9)]),
         "computed rows": (histogram, [(777 * k, 5)]),
         "messages": (messages, [(701 * k, 6), (12, 11), (11, 6)]),
+        "long rows": (lambda x, a, b: np.tanh(x @ a) @ b, [(701 * k, 2), (2, 41), (41, 39)]),
         "pairs": (forces, [(131 * k, 3), (131 * k,)]),
     }
     for stride, padding, w in [(1, "same", (3, 3)), (2, "periodic", (3, 4)), (3, "valid", (5, 2))]:
@@ -201,6 +203,7 @@ def test_nvrtc_builds_every_kernel(name, architecture, dtype):
     sources = building.generate_kernels(prepare(graph), abilities)[0]
     if (name, dtype) == ("product", np.float32):
         assert any("multiply_in_groups<" in x for x in sources) == abilities.warpgroups
+    assert any(LONG_UNROLLED in x for x in sources) == (name == "long rows")
     for source, _ in nvrtc.modules(sources):
         built, log = compile_with_nvrtc(source, architecture=architecture)
         assert built, log

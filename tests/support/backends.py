@@ -14,7 +14,7 @@ from neuralode.compiler import building
 from neuralode.compiler.graph.passes import prepare
 from neuralode.compiler.runtime import cpu, cuda, graphs
 from neuralode.compiler.runtime.executable import Executable
-from neuralode.compiler.runtime.nvrtc import OPTIONS as NVRTC_OPTIONS
+from neuralode.compiler.runtime.nvrtc import options as nvrtc_options
 from neuralode.tracing import devices
 from neuralode.tracing.branching import trace_function
 from neuralode.tracing.ir import type_of
@@ -126,11 +126,13 @@ def _nvrtc():
     pytest.skip("needs the NVRTC wheel of the `test` extra")
 
 
-def compile_with_nvrtc(source, *options, architecture="sm_90a"):
+def compile_with_nvrtc(source, architecture="sm_90a"):
     """Whether NVRTC builds `source`, by default for an H100, and its log. No GPU is needed."""
     nvrtc, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"program.cu", 0, None, None)
-    flags = [x.encode() for x in (*NVRTC_OPTIONS, f"--gpu-architecture={architecture}", *options)]
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    flags = [x.encode() for x in nvrtc_options(source, architecture, (major.value, minor.value))]
     status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)

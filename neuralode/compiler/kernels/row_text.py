@@ -3,6 +3,7 @@
 from neuralode.compiler.codegen.render import Writer
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.kernels.rows import PATCH, TEAM, THREADS, RowLoop
+from neuralode.compiler.kernels.steps import LONG_UNROLLED
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.fusion import fuse_block
 from neuralode.compiler.loops.teams import Team
@@ -11,6 +12,8 @@ from neuralode.compiler.loops.teams import Team
 def write_rows(writer: Writer, loop: RowLoop) -> tuple[int, int, int]:
     """Returns the number of blocks, their threads, and their bytes of shared memory."""
     code = writer.code
+    if loop.is_long:
+        code.line(LONG_UNROLLED)
     fuse_block(loop.body, TEAM)
     for buffer in (x for statement in loop.body for x in ir.buffers_used(statement)):
         if buffer.team == TEAM and buffer.space == "frame":

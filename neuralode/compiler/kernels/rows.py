@@ -26,6 +26,7 @@ from neuralode.tracing.traces import stage_closed
 THREADS, PATCH = 128, 4
 LEAST_ROWS = 8192
 MAX_ROW_WORK = 12_000  # it is all unrolled, and the time to compile grows with it
+LONG_ROW_WORK = 3000
 REGISTER_SUMS = 72
 TEAM = Team("thread", by_rows=True)
 
@@ -151,6 +152,7 @@ class RowLoop(ir.Statement):
     weights: ir.Block
     body: ir.Block
     staging: int  # where the staged rows start in shared memory
+    is_long: bool
     resident: int = 0  # how many blocks must fit a multiprocessor at once, if they sum
     pitch: int = 0  # their length
     own: Buffer | None = None
@@ -193,7 +195,8 @@ def lower(
         part = _at(target, place)
         assert isinstance(part, Load)
         inner.store(part, x)
-    loop = RowLoop(count, -(-count // THREADS), row, thread, weights, inner.block, staging)
+    is_long = sum(work_of(op)[1] for op in body.ops) > LONG_ROW_WORK
+    loop = RowLoop(count, -(-count // THREADS), row, thread, weights, inner.block, staging, is_long)
     outer.block.append(loop)
     if sums:
         flat = {

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 # ("frame", bytes), ("heap", bytes for each row of capacity), ("io", position) or ("number", value)
 Argument = tuple[str, int]
+# In a kernel's source, this asks for the optimiser's short cut: its full time is about quadratic
+# in the length of straight code.
+LONG_UNROLLED = "/* long and unrolled */"
 
 
 class Launch(NamedTuple):

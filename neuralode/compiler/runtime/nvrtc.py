@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple
 
+from neuralode.compiler.kernels.steps import LONG_UNROLLED
 from neuralode.compiler.runtime import cache as disk
 from neuralode.compiler.runtime.toolchain import thread_count
 from neuralode.errors import CompileError
@@ -37,14 +38,17 @@ def target(device: int) -> Target:
     return Target(f"sm_{gpu.compute_capability}{own}", processors, fast, version)
 
 
+def options(source: str, architecture: str, version: tuple[int, int]) -> list[str]:
+    minimal = ["--minimal"] * (version >= (12, 4))  # leaves out the runtime's declarations
+    short_cut = ["--Ofast-compile=min"] * (version >= (12, 9) and LONG_UNROLLED in source)
+    return [*OPTIONS, *minimal, *short_cut, f"--gpu-architecture={architecture}"]
+
+
 def build(source: str, gpu: Target) -> bytes:
     nvrtc = devices.cupy().cuda.nvrtc
     program = nvrtc.createProgram(source, "program.cu", [], [])
     try:
-        quicker = ["--minimal"] * (gpu.version >= (12, 4))  # leaves out the runtime's declarations
-        nvrtc.compileProgram(
-            program, [*OPTIONS, *quicker, f"--gpu-architecture={gpu.architecture}"]
-        )
+        nvrtc.compileProgram(program, options(source, gpu.architecture, gpu.version))
         return bytes(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
