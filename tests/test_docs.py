@@ -7,11 +7,16 @@ is fenced as `text`, or follows the line `<!-- not run -->`.
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from neuralode.compiler import building
+from neuralode.compiler.graph.passes import prepare
+from support.backends import traced
 from support.pages import FENCE, program, run
 
 ROOT = Path(__file__).resolve().parents[1]
+ARCHITECTURE = ROOT / "docs" / "architecture.md"
 
 each_page = pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
@@ -42,3 +47,21 @@ def test_the_links_resolve(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert not broken
+
+
+def test_the_architecture_names_files_that_exist():
+    folders = ("neuralode", "solvers", "adjoints", "tests")
+    paths = [f"/{x.relative_to(ROOT)}" for name in folders for x in ROOT.glob(f"{name}/**/*")]
+    paths += [f"/{name}" for name in folders]
+    named = set(re.findall(r"`([\w/]+(?:\.py|\.h|/))`", prose(ARCHITECTURE))) - {"solvers.py"}
+    assert len(named) > 50
+    assert not [x for x in named if not any(p.endswith(f"/{x.rstrip('/')}") for p in paths)]
+
+
+def test_the_architecture_shows_the_real_graph_and_c():
+    blocks = {x["kind"]: x["code"] for x in FENCE.finditer(ARCHITECTURE.read_text("utf-8"))}
+    exec(blocks["python"], names := {})
+    graph = traced(names["f"], [np.ones(64), np.ones(64), 0.0])[1]
+    assert str(graph).strip() == blocks["graph"].strip()
+    source = building.generate(prepare(graph), register_bytes=32)[0][0]
+    assert " ".join(blocks["c"].split()) in " ".join(source.split())

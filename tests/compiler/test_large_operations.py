@@ -85,7 +85,7 @@ def cases(k):
         "scatter": (partial(scattered, rows=203 * k), [(1501 * k, 9)]),
         "computed rows": (histogram, [(777 * k, 5)]),
         "messages": (messages, [(701 * k, 6), (12, 11), (11, 6)]),
-        "long rows": (lambda x, a, b: np.tanh(x @ a) @ b, [(701 * k, 2), (2, 41), (41, 39)]),
+        "long rows": (lambda x, a, b: np.tanh(x @ a) @ b, [(701 * k, 2), (2, 35), (35, 31)]),
         "pairs": (forces, [(131 * k, 3), (131 * k,)]),
     }
     for stride, padding, w in [(1, "same", (3, 3)), (2, "periodic", (3, 4)), (3, "valid", (5, 2))]:

@@ -25,8 +25,8 @@ from neuralode.tracing.traces import stage_closed
 
 THREADS, PATCH = 128, 4
 LEAST_ROWS = 8192
-MAX_ROW_WORK = 12_000  # it is all unrolled, and the time to compile grows with it
-LONG_ROW_WORK = 3000
+MAX_ROW_WORK = 5000  # with more, separate products are as fast, and far quicker to compile
+LONG_ROW_WORK = 2300
 REGISTER_SUMS = 72
 TEAM = Team("thread", by_rows=True)
 
