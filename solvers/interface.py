@@ -1,8 +1,11 @@
 """What a method owes the loop: a state of its own, a step, an interpolant, perhaps step control."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.norms import Tolerance
@@ -100,7 +103,8 @@ class Solver(Generic[State]):
     Its methods are pure, and written in NumPy over tracers. Adjoints differentiate them
     mechanically, state included, so they may use calls, maps and rules but no bare loop or branch.
     Time only increases. `t` is float64; `h` is a weak float64, which takes the precision of the
-    array that it multiplies. The repr identifies the method in compiled programs.
+    array that it multiplies. The repr, which shows its attributes, identifies the method in
+    compiled programs.
     """
 
     order: int
@@ -142,7 +146,11 @@ class Solver(Generic[State]):
         return f(u, t)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
+        settings = [(name, x) for name, x in sorted(vars(self).items()) if x is not None]
+        if not settings:
+            return f"{type(self).__name__}()"
+        with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+            return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in settings)})"
 
     def __hash__(self) -> int:
         return hash(repr(self))

@@ -116,6 +116,7 @@ v = x[1:]; x[2] = s; v | v = A.T.reshape(-1); v[1] = s; A | v = A[:, 1:].ravel()
 v = x[[0, 1]]; v[0] = s; x | v = x[0]; x[0] = s; v | v = x.copy(); v[0] = s; x
 np.multiply(x, y, out=A[1]); A | np.sum(A, 0, out=x); x | np.add.at(x, [0, 0, 2], y[:3]); x
 np.subtract.at(A, (slice(None), i), s); A | x.fill(s); x | np.copyto(x, y, where=mask); x
+np.fill_diagonal(A, s); A | np.fill_diagonal(A.T, 2); A | np.bincount([4, 0, 4, 1, 4], x, 7)
 np.fill_diagonal(M, x[:3]); M | a, b, c = M; a * b - c | np.array([s, 2 * s]) * x[:2]
 np.exp(np.array([s, x[0]])) | np.array([x, y]).sum(0) | z.real[1] = s; z | z.imag = x; z
 z.real = y; z | M.flat[::4] += s; M | A.T.flat[1] = s; A

@@ -59,10 +59,6 @@ class ImplicitSolver(Solver[State]):
         changed.mass, changed.structure = mass, structure
         return changed
 
-    def __repr__(self) -> str:
-        details = [repr(x) for x in (self.structure, self.mass) if x is not None]
-        return f"{type(self).__name__}({', '.join(details)})"
-
 
 def mass_of(solver: Solver) -> Mass | None:
     return solver.mass if isinstance(solver, ImplicitSolver) else None

@@ -69,6 +69,13 @@ def forces(x, mass):
     return (apart * (mass * ((apart * apart).sum(-1) + 0.3) ** -1.5)[..., None]).sum(1)
 
 
+def forces_by_division(x, mass):
+    apart = x[None] - x[:, None]
+    squared = (apart * apart).sum(-1) + 0.3
+    np.fill_diagonal(squared, 1e6)
+    return (apart * (mass / squared**1.5)[..., None]).sum(1)
+
+
 def cases(k):
     """Each is a function, the shapes of its arguments, and a reference if it is not plain NumPy.
     They grow with `k`."""
@@ -87,6 +94,8 @@ def cases(k):
         "messages": (messages, [(701 * k, 6), (12, 11), (11, 6)]),
         "long rows": (lambda x, a, b: np.tanh(x @ a) @ b, [(701 * k, 2), (2, 35), (35, 31)]),
         "pairs": (forces, [(131 * k, 3), (131 * k,)]),
+        "masked pairs": (forces_by_division, [(131 * k, 3), (131 * k,)]),
+        "long kernel": (np.convolve, [(1009 * k,), (211 * k,)]),
     }
     for stride, padding, w in [(1, "same", (3, 3)), (2, "periodic", (3, 4)), (3, "valid", (5, 2))]:
         options = {"stride": stride, "padding": padding}
@@ -233,9 +242,32 @@ def test_a_product_passes_on_nan_and_infinity(backend):
         np.testing.assert_allclose(run(backend, np.matmul, [a, b]), a @ b, atol=1e-4)
 
 
-def test_a_table_of_pairs_is_never_stored():
-    function, shapes = cases(13)["pairs"]
+@pytest.mark.parametrize(
+    ("function", "device"),
+    [
+        (forces, "cpu"),
+        (forces, "cuda"),
+        (lambda x, mass: mass / (1 + (x[:, 0] - x[:, 1:2]) ** 2) ** 1.5, "cpu"),
+        (forces_by_division, "cuda"),
+    ],
+)
+def test_a_table_of_pairs_is_not_stored(function, device):
+    shapes = cases(13)["pairs"][1]
     gradient = node.grad(lambda *args: np.sum(function(*args) ** 2), argnums=(0, 1))
     prepared = prepare(traced(gradient, arguments(shapes, np.float32))[1])
-    for _, plan in (building.generate(prepared, 32), building.generate_kernels(prepared, H100)):
-        assert plan.memory.main.frame < shapes[0][0] ** 2
+    if device == "cpu":
+        _, plan = building.generate(prepared, 32)
+    else:
+        _, plan = building.generate_kernels(prepared, H100)
+    assert plan.memory.main.frame < shapes[0][0] ** 2
+
+
+@each_backend("native", "kernels", "gpu-kernels")
+def test_half_integer_powers_are_numpys(backend):
+    x, exponents = np.array([0.0, -0.0, 0.3, 7.0, np.inf, -1.0, np.nan]), np.arange(-3.5, 4)
+    exponents = exponents[exponents != 0.5].tolist()  # NumPy makes that one a square root
+    found = run(backend, lambda x: [x**k for k in exponents], [x])
+    with np.errstate(all="ignore"):
+        expected = np.array([x**k for k in exponents])
+    np.testing.assert_allclose(found, expected, rtol=2e-15)
+    assert not np.signbit(np.array(found)[:, :2]).any()

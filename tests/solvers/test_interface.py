@@ -240,3 +240,25 @@ def test_a_shipped_method_takes_another_controller(sensealg, compile):
     powers = np.log2(np.diff(solved(3.0).t)[:-1])
     assert len(powers) > 3 and (powers == np.rint(powers)).all()
     assert node.grad(lambda k: solved(k).u_final)(3.0) == pytest.approx(-np.exp(-3), rel=1e-5)
+
+
+class Weighted(FSALSolver):
+    order, degree, evaluations = 1, 1, 2
+
+    def __init__(self, weights):
+        self.weights = weights
+
+    def step(self, f, u, state, t, h):
+        change = h * f(u + self.weights[1000] * h * state, t)
+        return Step(u + change, f(u + change, t + h), None, [change])
+
+    def dense(self, f, u, step, t, h):
+        return step.stages
+
+
+def test_methods_that_differ_in_an_attribute_are_compiled_apart():
+    problem = node.ODEProblem(lambda u, p, t: -u, 1.0, (0, 1))
+    for weight in (0.0, 0.5, 0.5 + 1e-10):
+        method = Weighted(weight * (np.arange(2000) == 1000))
+        found = node.solve(problem, method, dt=0.25, compile=True).u_final
+        assert found == pytest.approx((0.75 + weight / 16) ** 4, rel=1e-13)

@@ -10,7 +10,7 @@ from neuralode.compiler.loops.arrays import Array, moved
 from neuralode.compiler.loops.fusion import LEAST_TRANSPOSED
 from neuralode.compiler.loops.ir import Apply, Load, Number, Scalar
 from neuralode.compiler.loops.lowering import Builder
-from neuralode.compiler.loops.pairs import RECOMPUTED_GAIN, PairBuilder
+from neuralode.compiler.loops.pairs import PairBuilder, is_cheaper_than_its_table
 from neuralode.compiler.loops.teams import Team
 from neuralode.tracing.ir import Graph, Shape, Type, type_of
 from neuralode.tracing.primitives.arrays import GATHER
@@ -32,10 +32,10 @@ class CpuBuilder(PairBuilder):
         if x.expr.weight > RECOMPUTED_WEIGHT:
             return False
         nodes = list(x.expr.walk())
-        read = (prod(x.shape[k] for k, _ in n.strides) for n in nodes if isinstance(n, Load))
         plain = all(isinstance(i, Scalar) for n in nodes if isinstance(n, Load) for i in n.children)
-        cheap = all(n.name in CHEAP for n in nodes if isinstance(n, Apply))
-        return plain and cheap and RECOMPUTED_GAIN * max(read, default=1) <= x.size
+        names = {n.name for n in nodes if isinstance(n, Apply)}
+        table_bytes = 0 if "divide" in names else 8  # beside a load, dividing again is too slow
+        return plain and names <= CHEAP and is_cheaper_than_its_table(x, table_bytes)
 
     def writes_out_sums(self, shape: Shape) -> bool:
         return self.team.kind == "vector" and prod(shape) >= RECOMPUTED_SIZE

@@ -68,8 +68,7 @@ class KernelBuilder(pairs.PairBuilder):
     def is_recomputed(self, x: Array) -> bool:
         if x.size < RECOMPUTED_SIZE or x.expr.reduction or x.expr.weight >= RECOMPUTED_WEIGHT:
             return False
-        gains = pairs.RECOMPUTED_GAIN * shapes.footprint(x.expr, x.shape) <= x.size
-        return gains and not _has_segment(x.expr)
+        return pairs.is_cheaper_than_its_table(x) and not _has_segment(x.expr)
 
     def _is_pinned(self, x: Array) -> bool:
         return self.is_free(x)

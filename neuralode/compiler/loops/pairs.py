@@ -7,12 +7,28 @@ from math import prod
 import numpy as np
 
 from neuralode.compiler.loops.arrays import Array
-from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Number
+from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Number
 from neuralode.compiler.loops.lowering import Builder
 from neuralode.compiler.loops.teams import SHORT
 from neuralode.tracing.ir import Shape, Type
 
 RECOMPUTED_GAIN = 16  # how much larger a table must be than anything that it is computed from
+LEAST_SIDE = 64
+
+
+def is_cheaper_than_its_table(x: Array, table_bytes: int = 8) -> bool:
+    """Whether `x` reads only much smaller arrays or, if it is of pairs, also up to `table_bytes`
+    for each pair, such as a mask."""
+    tables, sides = {}, set()
+    for load in (node for node in x.expr.walk() if isinstance(node, Load)):
+        axes = {k for node in load.walk() if isinstance(node, Load) for k, _ in node.strides}
+        long = frozenset(k for k in axes if k < len(x.shape) and x.shape[k] >= LEAST_SIDE)
+        if RECOMPUTED_GAIN * prod(x.shape[k] for k in axes if k < len(x.shape)) > x.size:
+            tables[load.signature] = load.dtype.itemsize
+        elif long:
+            sides.add(long)
+    of_pairs = any(a.isdisjoint(b) for a in sides for b in sides)
+    return sum(tables.values()) <= table_bytes * of_pairs
 
 
 class PairBuilder(Builder):
@@ -42,10 +58,17 @@ class PairBuilder(Builder):
         return self.array(reduce(lambda a, b: Apply(kind, [a, b], body.dtype), terms), shape)
 
     def elementwise(self, name: str, args: Sequence[Array], result: Type) -> Array:
-        """Half-integer powers, as in forces between pairs, are products of a reciprocal root."""
+        """Half-integer powers, as in forces between pairs, are products with a square root."""
         exponent = args[-1].expr
         halves = 2 * float(exponent.value.item()) if isinstance(exponent, Number) else 0
-        if name != "power" or halves not in (-1, -3, -5, -7) or result.size < 2:
+        if name != "power" or abs(halves) not in (1, 3, 5, 7) or result.size < 2:
             return super().elementwise(name, args, result)
         base = self.broadcast(self._without_reduction(args[0]), result.shape).expr
-        return self.array(Apply(f"inverse_root{-halves:.0f}", [base], result.dtype), result.shape)
+        if halves < 0:
+            power = Apply(f"inverse_root{-halves:.0f}", [base], result.dtype)
+        else:
+            power = Apply("sqrt", [base], result.dtype)
+            for _ in range(int(halves) // 2):
+                power = Apply("multiply", [base, power], result.dtype)
+            power = Apply("absolute", [power], result.dtype)  # for -0
+        return self.array(power, result.shape)

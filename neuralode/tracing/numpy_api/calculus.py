@@ -1,5 +1,7 @@
 """Differences, quadrature, interpolation, convolution and polynomials."""
 
+from math import isqrt
+
 import numpy as np
 
 from neuralode.tracing import tnp
@@ -12,6 +14,7 @@ from neuralode.tracing.numpy_api.shapes import along, at_least, broadcast_to, mo
 from neuralode.tracing.tracer import ArrayLike, Axis, Operand, Tracer, implements, lift
 
 MAX_UNROLLED_TAPS = 32
+MAX_WINDOWS = 2**16  # elements in a table of all windows
 
 
 @implements(np.diff)
@@ -104,14 +107,26 @@ def _interp(
     return where(at > knots[-1], values[-1] if right is None else right, result)
 
 
-def _slide(signal: Tracer, taps: Tracer, before: int, after: int) -> Tracer:
-    """The product of `taps` with each window of the zero-padded signal."""
-    padded = pad(signal, (before, after))
-    count = padded.size - taps.size + 1
-    if taps.size > MAX_UNROLLED_TAPS:
-        return taps @ gather_rows(padded, np.add.outer(np.arange(taps.size), np.arange(count)))
-    terms = [taps[k] * padded[k : k + count] for k in range(taps.size)]
-    return sum(terms[1:], terms[0])
+def _windows(signal: Tracer, width: int, count: int) -> Tracer:
+    return gather_rows(signal, np.add.outer(np.arange(width), np.arange(count)))
+
+
+def _slide(signal: Tracer, taps: Tracer) -> Tracer:
+    """The product of `taps` with each window of the signal."""
+    count = signal.size - taps.size + 1
+    if taps.size <= MAX_UNROLLED_TAPS:
+        terms = [taps[k] * signal[k : k + count] for k in range(taps.size)]
+        return sum(terms[1:], terms[0])
+    if taps.size * count <= MAX_WINDOWS or 8 * count < taps.size:
+        return taps @ _windows(signal, taps.size, count)
+    # Each run of taps slides over the whole signal, which makes one matrix product.
+    width = isqrt(taps.size)
+    runs, left = divmod(taps.size, width)
+    used, length = runs * width, count + (runs - 1) * width
+    sums = taps[:used].reshape(runs, width) @ _windows(signal, width, length)
+    aligned = pad(sums.reshape(-1), (0, used)).reshape(runs, length + width)
+    total = aligned[:, :count].sum(0, dtype=sums.dtype)
+    return total + _slide(signal[used:], taps[used:]) if left else total
 
 
 @implements(np.convolve)
@@ -121,7 +136,7 @@ def _convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Tracer:
     margins = {"full": (n - 1, n - 1), "same": (n // 2, (n - 1) // 2), "valid": (0, 0)}
     if mode not in margins or signal.ndim > 1 or taps.ndim > 1 or not n:
         raise ValueError(f"A convolution takes two vectors and a mode among {list(margins)}.")
-    return _slide(signal, taps[::-1], *margins[mode])
+    return _slide(pad(signal, margins[mode]), taps[::-1])
 
 
 @implements(np.correlate)

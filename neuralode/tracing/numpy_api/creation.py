@@ -113,7 +113,12 @@ def _diag(v: Tracer, k: int = 0) -> Tracer:
 
 @implements(np.fill_diagonal)
 def _fill_diagonal(a: Tracer, val: ArrayLike) -> None:
-    a[(np.arange(min(a.shape)),) * a.ndim] = val
+    if a.ndim == 2 and not lift(val).shape:  # a mask fuses with its neighbours; a scatter cannot
+        corner = a[:1, :1].copy()
+        corner[...] = val
+        a[...] = where(np.eye(*a.shape, dtype=bool), corner, a)
+    else:
+        a[(np.arange(min(a.shape)),) * a.ndim] = val
 
 
 def _below(m: Tracer, k: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from neuralode.tracing.branching import path_condition
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import BOOL, INT64, Shape, Value
-from neuralode.tracing.numpy_api.arithmetic import astype, padded_parts, where
+from neuralode.tracing.numpy_api.arithmetic import astype, inexact, padded_parts, where
 from neuralode.tracing.numpy_api.foreign import StoredInConstant, require_values
 from neuralode.tracing.numpy_api.shapes import (
     along,
@@ -304,6 +304,18 @@ def _add_at(x: Tracer | np.ndarray, index: Index, terms: ArrayLike) -> None:
 @implements(np.subtract.at)
 def _subtract_at(x: Tracer | np.ndarray, index: Index, terms: ArrayLike) -> None:
     _add_at(x, index, -lift(terms))
+
+
+@implements(np.bincount)
+def _bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Tracer:
+    bins = require_values(lift(x), "numpy.bincount, unlike np.add.at,")
+    counts = np.bincount(to_host(bins), minlength=minlength)
+    if weights is None:
+        return lift(counts)
+    terms = lift(weights)
+    if terms.shape != bins.shape or terms.is_complex:
+        raise ValueError(f"bincount needs real weights of shape {bins.shape}, one for each index.")
+    return inexact(terms).map_parts(lambda v: arrays.scatter_add(v, lift(bins).value, counts.size))
 
 
 @implements(np.take, ".take")
