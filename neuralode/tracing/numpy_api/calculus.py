@@ -125,7 +125,7 @@ def _slide(signal: Tracer, taps: Tracer) -> Tracer:
     used, length = runs * width, count + (runs - 1) * width
     sums = taps[:used].reshape(runs, width) @ _windows(signal, width, length)
     aligned = pad(sums.reshape(-1), (0, used)).reshape(runs, length + width)
-    total = aligned[:, :count].sum(0, dtype=sums.dtype)
+    total = tnp.ones_like(taps[:runs]) @ aligned[:, :count]  # unlike `sum`, it keeps the dtype
     return total + _slide(signal[used:], taps[used:]) if left else total
 
 
