@@ -19,6 +19,7 @@ LEAST_FOR_KERNELS = {
     "": 2**20,
 }
 BLOCK_SHARE = 2**14  # the elements that one block gets through while a kernel is launched
+TRANSFORM_COST = 32  # a block has no cuFFT: it makes many passes, which are slow to compile too
 GRID_THREADS = 2**17  # about as many as a large GPU runs at once; only used to split work
 
 
@@ -151,9 +152,11 @@ def fills_a_gpu(graph: Graph) -> bool:
 
 def outgrows_a_block(body: Graph, members: int) -> bool:
     """Whether a map ends sooner if its members take the whole GPU in turn, not a block each."""
-    size, work = _largest(body)
-    at_once = min(members, GRID_THREADS // 512)
-    return fills_a_gpu(body) and max(size, work // 16) >= BLOCK_SHARE * at_once
+    costs = [
+        TRANSFORM_COST * size if op.primitive.name == "fft" else max(size, work // 16)
+        for op, size, work in _hot_work(body, into_maps=False)
+    ]
+    return fills_a_gpu(body) and max(costs) >= BLOCK_SHARE * min(members, GRID_THREADS // 512)
 
 
 def gpu_team(graph: Graph) -> Team:

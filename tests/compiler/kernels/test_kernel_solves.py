@@ -8,10 +8,12 @@ import pytest
 import scipy.linalg
 
 import neuralode as node
+from neuralode.compiler.graph.passes import prepare
 from neuralode.compiler.kernels import planning
 from neuralode.compiler.runtime import driver, running
 from neuralode.compiler.runtime.cuda import CudaExecutable
 from neuralode.compiler.runtime.graphs import GraphExecutable
+from support.backends import traced
 from support.emulating import as_kernels
 from support.fuzzing import fuzz
 from support.fuzzing_solves import mismatch
@@ -173,3 +175,13 @@ def test_without_cufft_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupyx.scipy.fftpack", None)
     with pytest.raises(ImportError, match="Install nvidia-cufft"):
         node.jit(lambda x: np.fft.rfft(x).real)(node.gpu(np.ones(54321)))
+
+
+@pytest.mark.parametrize(("members", "in_turn"), [(5, True), (500, False)])
+def test_a_few_members_with_long_transforms_keep_them_whole(members, in_turn):
+    def final(u0):
+        one = node.ODEProblem(lambda u, p, t: np.fft.irfft(np.fft.rfft(u) * 1j), u0[0], (0, 1))
+        return node.solve(node.EnsembleProblem(one, u0=u0), saveat=[1.0]).u
+
+    prepared = running.large_members_in_turn(prepare(traced(final, [np.ones((members, 9000))])[1]))
+    assert running.fills_a_gpu(prepared.graph) == in_turn
