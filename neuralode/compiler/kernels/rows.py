@@ -76,7 +76,9 @@ def _as_one(chain: RowChain, returned: Sequence[Value], fast_bytes: int) -> Op |
     if work > MAX_ROW_WORK or len({x.dtype for x in summed}) > 1:
         return None
     copies, own = _with_own_weights(chain)
-    (shared, long), (factors, sums) = own.inputs(), _sums(chain, summed, len(stacked))
+    long, (factors, sums) = chain.inputs()[1], _sums(chain, summed, len(stacked))
+    # A turned matrix may look as if it had rows.
+    shared = [x for group in own.inputs() for x in group if x not in long]
 
     def one_row(*args: Value) -> list[Value]:
         values = dict(zip(shared + long, args))
