@@ -59,6 +59,8 @@ TILES = (
     Tile(64, 32, 4, 1, 1.15, True),
 )
 TERMS_PER_MICROSECOND = 250_000  # of one multiprocessor
+# The least that a slice takes, waiting for memory. Without it, long sums get too few parts.
+SLICE_MICROSECONDS = 0.45
 SLICE_BYTES = 128  # of the summed axis, in shared memory at a time
 
 
@@ -101,7 +103,7 @@ class Product(NamedTuple):
         each = rounds * tile.rows * tile.columns * 32 / tile.speed / TERMS_PER_MICROSECOND
         if tile.resident > rounds:  # it has given up registers for nothing
             each *= 1.5
-        return (slices + 2) * each
+        return (slices + 2) * max(each, SLICE_MICROSECONDS)
 
 
 def product(reduction: Reduce, shape: Shape) -> Product | None:
