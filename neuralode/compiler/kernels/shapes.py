@@ -132,17 +132,12 @@ def product(reduction: Reduce, shape: Shape) -> Product | None:
 
 
 def _touched(load: Load, extents: dict[int, int]) -> int:
-    axes = {axis for x in load.walk() if isinstance(x, Load) for axis, _ in x.strides}
-    return prod(extents.get(axis, 1) for axis in axes)
-
-
-def _loads(expr: Expr) -> list[Load]:
-    return [x for x in expr.walk() if isinstance(x, Load)]
+    return prod(extents.get(axis, 1) for axis in load.axes)
 
 
 def footprint(expr: Expr, shape: Shape) -> int:
     """The most elements that `expr` reads of any one array."""
-    return max((_touched(x, dict(enumerate(shape))) for x in _loads(expr)), default=1)
+    return max((_touched(x, dict(enumerate(shape))) for x in expr.loads()), default=1)
 
 
 class Split(NamedTuple):
@@ -164,7 +159,7 @@ def split(reduction: Reduce, shape: Shape) -> Split:
     extents, terms = tuple(shape[k] for k in axes), prod(reduction.extents) // reduction.parts
     lengths = dict(enumerate(shape)) | dict(enumerate(reduction.extents, REDUCED))
     last = max(axis for axis, n in lengths.items() if n > 1)
-    loads = _loads(reduction.body)
+    loads = reduction.body.loads()
     largest = max(loads, key=lambda x: _touched(x, lengths), default=None)
     strides, points = dict(largest.strides if largest else ()), prod(extents)
     # Among pairs every load serves many terms, so several rows share each.

@@ -74,6 +74,9 @@ class Expr:
             yield node
             pending += node.children
 
+    def loads(self) -> list["Load"]:
+        return [node for node in self.walk() if isinstance(node, Load)]
+
     def reindexed(self, mapping: AxisMap) -> "Expr":
         """The expression with each old axis replaced by `start + step * new axis`."""
         return self
@@ -139,6 +142,11 @@ class Load(Expr):
     def signature(self) -> tuple[Any, ...]:
         """Equal for two loads that reach the same element at every point of a loop."""
         return self.buffer, self.offset, self.strides, self.children, self.scales
+
+    @property
+    def axes(self) -> set[int]:
+        """Those along which it moves, by its own strides or through its indices."""
+        return {axis for load in self.loads() for axis, _ in load.strides}
 
     def stride(self, axis: int) -> int:
         return dict(self.strides).get(axis, 0)

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from neuralode.compiler.loops.arrays import Array
-from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Number
+from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Number
 from neuralode.compiler.loops.lowering import Builder
 from neuralode.compiler.loops.teams import SHORT
 from neuralode.tracing.ir import Shape, Type
@@ -20,10 +20,10 @@ def is_cheaper_than_its_table(x: Array, table_bytes: int = 8) -> bool:
     """Whether `x` reads only much smaller arrays or, if it is of pairs, also up to `table_bytes`
     for each pair, such as a mask."""
     tables, sides = {}, set()
-    for load in (node for node in x.expr.walk() if isinstance(node, Load)):
-        axes = {k for node in load.walk() if isinstance(node, Load) for k, _ in node.strides}
-        long = frozenset(k for k in axes if k < len(x.shape) and x.shape[k] >= LEAST_SIDE)
-        if RECOMPUTED_GAIN * prod(x.shape[k] for k in axes if k < len(x.shape)) > x.size:
+    for load in x.expr.loads():
+        lengths = {k: x.shape[k] for k in load.axes if k < len(x.shape)}
+        long = frozenset(k for k, n in lengths.items() if n >= LEAST_SIDE)
+        if RECOMPUTED_GAIN * prod(lengths.values()) > x.size:
             tables[load.signature] = load.dtype.itemsize
         elif long:
             sides.add(long)
