@@ -15,7 +15,8 @@ from neuralode.tracing.numpy_api.shapes import broadcast_to
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.control import map_rows
 from neuralode.tracing.primitives.custom import Rule
-from neuralode.tracing.tracer import ArrayLike, Axis, Tracer, implements, lift, promote
+from neuralode.tracing.promotion import promote
+from neuralode.tracing.tracer import ArrayLike, Axis, Tracer, implements, lift
 
 
 def _vector_norm(x: Tracer, order: float, axis: int) -> Tracer:

@@ -9,7 +9,8 @@ from neuralode.nn.layers import Layer
 from neuralode.problems.definitions import ODEProblem
 from neuralode.problems.solve import solve
 from neuralode.tracing import trees
-from neuralode.tracing.tracer import Tracer, lift, promote
+from neuralode.tracing.promotion import promote
+from neuralode.tracing.tracer import Tracer, lift
 
 
 class NeuralODE(Layer):

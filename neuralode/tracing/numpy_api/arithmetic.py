@@ -11,6 +11,7 @@ from neuralode.tracing.ir import BOOL, INT64, Primitive, Value, Var
 from neuralode.tracing.numpy_api.foreign import on_constants
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.elementwise import SELECT
+from neuralode.tracing.promotion import common_dtype, promote
 from neuralode.tracing.tracer import (
     HANDLERS,
     ArrayLike,
@@ -18,10 +19,8 @@ from neuralode.tracing.tracer import (
     Parts,
     Tracer,
     View,
-    common_dtype,
     implements,
     lift,
-    promote,
     supported_dtype,
     view_of,
 )

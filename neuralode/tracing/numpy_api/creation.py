@@ -13,7 +13,8 @@ from neuralode.tracing.numpy_api.shapes import (
     ravel,
 )
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import HANDLERS, ArrayLike, Operand, Tracer, implements, lift, promote
+from neuralode.tracing.promotion import promote
+from neuralode.tracing.tracer import HANDLERS, ArrayLike, Operand, Tracer, implements, lift
 
 
 @implements(np.full_like)

@@ -9,7 +9,8 @@ from neuralode.tracing.numpy_api.indexing import gather_rows, take_along_axis
 from neuralode.tracing.numpy_api.joining import stack
 from neuralode.tracing.numpy_api.reductions import axes_of, keeping, merged_last
 from neuralode.tracing.numpy_api.shapes import moveaxis, on_axis
-from neuralode.tracing.tracer import HANDLERS, ArrayLike, Axis, Tracer, implements, lift, promote
+from neuralode.tracing.promotion import promote
+from neuralode.tracing.tracer import HANDLERS, ArrayLike, Axis, Tracer, implements, lift
 
 MAX_SORTED = 1024  # a staged sort compares every pair
 MAX_SCANNED = 16  # longer tables are searched by bisection

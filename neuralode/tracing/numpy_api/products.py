@@ -15,7 +15,8 @@ from neuralode.tracing.numpy_api.joining import stack
 from neuralode.tracing.numpy_api.shapes import broadcast_to, hollow, moveaxis, ravel, transpose
 from neuralode.tracing.numpy_api.sparse import SparseMatrix, is_sparse, sparse_product
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import HANDLERS, ArrayLike, Tracer, common_dtype, implements, lift
+from neuralode.tracing.promotion import common_dtype
+from neuralode.tracing.tracer import HANDLERS, ArrayLike, Tracer, implements, lift
 
 Term = tuple[Tracer, str]  # an operand of an einsum, and a label for each of its axes
 

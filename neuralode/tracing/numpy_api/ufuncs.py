@@ -9,6 +9,7 @@ import numpy as np
 from neuralode.tracing import tnp
 from neuralode.tracing.numpy_api.arithmetic import apply, astype, inexact, make_complex, where
 from neuralode.tracing.numpy_api.foreign import on_constants, store_result
+from neuralode.tracing.promotion import promote
 from neuralode.tracing.tracer import (
     HANDLERS,
     ArrayLike,
@@ -18,7 +19,6 @@ from neuralode.tracing.tracer import (
     dispatch,
     implements,
     lift,
-    promote,
 )
 
 
