@@ -70,6 +70,11 @@ def test_random_solves_are_scipys(seed, device):
         assert mismatch(seed, device) is None
 
 
+def test_a_turned_matrix_is_not_taken_for_rows():
+    with np.errstate(all="ignore"):
+        assert fuzz("kernels", range(91095, 91100)) == []
+
+
 def test_a_missing_edge_is_caught(monkeypatch):
     monkeypatch.setattr(planning, "_dependences", lambda reads, writes: [[] for _ in reads])
     with np.errstate(all="ignore"):
