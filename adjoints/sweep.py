@@ -188,9 +188,10 @@ class Sweep(Recorder):
                 for x in log[:2]
             )
             if trigger.terminal and self.seeds.t is not None:
-                time = self.seeds.t if time is None else time + self.seeds.t
+                final = tnp.where(trigger.ends(firing.number), self.seeds.t, 0.0)
+                time = final if time is None else time + final
             return self.pull(
-                lambda _, system, u: moving_jump(system, trigger, u, entry.t, firing.place),
+                lambda _, system, u: moving_jump(system, trigger, u, entry.t, firing),
                 u,
                 (back.lam, time, state),
             )

@@ -19,12 +19,13 @@ from neuralode.tracing.tracer import Operand, Tracer
     ENDLESS_EVENT,
     TOO_MANY_FIRINGS,
     DRIFTED,
-) = range(11)
+    LOST_CONDITION,
+) = range(12)
 
 RETCODES = (
     *("Success", "Terminated", "MaxIters", "DtLessThanMin"),
     *("Unstable", "Unstable", "Unstable", "Unstable"),
-    *("MaxIters", "MaxIters", "Unstable"),
+    *("MaxIters", "MaxIters", "Unstable", "Unstable"),
 )
 
 

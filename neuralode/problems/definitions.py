@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from numbers import Integral
+from numbers import Integral, Real
 from types import FunctionType
 from typing import Any
+
+import numpy as np
 
 from neuralode.arguments import refusing_unknown, require_signature
 from neuralode.errors import defined_at
@@ -113,16 +115,17 @@ class EnsembleProblem:
 class Event:
     """Fires where `condition(u, p, t)` crosses zero. `affect(u, p, t)` returns the new state.
 
-    `direction` is 1 for upward crossings only, -1 for downward ones and 0 for both. A `terminal`
-    event ends the solve. `max_firings` is the room kept for listing the firings, which is needed
-    under `jit` and in ensembles; a solve in which the event fires more often fails.
+    `direction` is 1 for upward crossings only, -1 for downward ones and 0 for both. With
+    `terminal=True` the first firing ends the solve, and with `terminal=n` the nth. `max_firings` is
+    the room kept for listing the firings, which is needed under `jit` and in ensembles; a solve in
+    which the event fires more often fails.
     """
 
     condition: Callable[..., object]
     affect: Callable[..., object] | None = None
     _: KW_ONLY
     direction: int = 0
-    terminal: bool = False
+    terminal: bool | int = False
     max_firings: int | None = None
 
     def __post_init__(self) -> None:
@@ -134,6 +137,26 @@ class Event:
         limit = self.max_firings
         if limit is not None and (not isinstance(limit, Integral) or limit < 1):
             raise ValueError(f"max_firings must be a positive integer or None, not {limit!r}.")
+        last = _last_firing(self.terminal)
+        if limit is not None and limit < last:
+            raise ValueError(
+                f"terminal={last} is never reached, since a solve fails after max_firings={limit}. "
+                "Raise max_firings, or leave it out."
+            )
+
+
+def _last_firing(terminal: object) -> int:
+    """The number of the firing that ends a solve, or 0."""
+    if terminal is None:
+        return 0
+    if isinstance(terminal, (np.generic, np.ndarray)) and not terminal.shape:
+        terminal = terminal.item()
+    if not (isinstance(terminal, Real) and float(terminal).is_integer()) or terminal < 0:
+        raise ValueError(
+            "terminal must be True, False or the number of the firing that ends the solve, such "
+            f"as 3, not {terminal!r}."
+        )
+    return int(float(terminal))
 
 
 @refusing_unknown({"doses": "values", "tstops": "times"})

@@ -9,6 +9,7 @@ import numpy as np
 from neuralode.problems.driver import Driver
 from neuralode.problems.solution import NEEDS_SAVEAT, Rows, Solution
 from neuralode.problems.solve_rule import SolveSpec
+from neuralode.problems.times import is_single
 from neuralode.problems.values import Settled, as_times, from_real
 from neuralode.solvers.integrate.dense_output import DenseOutput
 from neuralode.solvers.integrate.loop import Entry, Integrator, Outcome, Recorder
@@ -167,12 +168,13 @@ class DenseSolution:
     def _traced_rows(self) -> Rows:
         times, _ = self.steps.times
         rows = self.steps.rows()
-        # A row before a jump is taken an instant earlier, and padding keeps shapes few.
+        # A row before a jump is taken an instant earlier, which holds only beside the jump's own
+        # time, so the last is asked for too. Padding keeps shapes few.
         wanted = np.where(
             times == np.append(times[1:], np.nan), np.nextafter(times, -np.inf), times
         )
         padded = np.full(max(64, 1 << len(times).bit_length()), np.nan)
-        padded[: len(times) - 1] = self.steps.span.mirrored(wanted[:-1])
+        padded[: len(times)] = self.steps.span.mirrored(wanted)
         driver, last = self.driver, self.solution
         if len(times) == 1:
             return rows._replace(t=last.t_final[None], u=last.u_final[None])
@@ -184,6 +186,8 @@ class DenseSolution:
 
     def at(self, t: object) -> Any:
         times, members = as_times(t, "t"), ()
+        if is_single(t):  # their precision says how near a firing they count as on it
+            times = times.astype(np.float32)
         if (self.driver or self._steps) and not self.trace.active and times.is_constant:
             u = self.steps.at(times.reshape(-1))
         else:

@@ -33,6 +33,9 @@ _ADVICE = {
     "can resolve, as when a bouncing ball comes to rest. End the solve before that, with a "
     "terminal event, or let the affect move the state clear of the condition.",
     status.TOO_MANY_FIRINGS: "An event fired more often than its max_firings. Raise that.",
+    status.LOST_CONDITION: "An event's condition became NaN on its way to zero, so there is no "
+    "telling whether it fires. Write it so that it is defined on both sides of its zero, as "
+    "u - level is, with no root or logarithm.",
     status.DRIFTED: "The state that was rebuilt backward has drifted from the forward one, so the "
     "gradient would be wrong. Use DiscreteAdjoint() or InterpolatingAdjoint(), or save more often.",
     status.MAX_ITERS: "It took maxiters steps. Raise maxiters, or loosen the tolerances.",

@@ -10,7 +10,15 @@ from neuralode.adjoints.base import Sensealg, chosen
 from neuralode.adjoints.discrete import DiscreteAdjoint
 from neuralode.errors import TraceError
 from neuralode.problems.definitions import Event, ODEProblem, TimedEvent
-from neuralode.problems.times import InvalidValue, Saves, TimeSpan, require, stop_times
+from neuralode.problems.times import (
+    EventTimes,
+    InvalidValue,
+    Saves,
+    TimeSpan,
+    is_single,
+    require,
+    stop_times,
+)
 from neuralode.problems.values import (
     Settled,
     any_on_gpu,
@@ -61,6 +69,7 @@ class NormalisedTimedEvent(NamedTuple):
     affect: Callable[..., object]
     times: Tracer  # a vector, which holds NaN if the event has no times
     values: Tracer | None  # a row for each time
+    single: bool  # whether the times were given in single precision
 
 
 class NormalisedProblem(NamedTuple):
@@ -143,11 +152,17 @@ def check_options(
 def normalise(
     problem: ODEProblem, options: Options, member: bool = False, moving: Sequence[str] = ()
 ) -> NormalisedProblem:
-    u0, span = as_state(problem.u0), TimeSpan(problem.tspan, "tspan" in moving)
+    u0 = as_state(problem.u0)
     if u0.is_constant and not member and not (abs(u0.known()) < np.inf).all():
         raise ValueError("u0 holds NaN or infinity. Start from finite values.")
     p, tstops = as_parameters(problem.p, u0.real_dtype), stop_times(options.tstops)
     events = [_timed(x, u0.real_dtype) if isinstance(x, TimedEvent) else x for x in options.events]
+    timed = {
+        k: EventTimes(settled(x.times, moving=True), x.single)
+        for k, x in enumerate(events)
+        if isinstance(x, NormalisedTimedEvent)
+    }
+    span = TimeSpan(problem.tspan, "tspan" in moving, timed)
     dt, dtmax = options.dt, options.dtmax
     unlimited = dtmax is None or (isinstance(dtmax, float) and dtmax == np.inf)
     return NormalisedProblem(
@@ -184,7 +199,7 @@ def _timed(event: TimedEvent, dtype: np.dtype) -> NormalisedTimedEvent:
         if not times.size:
             values = lift(np.zeros((1, *values.shape[1:]), dtype), weak=False)
     times = times.reshape(-1) if times.size else as_times([np.nan], "")
-    return NormalisedTimedEvent(event.affect, times, values)
+    return NormalisedTimedEvent(event.affect, times, values, is_single(event.times))
 
 
 def _tolerance(options: Options, u0: Tracer) -> Tolerance:

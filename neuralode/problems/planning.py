@@ -10,7 +10,7 @@ from neuralode.problems.definitions import Event
 from neuralode.problems.normalising import NormalisedProblem, NormalisedTimedEvent
 from neuralode.problems.times import END
 from neuralode.problems.traced_functions import FunctionSpec, GraphFunction, Prepare, trace
-from neuralode.problems.values import Settled, any_on_gpu, settled, to_real
+from neuralode.problems.values import Settled, any_on_gpu, to_real
 from neuralode.solvers.integrate.system import Inputs, Placed, Plan, Trigger
 from neuralode.solvers.interface import Solver
 from neuralode.solvers.methods.implicit import ImplicitSolver
@@ -18,6 +18,7 @@ from neuralode.tracing.devices import to_device
 from neuralode.tracing.tracer import Tracer, lift
 
 FIRST_CAPACITY = 16  # firings that there is room for when the user sets no limit; then more
+MOST_FORESEEN = 1024  # firings up to a terminal one that get room unasked
 LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, for its sparsity
 
 
@@ -27,8 +28,8 @@ def plan_solve(problem: NormalisedProblem, prepare: Prepare, compiled: bool) -> 
     f = FunctionSpec("f", problem.f, problem.p, problem.u0)
     rhs = found.place(f)
     triggers = [
-        found.trigger(event) if isinstance(event, Event) else found.timed_trigger(number, event)
-        for number, event in enumerate(problem.events)
+        found.trigger(event) if isinstance(event, Event) else found.timed_trigger(event)
+        for event in problem.events
     ]
     solver = _with_mass_matrix(problem.solver, problem.mass_matrix, problem.u0)
     problem.sensealg.check(solver)
@@ -44,7 +45,6 @@ class _Collector:
         self.problem, self.prepare = problem, prepare
         self.theta: list[Tracer] = []
         self.stops = [problem.tstops]
-        self.timed: dict[int, Settled] = {}  # the times of each timed event, by its number
 
     def place(self, spec: FunctionSpec) -> Placed:
         spec = spec._replace(by_columns=not self.problem.sensealg.reverses)
@@ -60,21 +60,20 @@ class _Collector:
 
     def trigger(self, event: Event) -> Trigger:
         p, u0, affect = self.problem.p, self.problem.u0, event.affect
-        capacity = event.max_firings or (0 if self.problem.fixed_shapes else FIRST_CAPACITY)
+        last = min(int(event.terminal or 0), np.iinfo(np.int32).max)
+        capacity = 0 if self.problem.fixed_shapes else FIRST_CAPACITY
         return Trigger(
             affect=self.place(FunctionSpec("affect", affect, p, u0)) if affect else None,
-            capacity=int(event.max_firings or 1 if event.terminal else capacity),
+            capacity=int(event.max_firings or (last if 0 < last <= MOST_FORESEEN else capacity)),
             limited=event.max_firings is not None,
             condition=self.place(FunctionSpec("condition", event.condition, p, u0, scalar=True)),
             direction=int(event.direction),
-            terminal=bool(event.terminal),
+            terminal=last,
         )
 
-    def timed_trigger(self, number: int, event: NormalisedTimedEvent) -> Trigger:
-        problem, (affect, times, values) = self.problem, event
+    def timed_trigger(self, event: NormalisedTimedEvent) -> Trigger:
+        problem, (affect, times, values, _) = self.problem, event
         extra = () if values is None else (values[0],)
-        self.timed[number] = settled(times, moving=True)
-        self.stops.append(self.timed[number])
         return Trigger(
             affect=self.place(FunctionSpec("affect", affect, problem.p, problem.u0, extra=extra)),
             capacity=len(times),
@@ -92,7 +91,7 @@ class _Collector:
             *(u0, self.theta, lift(span.t0, weak=False), lift(span.t1, weak=False)),
             saves=lift(END, weak=False),
             stops=None if stops is None else lift(stops, weak=False),
-            schedule=span.schedule(self.timed),
+            schedule=span.schedule(),
             sign=None if span.sign is None else lift(span.sign, weak=False),
             tolerance=problem.tolerance,
             dt=problem.dt,

@@ -18,6 +18,7 @@ from neuralode.tracing.tracer import Tracer, lift
 
 SAMPLES = 10  # points of each step at which conditions are looked at
 BISECTIONS = 60
+MOST_EDGES = 2 * SAMPLES  # of conditions' domains in one step, lest noise make them endless
 NO_EVENT = -1
 
 
@@ -36,7 +37,7 @@ class Jump(NamedTuple):
 class RootState(NamedTuple):
     """What is known of the conditions, with an element for each."""
 
-    side: Tracer  # the sign that it has, or is heading for; 0 if there is no telling yet
+    side: Tracer  # the sign that it has, or is heading for; 0 if there is no telling yet; or NaN
     armed: Tracer  # whether it has been seen strictly on that side
     crossed: Tracer  # whether it waits to fire
     fuzz: Tracer  # values this small count as zero, just after a crossing
@@ -51,11 +52,12 @@ class Agenda(NamedTuple):
     counts: list[Tracer]
 
 
-def jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: Tracer) -> Jump:
+def jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, firing: Firing) -> Jump:
     """Fire an event at the time `t`."""
     if trigger.affect is None:
         return Jump(u, t, u)
-    values = [] if trigger.values is None else [row(system.inputs.theta[trigger.values], place)]
+    theta = system.inputs.theta
+    values = [] if trigger.values is None else [row(theta[trigger.values], firing.place)]
     new = system.call(trigger.affect, u, t, *values)
     if system.constrained:
         f = system.field_near(stop_gradient(t), 1)
@@ -63,7 +65,7 @@ def jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: Tracer) 
     return Jump(new, t, u)
 
 
-def moving_jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: Tracer) -> Jump:
+def moving_jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, firing: Firing) -> Jump:
     """`jump`, with the derivatives that come from the event's time.
 
     `u` is the state at the constant time `t`, and so is the result, unless the solve ends here.
@@ -73,12 +75,14 @@ def moving_jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, place: T
     if trigger.condition is not None:
         shift = _shift_of_root(system, trigger.condition, velocity, u, t)
     elif trigger.times is not None:
-        time = row(system.inputs.theta[trigger.times], place)
+        time = row(system.inputs.theta[trigger.times], firing.place)
         shift = time - stop_gradient(time)
-    fired = jump(system, trigger, carried(velocity, u, t, shift), t + shift, place)
-    if trigger.terminal:
+    fired = jump(system, trigger, carried(velocity, u, t, shift), t + shift, firing)
+    ends = trigger.ends(firing.number)
+    if ends is True:
         return fired
-    return fired._replace(u=carried(system.velocity_at(t, 1), fired.u, fired.t, -shift))
+    onward = carried(system.velocity_at(t, 1), fired.u, fired.t, -shift)
+    return fired._replace(u=onward if ends is False else tnp.where(ends, fired.u, onward))
 
 
 def replayed(system: System, firing: Firing, u: Tracer, t: Tracer) -> Tracer:
@@ -86,7 +90,7 @@ def replayed(system: System, firing: Firing, u: Tracer, t: Tracer) -> Tracer:
     triggers = system.plan.triggers
     return switch(
         firing.event,
-        lambda k: moving_jump(system, triggers[k], u, t, firing.place).u,
+        lambda k: moving_jump(system, triggers[k], u, t, firing).u,
         len(triggers),
     )
 
@@ -170,7 +174,7 @@ class Events:
         heading = ahead - self._values(u - move, tnp.maximum(t - reach, t0))
         clear = abs(values) > root_state.fuzz
         side = tnp.sign(tnp.where(~clear & (abs(heading) > 0), heading, values))
-        return root_state._replace(side=side, armed=clear)
+        return root_state._replace(side=tnp.where(values == values, side, np.nan), armed=clear)
 
     def _crossings(self, root_state: RootState, values: Tracer) -> Tracer:
         beyond = (root_state.side * values < 0) | (root_state.armed & (values == 0))
@@ -179,13 +183,18 @@ class Events:
     def search(
         self, root_state: RootState, piece: DenseOutput, end: Tracer
     ) -> tuple[RootState, Tracer, Tracer]:
-        """The state at the first crossing in a step or else at its `end`, that time, a status."""
+        """The state at the first crossing in a step or else at its `end`, that time, a status.
+
+        A crossing may hide between a sample and the edge of a condition's domain, beyond which it
+        is NaN. So an edge is bisected like a crossing, and the search goes on from there.
+        """
         piece = stop_gradient(piece)
 
         def look(time: Tracer, bracket: _Bracket) -> _Bracket:
             values = self._values(piece.at(time), time)
             seen = bracket.root_state
-            found = tnp.any(self._crossings(seen, values))
+            at_edge = (values == values) != (seen.side == seen.side)
+            found = tnp.any(self._crossings(seen, values) | at_edge)
             side = tnp.where(abs(values) > 0, tnp.sign(values), seen.side)
             passed = seen._replace(side=side, armed=seen.armed | (abs(values) > 0))
             return choose(
@@ -198,17 +207,39 @@ class Events:
             time = piece.t + piece.h * ((bracket.turn + 1).astype(np.float64) / SAMPLES)
             return look(tnp.where(bracket.turn == SAMPLES - 1, end, time), bracket)
 
+        def sampled(bracket: _Bracket) -> _Bracket:
+            return while_loop(lambda b: ~b.found & (b.turn < SAMPLES), sample, bracket)
+
         def is_wide(b: _Bracket) -> Tracer:
-            return b.found & (b.turn < BISECTIONS) & (b.low < b.middle) & (b.middle < b.high)
+            return (b.turn < BISECTIONS) & (b.low < b.middle) & (b.middle < b.high)
 
-        zeros = tnp.zeros_like(root_state.side)
-        bracket = _Bracket(piece.t, end, zeros, zeros, root_state, lift(False), counter())
-        bracket = while_loop(lambda b: ~b.found & (b.turn < SAMPLES), sample, bracket)
-        bracket = while_loop(is_wide, lambda b: look(b.middle, b), bracket._replace(turn=counter()))
-        return self._concluded(bracket)
+        def narrow(scan: _Scan) -> _Scan:
+            wide = scan.bracket
+            b = while_loop(is_wide, lambda b: look(b.middle, b), wide._replace(turn=counter()))
+            lost = self._is_lost(b, self._values(piece.at(wide.low), wide.low))
+            lost = lost | (scan.edges >= MOST_EDGES)
+            crossed = tnp.any(self._crossings(b.root_state, b.above))
+            # The sample that lay beyond the edge is looked at again, unless the search is over.
+            beyond = b.past_edge()._replace(turn=wide.turn - 1)
+            over = crossed | lost
+            return _Scan(sampled(choose(over, b, beyond)), scan.edges + 1, over, lost & ~crossed)
 
-    def _concluded(self, bracket: "_Bracket") -> tuple[RootState, Tracer, Tracer]:
-        seen, time = bracket.root_state, bracket.high
+        zeros, no = tnp.zeros_like(root_state.side), lift(False)
+        first = sampled(_Bracket(piece.t, end, zeros, zeros, root_state, no, counter()))
+        scan = while_loop(
+            lambda s: s.bracket.found & ~s.over, narrow, _Scan(first, counter(), no, no)
+        )
+        root_state, time, code = self._concluded(scan.bracket, end)
+        return root_state, time, status.unless_ended(code, scan.lost, status.LOST_CONDITION)
+
+    def _is_lost(self, bracket: "_Bracket", earlier: Tracer) -> Tracer:
+        """Whether a condition turns NaN on its way to zero, which it may or may not reach."""
+        nearing = (abs(bracket.below) < abs(earlier)) & (bracket.below * earlier > 0)
+        wanted = bracket.root_state.side * self.directions <= 0
+        return tnp.any(nearing & wanted & (bracket.above != bracket.above))
+
+    def _concluded(self, bracket: "_Bracket", end: Tracer) -> tuple[RootState, Tracer, Tracer]:
+        seen, time = bracket.root_state, tnp.where(bracket.found, bracket.high, end)
         crossed = bracket.found & self._crossings(seen, bracket.above)
         # It came back without having been seen to leave, or sooner than time can resolve.
         again = (~seen.armed & (seen.last > -np.inf)) | (
@@ -234,3 +265,20 @@ class _Bracket(NamedTuple):
     @property
     def middle(self) -> Tracer:
         return self.low + 0.5 * (self.high - self.low)
+
+    def past_edge(self) -> "_Bracket":
+        """An empty bracket at `high`, where a condition has turned NaN or has ceased to be."""
+        seen, values = self.root_state, self.above
+        anew = (values != values) | (seen.side != seen.side)
+        side = tnp.where(anew, tnp.where(values == values, tnp.sign(values), np.nan), seen.side)
+        seen = seen._replace(side=side, armed=tnp.where(anew, abs(values) > 0, seen.armed))
+        return self._replace(low=self.high, below=values, root_state=seen, found=lift(False))
+
+
+class _Scan(NamedTuple):
+    """How far the search of a step has come."""
+
+    bracket: _Bracket
+    edges: Tracer
+    over: Tracer
+    lost: Tracer

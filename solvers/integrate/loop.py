@@ -376,14 +376,14 @@ class Integrator:
 
         def fire(k: int) -> tuple[Jump, Tracer]:
             trigger, code = triggers[k], state.status
-            fired = self.jump(self.system, trigger, state.u, t, firing.place)
+            fired = self.jump(self.system, trigger, state.u, t, firing)
             has_room = firing.number < trigger.capacity
             entry = (fired.t, fired.before)
             cond(has_room, lambda: self.logs[k].write(entry, firing.number), lambda: None)
             code = status.unless_ended(code, ~all_finite(fired.u), status.UNSTABLE)
             if trigger.limited:
                 code = status.unless_ended(code, ~has_room, status.TOO_MANY_FIRINGS)
-            return fired, status.unless_ended(code, trigger.terminal, status.TERMINATED)
+            return fired, status.unless_ended(code, trigger.ends(firing.number), status.TERMINATED)
 
         fired, code = switch(firing.event, fire, len(triggers))
         state = state._replace(

@@ -70,9 +70,13 @@ class Trigger(NamedTuple):
     limited: bool = False  # whether a firing beyond those is a failure
     condition: Placed | None = None
     direction: int = 0
-    terminal: bool = False
+    terminal: int = 0  # the firing that ends the solve, counted from 1; 0 if none does
     times: int | None = None
     values: int | None = None
+
+    def ends(self, earlier: Tracer) -> Tracer | bool:
+        """Whether the firing after so many `earlier` ones ends the solve."""
+        return earlier == self.terminal - 1 if self.terminal > 1 else bool(self.terminal)
 
 
 class Plan(NamedTuple):
