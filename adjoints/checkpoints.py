@@ -12,6 +12,7 @@ from neuralode.solvers.integrate.dense_output import DenseOutput, weak
 from neuralode.solvers.integrate.events import NO_EVENT, replayed
 from neuralode.solvers.integrate.loop import Entry
 from neuralode.solvers.integrate.system import System
+from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, for_loop, while_loop
 from neuralode.tracing.primitives.stacks import Stack, counter
@@ -40,6 +41,9 @@ class StepStart(NamedTuple):
     state: Tree  # the method's; None where it is to be made again from `u`
 
 
+_Replay = tuple[StepStart, Tracer | None]  # and what rounding owes to its `u`
+
+
 class Checkpoints:
     """A stack of entry numbers, each with the point before that entry. The first holds u0."""
 
@@ -63,25 +67,26 @@ class Checkpoints:
             top, at, point = state
             has_room = top + 1 < self.count
             further = tnp.where(has_room, at + stride(wanted - at + 1, self.count - top), wanted)
-            point = for_loop(at, further, self._replay, point)
+            owed = tnp.zeros_like(point.u) if self.system.plan.compensated else None
+            point, _ = for_loop(at, further, lambda k, s: self._replay(k, *s), (point, owed))
             cond(has_room, lambda: self.slots.write((further, point), top + 1), lambda: None)
             return top + counter(has_room), further, point
 
         top, _, point = while_loop(lambda s: s[1] < wanted, advance, (top, *self.slots.read(top)))
         return top, point
 
-    def _replay(self, number: Tracer, point: StepStart) -> StepStart:
+    def _replay(self, number: Tracer, point: StepStart, owed: Tracer | None) -> _Replay:
         entry = self.entries.read(number)
         firing = entry.firing
         if firing is None:
-            return self._step(entry, point)
+            return self._step(entry, point, owed)
         return cond(
             firing.event == NO_EVENT,
-            lambda: self._step(entry, point),
-            lambda: point._replace(u=replayed(self.system, firing, point.u, entry.t)),
+            lambda: self._step(entry, point, owed),
+            lambda: (point._replace(u=replayed(self.system, firing, point.u, entry.t)), owed),
         )
 
-    def _step(self, entry: Entry, point: StepStart) -> StepStart:
+    def _step(self, entry: Entry, point: StepStart, owed: Tracer | None) -> _Replay:
         solver, u, t, h = self.system.solver, point.u, entry.t, weak(entry.end - entry.t)
         f, cut = self.system.field(entry.stop), entry.cut
         if solver.one_step:
@@ -90,10 +95,12 @@ class Checkpoints:
             state = self.system.resumed(entry.fresh, entry.stop, u, t, point.state)
         step = solver.step(f, u, state, t, h)
         end = step.u
+        if owed is not None:
+            end, owed = compensated(u, step.change_from(u), owed)
         if cut is not None:
             end = cond(
                 cut < entry.end,
                 lambda: DenseOutput(t, h, u, solver.dense(f, u, step, t, h)).at(cut),
-                lambda: step.u,
+                lambda: end,
             )
-        return StepStart(end, None if solver.one_step else step.state)
+        return StepStart(end, None if solver.one_step else step.state), owed

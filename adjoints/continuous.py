@@ -27,6 +27,7 @@ from neuralode.solvers.interface import Proposal, Solver, Step, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver, mass_of
 from neuralode.solvers.norms import Tolerance
 from neuralode.solvers.sensitivity.tangent_control import LOOSENESS
+from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import Stack, counter, row
@@ -61,6 +62,7 @@ class March(NamedTuple):
     turns: Tracer
     status: Tracer
     extra: Any = None  # a subclass's
+    owed: Tracer | None = None  # to `y`, by rounding
 
 
 class BackwardStep(NamedTuple):
@@ -126,7 +128,7 @@ class Marching(Sweep, Generic[Piece]):
         # The state is stale, so only its shapes matter.
         y = tnp.zeros_like(self.start_of_step(Back(lam, counter(), march)))
         blank = self.backward_solver.init(VectorField(lambda y, _: y), y, y, t)
-        return march._replace(solver_state=blank)
+        return march._replace(solver_state=blank, owed=y if self.system.plan.compensated else None)
 
     def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
         piece, overlap = self.recall(number), self._longest_overlap(number, entry)
@@ -192,7 +194,11 @@ class Marching(Sweep, Generic[Piece]):
             turns=march.turns + counter(~(accepted & arrives)),
             status=tnp.where(idle, status.SUCCESS, code),
         )
-        return self.end_of_step(back._replace(own=march), tnp.where(moves, step.u, y))
+        total = step.u
+        if march.owed is not None:
+            total, owed = compensated(y, step.change_from(y), march.owed)
+            march = march._replace(owed=tnp.where(moves, owed, march.owed))
+        return self.end_of_step(back._replace(own=march), tnp.where(moves, total, y))
 
     def is_idle(self, march: March) -> Tracer:
         """Between a failure and the last row that counts there is nothing to integrate."""

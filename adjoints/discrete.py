@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from neuralode.adjoints.base import Sensealg
 from neuralode.adjoints.checkpoints import Checkpoints, StepStart
-from neuralode.adjoints.sweep import Back, Sweep
+from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
 from neuralode.solvers.integrate.events import Firing
@@ -16,8 +16,10 @@ from neuralode.solvers.integrate.loop import Entry, Outcome
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import VectorField
 from neuralode.solvers.sensitivity.tangent_control import Attempt
+from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, while_loop
+from neuralode.tracing.primitives.refs import Ref
 from neuralode.tracing.primitives.stacks import row
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.trees import Tree, map_leaves
@@ -46,6 +48,11 @@ class DiscreteAdjoint(Sensealg, name="discrete"):
 
 
 class _Discrete(Sweep):
+    def run(self, outcome: Outcome, seeds: Outcome, throw: bool) -> Gradient:
+        u0 = self.inputs.u0
+        self.owed = Ref.new(u0.shape, u0.dtype) if self.system.plan.compensated else None
+        return super().run(outcome, seeds, throw)
+
     def cross(
         self,
         entry: Entry,
@@ -65,9 +72,14 @@ class _Discrete(Sweep):
                 state = self.solver.init(f, u, f(u, entry.t), entry.t)
             step = self.solver.step(f, u, state, entry.t, h)
             piece = None if piece_bar is None else [u, *self.solver.dense(f, u, step, entry.t, h)]
-            return step.u, step.state, piece
+            return step.change_from(u) if self.owed else step.u, step.state, piece
 
-        return self.pull(step, start, (end_bar, state_bar, piece_bar)), save
+        bar = self.pull(step, start, (end_bar, state_bar, piece_bar))
+        if self.owed:
+            lam, owed = compensated(end_bar, bar.u, self.owed.read())
+            self.owed.write(owed)
+            bar = bar._replace(u=lam)
+        return bar, save
 
     def cross_with_state(
         self,

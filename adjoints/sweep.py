@@ -23,6 +23,8 @@ from neuralode.tracing.primitives.stacks import Stack, counter, row
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.trees import T, Tree
 
+BATCH = 512  # entries whose parts of the gradient are added up before they join the total
+
 
 class Back(NamedTuple):
     """The state of the reverse loop."""
@@ -115,16 +117,28 @@ class Sweep(Recorder):
             Ref.new(x.shape, x.dtype) if moves else None
             for x, moves in zip(self.inputs.theta, self.active)
         ]
+        # Over very many entries, each adds too little to a running total to survive rounding.
+        batched = [ref for ref in self.sinks if ref] if self.system.plan.compensated else []
+        totals = [Ref.new(ref.shape, ref.dtype) for ref in batched]
+
+        def bank() -> None:
+            for total, sink in zip(totals, batched):
+                total.add(sink.read())
+                sink.write(0.0)
+
+        def reverse(number: Tracer, back: Back) -> tuple[Tracer, Back]:
+            if totals:
+                cond(number % BATCH == BATCH - 1, bank, lambda: None)
+            return number, self._reverse(number, back)
+
         count = sum([log.fired for log in outcome.logs], outcome.naccept)
         whole = self.is_whole(count)
         count = tnp.where(whole, count, 0)
         lam, save = self._at_the_end()
         back = Back(lam, save, self.begin(outcome, lam))
-        _, back = while_loop(
-            lambda turn: turn[0] > 0,
-            lambda turn: (turn[0] - 1, self._reverse(turn[0] - 1, turn[1])),
-            (count, back),
-        )
+        _, back = while_loop(lambda s: s[0] > 0, lambda s: reverse(s[0] - 1, s[1]), (count, back))
+        for total, sink in zip(totals, batched):
+            sink.add(total.read())
         lam, code, t = self.finish(back)
         missing = self._uses_missing_results()
         lacking = missing & status.failed(outcome.status) & throw

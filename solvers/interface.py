@@ -58,6 +58,10 @@ class Step(Generic[State]):
     state: State  # with which the next step starts, if this one is accepted
     error: Tracer | None = None  # the local error estimate, of the shape of `u`
     stages: Sequence[Tracer] = ()  # whatever `dense` needs
+    change: Tracer | None = None  # what was added to the start to make `u`, before rounding
+
+    def change_from(self, start: Tracer) -> Tracer:
+        return self.u - start if self.change is None else self.change
 
     @property
     def estimate(self) -> Tracer:
@@ -119,6 +123,7 @@ class Solver(Generic[State]):
     controller: StepController | None = None
     # Whether the state only saves work, and `init` would give it again at the end of any step.
     one_step = False
+    gives_change = False  # whether its steps have a `change`, which can be summed with care
 
     def init(self, f: VectorField, u: Tracer, slope: Tracer, t: Tracer) -> State:
         """The state at the start of a solve, where `slope` is `f(u, t)`."""

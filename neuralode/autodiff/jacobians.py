@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.autodiff.alarms import check_blocks, check_pulled
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import (
     Function,
@@ -78,7 +79,9 @@ def _matrix(
 ) -> trees.Tree:
     xs, inner = trees.flatten(only_inexact(inputs))
     ys, outer = trees.flatten(only_inexact(output))
-    blocks = iter(_blocks(tape, _real_parts(xs), _real_parts(ys), forward))
+    table = _blocks(tape, _real_parts(xs), _real_parts(ys), forward)
+    check_blocks(tape, _real_parts(ys), table)
+    blocks = iter(table)
     columns = [0, *accumulate(len(x.parts) for x in xs)]
     found = []
     for y in ys:
@@ -130,6 +133,7 @@ def hessian(
         chosen = inputs[0] if isinstance(argnums, int) else inputs
         if type(output) is Tracer and not output.shape and output.dtype.kind == "f":
             slope = only_inexact(tape.pull(output, 1.0, chosen))
+            check_pulled(tape, output, 1.0, slope)
         else:
             slope = _matrix(tape, chosen, output, False, holomorphic)
         return (slope, tape.values(aux)) if has_aux else slope

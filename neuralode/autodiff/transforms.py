@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.arguments import refusing_unknown
+from neuralode.autodiff.alarms import check_pulled, check_pushed
 from neuralode.autodiff.tape import Tape
 from neuralode.errors import defined_at
 from neuralode.tracing import trees
@@ -62,7 +63,9 @@ def vjp(f: Function, *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     output, aux = split_aux(result, has_aux)
 
     def pullback(cotangent: Tree) -> Tree:
-        return export(only_inexact(tape.pull(output, cotangent, inputs)), gpu)
+        found = only_inexact(tape.pull(output, cotangent, inputs))
+        check_pulled(tape, output, cotangent, found)
+        return export(found, gpu)
 
     value, aux = export(tape.values((output, aux)), gpu)
     return (value, pullback, aux) if has_aux else (value, pullback)
@@ -74,6 +77,7 @@ def jvp(f: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple
         raise TypeError("jvp takes tuples with an entry for each argument: jvp(f, (x,), (dx,)).")
     tape, inputs, result, gpu = record(f, primals, reverse=False)
     tangent = only_inexact(tape.push(inputs, tuple(tangents), result))
+    check_pushed(tape, result, tangents, tangent)
     return export((tape.values(result), tangent), gpu)
 
 
@@ -144,6 +148,7 @@ def value_and_grad(
         value, _ = split_aux(result, has_aux)
         require_real_scalar(value, f, "Pass has_aux=True to return extras.", "jacobian")
         gradients = only_inexact(tape.pull(value, 1.0, inputs))
+        check_pulled(tape, value, 1.0, gradients)
         chosen = gradients[0] if isinstance(argnums, int) else gradients
         return export((tape.values(result), chosen), gpu)
 

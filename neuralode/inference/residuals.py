@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from neuralode.autodiff.alarms import disarm
 from neuralode.autodiff.jacobians import jacobian
 from neuralode.compiler.jit import jit_loss
 from neuralode.tracing import tnp, trees
@@ -41,7 +42,9 @@ class Residuals:
         return Residuals, (self.function, self.parameters, self.compile), {"eps": self.eps}
 
     def _vector(self, x: Tracer) -> Tracer:
-        return as_vector(adapt(self.function)(self.parameters.tree(x)))
+        vector = as_vector(adapt(self.function)(self.parameters.tree(x)))
+        disarm()  # the search looks at the Jacobian, and can name the parameter
+        return vector
 
     def _evaluate(self, x: np.ndarray, wanted: str) -> np.ndarray:
         if wanted == "jacobian":

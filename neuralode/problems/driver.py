@@ -4,6 +4,7 @@ import numpy as np
 
 from neuralode.compiler.modes import Mode
 from neuralode.parallel.rows import over_rows
+from neuralode.problems.failures import voice_doubts
 from neuralode.problems.normalising import NormalisedProblem
 from neuralode.problems.planning import plan_solve
 from neuralode.problems.solution import Rows, Solution
@@ -97,6 +98,7 @@ class Driver:
         return carried(System(self.plan, self.inputs).velocity_at(t, -1), u, t, shift)
 
     def solution(self, outcome: Outcome, rows: Rows | None) -> Solution:
+        voice_doubts(self.plan, outcome)
         u, t, span = outcome.u, outcome.t, self.span
         if is_watched(span.given[1]) or "tspan" in self.problem.moving:
             shift = self._shift(span.given[1], span.end)

@@ -1,11 +1,26 @@
-"""`SolverError`, and what to tell the user about each way of failing."""
+"""`SolverError`, and what to tell the user about each way of failing or of being in doubt."""
 
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, SupportsFloat, SupportsInt
 
+import numpy as np
+
+from neuralode.autodiff.alarms import arm
+from neuralode.errors import user_stacklevel
 from neuralode.solvers import status
+from neuralode.solvers.integrate.loop import Outcome
+from neuralode.solvers.integrate.system import Plan
+from neuralode.tracing.primitives.control import report
 
 STIFF_FROM = 10_000  # steps that the whole span would take, from which an explicit method crawls
+MANY_SINGLE_STEPS = 2**13  # whose roundings can add up to 5e-4 of a float32 state
+
+_nested = ContextVar("nested", default=False)
 
 
 class SolverError(RuntimeError):
@@ -78,3 +93,75 @@ class GradientFailure:
             retcode,
             float(t),
         )
+
+
+@contextmanager
+def inside_a_solve() -> Iterator[None]:
+    """While one of a solve's functions is traced, which will stand in its loop."""
+    token = _nested.set(True)
+    try:
+        yield
+    finally:
+        _nested.reset(token)
+
+
+def may_warn() -> bool:
+    """Nothing can be reported from inside a compiled loop."""
+    return not _nested.get()
+
+
+@dataclass(frozen=True)
+class BadDerivative:
+    """Raises, or without `throw` warns. Like the two that follow, it can stand in a graph."""
+
+    throw: bool
+
+    def __call__(self) -> None:
+        text = (
+            "A derivative through a solve is NaN or infinite, although the value is finite. The "
+            "usual cause is a root, a power or a logarithm of zero, in f or in the loss: write "
+            "np.sqrt(x + 1e-12), or start away from zero. print(neuralode.find_nan(loss, p)) names "
+            "the operation and the line."
+        )
+        if self.throw:
+            raise SolverError(text, status.RETCODES[status.UNSTABLE])
+        warnings.warn(text, stacklevel=user_stacklevel())
+
+
+@dataclass(frozen=True)
+class _LostInAtol:
+    def __call__(self, size: SupportsFloat) -> None:
+        # Only the order is given, so that a fit does not warn anew at each of its points.
+        order = round(math.log10(float(size)))
+        warnings.warn(
+            f"A component of the state stays near 1e{order}, for a time or throughout. That is too "
+            "small for the default atol to control its error, so the solution may be far off. Pass "
+            f"atol=1e{order - 6} or less, or rescale the state. Any atol that you pass is trusted.",
+            stacklevel=user_stacklevel(),
+        )
+
+
+@dataclass(frozen=True)
+class _LostInRounding:
+    def __call__(self) -> None:
+        warnings.warn(
+            f"This solve took over {MANY_SINGLE_STEPS:,} steps in float32. Each rounds the state, "
+            "so a component that changes slowly may be off by more than the tolerance. Make u0 "
+            "float64.",
+            stacklevel=user_stacklevel(),
+        )
+
+
+def guard_derivatives(throw: bool) -> None:
+    """Have each transform around a solve complain of a derivative that is not finite."""
+    if may_warn():
+        arm(BadDerivative(throw), overrules=throw)
+
+
+def voice_doubts(plan: Plan, outcome: Outcome) -> None:
+    """Warn of what may have spoilt a solve that succeeded."""
+    if outcome.unresolved is not None:
+        report(outcome.unresolved > 0, _LostInAtol(), outcome.unresolved)
+    if outcome.u.dtype == np.float32 and not plan.compensated and may_warn():
+        many = outcome.naccept > MANY_SINGLE_STEPS
+        report(many & ~status.failed(outcome.status), _LostInRounding())

@@ -87,6 +87,7 @@ class NormalisedProblem(NamedTuple):
     dt: Tracer | None
     dtmax: Tracer | None
     tolerance: Tolerance
+    default_atol: bool
     maxiters: int
     throw: bool
     member: bool  # of an ensemble
@@ -171,6 +172,7 @@ def normalise(
         dt=None if dt is None else lift(_number(abs(as_times(dt, "dt")), "dt"), weak=False),
         dtmax=None if unlimited else lift(_number(dtmax, "dtmax"), weak=False),
         tolerance=_tolerance(options, u0),
+        default_atol=options.atol is None,
         maxiters=options.maxiters,
         throw=options.throw,
         member=member,

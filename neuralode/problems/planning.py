@@ -7,10 +7,11 @@ import numpy as np
 
 from neuralode.errors import NeedsEagerSteps
 from neuralode.problems.definitions import Event
+from neuralode.problems.failures import inside_a_solve, may_warn
 from neuralode.problems.normalising import NormalisedProblem, NormalisedTimedEvent
-from neuralode.problems.times import END
+from neuralode.problems.times import END, SINGLE_EPSILON
 from neuralode.problems.traced_functions import FunctionSpec, GraphFunction, Prepare, trace
-from neuralode.problems.values import Settled, any_on_gpu, to_real
+from neuralode.problems.values import Settled, any_on_gpu, is_known, settled, to_real
 from neuralode.solvers.integrate.system import Inputs, Placed, Plan, Trigger
 from neuralode.solvers.interface import Solver
 from neuralode.solvers.methods.implicit import ImplicitSolver
@@ -18,6 +19,7 @@ from neuralode.tracing.devices import to_device
 from neuralode.tracing.tracer import Tracer, lift
 
 FIRST_CAPACITY = 16  # firings that there is room for when the user sets no limit; then more
+FEW_STEPS = 100  # whose roundings are never worth making good
 MOST_FORESEEN = 1024  # firings up to a terminal one that get room unasked
 LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, for its sparsity
 
@@ -35,7 +37,26 @@ def plan_solve(problem: NormalisedProblem, prepare: Prepare, compiled: bool) -> 
     problem.sensealg.check(solver)
     if isinstance(solver, ImplicitSolver):
         solver = _fitted(solver, f, rhs, found.theta, problem.member, compiled)
-    return Plan(solver, rhs, tuple(triggers), problem.adaptive), found.inputs()
+    inputs = found.inputs()
+    compensated = solver.gives_change and _rounding_may_tell(problem, inputs)
+    notes_sizes = problem.adaptive and problem.default_atol and may_warn()
+    return Plan(solver, rhs, tuple(triggers), problem.adaptive, compensated, notes_sizes), inputs
+
+
+def _rounding_may_tell(problem: NormalisedProblem, inputs: Inputs) -> bool:
+    """Whether the options force so many steps that their roundings could add up to rtol."""
+    if inputs.u0.dtype != np.float32:
+        return False
+    steps = 0.0 if inputs.stops is None else float(len(inputs.stops))
+    for limit in (inputs.dtmax, None if problem.adaptive else inputs.dt):
+        if limit is not None:
+            longest, length = settled(limit), problem.span.t1 - problem.span.t0
+            if not (is_known(longest) and is_known(length)):
+                return True
+            steps += float(length / longest)
+    rtol = settled(inputs.tolerance.rtol)
+    allowed = float(rtol) / SINGLE_EPSILON if is_known(rtol) else 0.0
+    return steps > max(allowed, FEW_STEPS)
 
 
 class _Collector:
@@ -48,7 +69,8 @@ class _Collector:
 
     def place(self, spec: FunctionSpec) -> Placed:
         spec = spec._replace(by_columns=not self.problem.sensealg.reverses)
-        function, theta, kinks = self.prepare(spec, self.problem.span.given[0])
+        with inside_a_solve():
+            function, theta, kinks = self.prepare(spec, self.problem.span.given[0])
         start = len(self.theta)
         self.theta += theta
         self.stops += [forcing.kinks() for forcing in kinks]

@@ -16,7 +16,7 @@ from neuralode.problems.dense_solutions import DenseSolution, Steps, keep_steps
 from neuralode.problems.driver import Driver
 from neuralode.problems.eager_functions import finding_captures
 from neuralode.problems.ensembles import Members, solve_members
-from neuralode.problems.failures import Circumstances
+from neuralode.problems.failures import Circumstances, guard_derivatives
 from neuralode.problems.normalising import NormalisedProblem, Options, check_options, normalise
 from neuralode.problems.solution import Solution, SolveFailure
 from neuralode.problems.traced_functions import Prepare, prepare_traced
@@ -103,6 +103,7 @@ def solve(
         throw=throw, saveat=saveat, tstops=tstops, rtol=rtol, atol=atol, dt=dt, dtmax=dtmax,
     )  # fmt: skip
     check_compile_option(compile)
+    guard_derivatives(options.throw)
     changes = {} if p is _UNCHANGED else {"p": p}
     if isinstance(problem, EnsembleProblem):
         ensemble = problem.remake(

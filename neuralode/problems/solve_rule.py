@@ -43,8 +43,8 @@ class SolveSpec(NamedTuple):
     def outcome(self, results: Sequence[Tracer | None]) -> Outcome:
         """The outcome whose leaves are `results`."""
         fields, size = len(Outcome._fields) - 1, len(Log._fields)
-        count = size * len(self.plan.triggers)
-        main = [None, *results[: len(results) - count]][-fields:]
+        count, absent = size * len(self.plan.triggers), [None] * (not self.plan.notes_sizes)
+        main = [None, *results[: len(results) - count], *absent][-fields:]
         logs = results[len(results) - count :]
         return Outcome._make(
             [*main, [Log._make(logs[k : k + size]) for k in range(0, count, size)]]

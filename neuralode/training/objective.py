@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.arguments import require_signature
+from neuralode.autodiff.alarms import disarm
 from neuralode.autodiff.transforms import fresh, require_real_scalar, value_and_grad
 from neuralode.compiler.jit import jit_loss
 from neuralode.problems.failures import SolverError
@@ -57,6 +58,7 @@ class Objective:
             value = fresh(value)
             require_real_scalar(value, loss, "Return extras as a tuple.", "least_squares")
             self.depends_on_p |= is_watched(value)
+            disarm()  # `at` looks at the gradient, and can name the parameter
             return value, tuple(rest) if extras else ()
 
         def evaluate(x: np.ndarray, *batch: object) -> tuple[np.ndarray, tuple[object, ...]]:

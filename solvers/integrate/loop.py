@@ -5,6 +5,7 @@ nothing to the program.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +29,10 @@ from neuralode.solvers.integrate.sentry import Sentry, Watch
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import Proposal, Step, VectorField
+from neuralode.solvers.magnitudes import lingering, unresolved
 from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl, TangentState
+from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import Stack, counter, row
@@ -82,6 +85,7 @@ class Outcome(NamedTuple):
     naccept: Tracer
     nreject: Tracer
     nf: Tracer
+    unresolved: Tracer | None  # the size of a component that is lost in atol, or zero
     logs: list[Log]
 
 
@@ -100,6 +104,8 @@ class LoopState(NamedTuple):
     agenda: Agenda | None
     tangent: TangentState | None
     watches: list[Watch]
+    owed: Tracer | None  # to `u`, by rounding
+    peak: Tracer | None  # the largest size of each component so far
 
 
 class _Cut(NamedTuple):
@@ -172,8 +178,16 @@ class Integrator:
             state.naccept,
             attempts - state.naccept,
             nf if state.more_evaluations is None else nf + state.more_evaluations,
+            self._unresolved(state, code),
             [Log._make([*log.read(), count]) for log, count in zip(self.logs, counts)],
         )
+
+    def _unresolved(self, state: LoopState, code: Tracer) -> Tracer | None:
+        if state.peak is None:
+            return None
+        u0, u, within = stop_gradient((self.inputs.u0, state.u, self.inputs.tolerance))
+        found = unresolved(within, u0, tnp.maximum(state.peak, abs(u)), u != u0)
+        return tnp.where(status.failed(code), 0.0, tnp.maximum(found, self._seed))
 
     def _start(self) -> LoopState:
         u, t, stop = self.inputs.u0, self.inputs.t0, self.system.first_stop()
@@ -187,16 +201,21 @@ class Integrator:
         code = status.unless_ended(counter(), ~all_finite(u), status.BAD_STATE)
         code = status.unless_ended(code, ~all_finite(slope), status.BAD_SLOPE)
         code = self._constrained(code, f, u, t)
-        restarts = self.system.restarts
+        restarts, plan = self.system.restarts, self.system.plan
+        if plan.notes_sizes:
+            start = self.inputs.tolerance, u, slope, self.inputs.t1 - t
+            self._seed = lingering(*stop_gradient(start))
         return LoopState(
             *(t, u, self.solver.init(f, u, slope, t), code, counter(), counter(), counter()),
-            proposal if self.system.plan.adaptive else None,
+            proposal if plan.adaptive else None,
             stop,
             lift(self.solver.one_step) if restarts else None,
             counter() if restarts or self.solver.dense_evaluations else None,
             self.events.start(u, t, dt) if self.events else None,
             self.tangent_control.start(u, t, first) if self.tangent_control else None,
             [sentry.start() for sentry in self.sentries],
+            tnp.zeros_like(u) if plan.compensated else None,
+            tnp.zeros_like(u) if plan.notes_sizes else None,
         )
 
     def _constrained(self, code: Tracer, f: VectorField, u: Tracer, t: Tracer) -> Tracer:
@@ -220,6 +239,8 @@ class Integrator:
 
     def _turn(self, state: LoopState) -> LoopState:
         state = state._replace(t=stop_gradient(state.t), turns=state.turns + 1)
+        if state.peak is not None:
+            state = state._replace(peak=tnp.maximum(state.peak, abs(stop_gradient(state.u))))
         events, agenda = self.events, state.agenda
         if not (events and agenda):
             return self._attempt(state)
@@ -252,6 +273,10 @@ class Integrator:
             state.turns, state.stop, state.fresh, state.t, h, state.u, carried, memo.kept
         )
         new, accepted = self._judge(state, attempt, step, end, arrives)
+        if state.owed is not None:
+            total, owed = compensated(state.u, step.change_from(state.u), state.owed)
+            step = replace(step, u=total)
+            new = new._replace(owed=tnp.where(accepted, owed, state.owed))
         new, t, u = self._interpolate(new, f, step, h, end, accepted)
         watches = [
             sentry.review(watch, state.stop, (state.u, state.t), (u, t), accepted)

@@ -84,6 +84,8 @@ class Plan(NamedTuple):
     rhs: Placed
     triggers: tuple[Trigger, ...]
     adaptive: bool
+    compensated: bool  # whether the steps' changes are summed with their rounding made good
+    notes_sizes: bool  # whether it looks for components that are lost in atol
 
 
 class Schedule(NamedTuple):

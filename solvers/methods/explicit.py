@@ -89,6 +89,7 @@ class ExplicitRungeKutta(FSALSolver):
     """A subclass sets `tableau`, and nothing else."""
 
     tableau: ButcherTableau
+    gives_change = True
 
     def __init_subclass__(cls) -> None:
         tableau = cls.tableau
@@ -107,10 +108,11 @@ class ExplicitRungeKutta(FSALSolver):
         k = [state]
         for _ in range(self.kept):
             k.append(f.keep(f.stage(*self._point(u, k, t, h))))
-        u1, t1 = self._point(u, k, t, h)
-        k.append(f.stage(u1, t1))
+        change = h * combine(self.tableau.b, k)
+        u1 = u + change
+        k.append(f.stage(u1, t + self.tableau.c[len(k)] * h))
         error = None if self.tableau.e is None else h * combine(self.tableau.e, k)
-        return Step(u1, k[-1], error, k)
+        return Step(u1, k[-1], error, k, change)
 
     def dense(
         self, f: VectorField, u: Tracer, step: Step[Tracer], t: Tracer, h: Tracer

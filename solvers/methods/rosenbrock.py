@@ -57,6 +57,7 @@ class Rosenbrock(ImplicitSolver[Tracer], FSALSolver):
     """A subclass sets `tableau`, and nothing else."""
 
     tableau: RosenbrockTableau
+    gives_change = True
 
     def __init_subclass__(cls) -> None:
         tableau = cls.tableau
@@ -85,7 +86,8 @@ class Rosenbrock(ImplicitSolver[Tracer], FSALSolver):
         for a, c, coupling, d in zip(tableau.a, tableau.c, tableau.coupling, tableau.d[1:]):
             slope = f(moved(a), t + c * h)
             k.append(stage(slope.reshape(-1) + self.mass_times(rate * combine(coupling, k)), d))
-        u1 = moved(tableau.b)
+        change = combine(tableau.b, k).reshape(u.shape)
+        u1 = u + change
         slope = slope if tableau.ends_on_a_stage else f(u1, t + h)
         # A stiff component may land well after a step that is far too long to interpolate. The
         # interpolant's defect halfway, damped by the same matrix, measures its error there.
@@ -94,7 +96,7 @@ class Rosenbrock(ImplicitSolver[Tracer], FSALSolver):
         speed = rate * combine(exponents * 0.5 ** (exponents - 1) @ tableau.powers, k)
         at_end, halfway = combine(tableau.e, k), system.solve(middle - self.mass_times(speed))
         error = tnp.where(abs(halfway) > abs(at_end), halfway, at_end)
-        return Step(u1, slope, error.reshape(u.shape), k)
+        return Step(u1, slope, error.reshape(u.shape), k, change)
 
     def dense(
         self, f: VectorField, u: Tracer, step: Step[Tracer], t: Tracer, h: Tracer
