@@ -7,6 +7,8 @@ on the way, a NaN may yet be dropped, and one may arise in what the solve's inpu
 from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from neuralode.autodiff.forward import is_float
 from neuralode.autodiff.tape import Tape, seeded
 from neuralode.tracing import tnp
@@ -14,7 +16,7 @@ from neuralode.tracing.ir import Value
 from neuralode.tracing.packing import pack
 from neuralode.tracing.primitives.control import report
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import ROOT, Trace, current
+from neuralode.tracing.traces import ROOT, Trace, concrete, current
 from neuralode.tracing.trees import Tree
 
 Alarm = Callable[[], None]  # it must be able to stand in a graph
@@ -36,6 +38,14 @@ def disarm() -> None:
     _armed.pop(current(), None)
 
 
+def _needs_look(tape: Tape, found: Tree) -> bool:
+    """Plain arrays that are finite, as nearly all are, are passed without any traced operation."""
+    if tape not in _armed:
+        return False
+    arrays = map(concrete, pack(found)[0])
+    return not all(x is not None and np.isfinite(x).all() for x in arrays)
+
+
 def _all(flags: Iterable[Tracer]) -> Tracer:
     every = lift(True)
     for flag in flags:
@@ -49,7 +59,7 @@ def _finite(tree: Tree) -> Tracer:
 
 def check_pulled(tape: Tape, outputs: Tree, cotangents: Tree, found: Tree) -> None:
     """After a reverse sweep. An output whose cotangent is zero need not be finite."""
-    if tape not in _armed:
+    if not _needs_look(tape, found):
         return
     pairs = zip(*seeded(tape.values(outputs), cotangents))
     used = [(Tracer(y), Tracer(seed)) for y, seed in pairs if seed is not None]
@@ -59,7 +69,7 @@ def check_pulled(tape: Tape, outputs: Tree, cotangents: Tree, found: Tree) -> No
 
 def check_pushed(tape: Tape, outputs: Tree, tangents: Tree, found: Tree) -> None:
     """After a forward sweep, which `found` a tree like the outputs."""
-    if tape in _armed:
+    if _needs_look(tape, found):
         pairs = zip(*seeded(tape.values(outputs), found))
         sound = _all(_sound(y, slope) for y, slope in pairs if slope is not None)
         report(_finite(tangents) & ~sound, _armed[tape])
@@ -67,7 +77,7 @@ def check_pushed(tape: Tape, outputs: Tree, tangents: Tree, found: Tree) -> None
 
 def check_blocks(tape: Tape, outputs: Sequence[Tracer], blocks: Sequence[Sequence[Tracer]]) -> None:
     """After a Jacobian, which has a row of blocks for each real output."""
-    if tape in _armed:
+    if _needs_look(tape, blocks):
         rows = zip(outputs, blocks)
         sound = _all(_sound(tape.below(y.value), x.value) for y, row in rows for x in row)
         report(~sound, _armed[tape])

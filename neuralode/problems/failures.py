@@ -12,10 +12,11 @@ import numpy as np
 
 from neuralode.autodiff.alarms import arm
 from neuralode.errors import user_stacklevel
+from neuralode.problems.times import require
+from neuralode.problems.values import settled
 from neuralode.solvers import status
 from neuralode.solvers.integrate.loop import Outcome
 from neuralode.solvers.integrate.system import Plan
-from neuralode.tracing.primitives.control import report
 
 STIFF_FROM = 10_000  # steps that the whole span would take, from which an explicit method crawls
 MANY_SINGLE_STEPS = 2**13  # whose roundings can add up to 5e-4 of a float32 state
@@ -161,7 +162,8 @@ def guard_derivatives(throw: bool) -> None:
 def voice_doubts(plan: Plan, outcome: Outcome) -> None:
     """Warn of what may have spoilt a solve that succeeded."""
     if outcome.unresolved is not None:
-        report(outcome.unresolved > 0, _LostInAtol(), outcome.unresolved)
+        size = settled(outcome.unresolved)
+        require(size == 0, _LostInAtol(), size)
     if outcome.u.dtype == np.float32 and not plan.compensated and may_warn():
-        many = outcome.naccept > MANY_SINGLE_STEPS
-        report(many & ~status.failed(outcome.status), _LostInRounding())
+        steps, code = settled(outcome.naccept), settled(outcome.status)
+        require((steps <= MANY_SINGLE_STEPS) | (code > status.TERMINATED), _LostInRounding())

@@ -85,7 +85,7 @@ def rank_in(ordered: Settled, times: Settled, inclusive: bool) -> Settled:
 def _at(times: Settled, index: Settled) -> Settled:
     """`times[index]`, with the index clamped."""
     if is_known(times) and is_known(index):
-        return times[np.clip(index, 0, len(times) - 1)]
+        return times.take(index, mode="clip")
     return row(times, index)
 
 
@@ -140,6 +140,7 @@ class TimeSpan:
 
     t0: Settled
     t1: Settled
+    _firings: list[Settled] | None = None
 
     def __init__(self, tspan: Sequence[object], moving: bool, timed: dict[int, EventTimes]) -> None:
         self.given = [as_times(t, "tspan") for t in tspan]
@@ -156,7 +157,8 @@ class TimeSpan:
         if not is_known(finite):  # the complaint comes later, so the loop must end
             self.t0, self.t1 = np.where(finite, self.t0, 0.0), np.where(finite, self.t1, 0.0)
         self._single_firings = any(x.single for x in timed.values())
-        self._firings = self._in_order(timed) if timed else None
+        if timed:
+            self._firings = self._in_order(timed)
 
     @overload
     def mirrored(self, t: Tracer) -> Tracer: ...
@@ -262,7 +264,7 @@ class TimeSpan:
 
     def _in_order(self, timed: dict[int, EventTimes]) -> list[Settled]:
         """The columns of the `Schedule`."""
-        times = np.concatenate([*[self._snapped(*x) for x in timed.values()], END])
+        times: Settled = np.concatenate([*[self._snapped(*x) for x in timed.values()], END])
         events = np.concatenate([*[np.full(len(x.times), k) for k, x in timed.items()], [0]])
         places = np.concatenate([*[np.arange(len(x.times)) for x in timed.values()], [0]])
         if len(times) > 2:  # so that ties fire in the order listed
@@ -275,7 +277,8 @@ class TimeSpan:
 
 
 def is_single(times: object) -> bool:
-    return numbers(times, "A time").dtype == np.float32
+    listed = numbers(times, "A time") if isinstance(times, (list, tuple)) else times
+    return bool(getattr(listed, "dtype", None) == np.float32)
 
 
 def stop_times(tstops: object) -> Settled:

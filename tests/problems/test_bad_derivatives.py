@@ -28,8 +28,9 @@ def rooted(p, **options):
     return node.solve(ROOTED, p=p, **QUICK, **options).u_final
 
 
+# With fixed steps, a state that is rebuilt backward never comes to exactly zero.
 @pytest.mark.parametrize(
-    ("name", "compile"), [*[(name, False) for name in Sensealg.by_name], ("discrete", True)]
+    ("name", "compile"), [*[(x, x == "backsolve") for x in Sensealg.by_name], ("discrete", True)]
 )
 def test_empty_tanks(name, compile):
     def level(x):
