@@ -98,7 +98,7 @@ class Driver:
         return carried(System(self.plan, self.inputs).velocity_at(t, -1), u, t, shift)
 
     def solution(self, outcome: Outcome, rows: Rows | None) -> Solution:
-        voice_doubts(self.plan, outcome)
+        voice_doubts(self.plan, outcome, self.problem.default_atol)
         u, t, span = outcome.u, outcome.t, self.span
         if is_watched(span.given[1]) or "tspan" in self.problem.moving:
             shift = self._shift(span.given[1], span.end)

@@ -159,9 +159,9 @@ def guard_derivatives(throw: bool) -> None:
         arm(BadDerivative(throw), overrules=throw)
 
 
-def voice_doubts(plan: Plan, outcome: Outcome) -> None:
+def voice_doubts(plan: Plan, outcome: Outcome, default_atol: bool) -> None:
     """Warn of what may have spoilt a solve that succeeded."""
-    if outcome.unresolved is not None:
+    if default_atol and outcome.unresolved is not None:
         size = settled(outcome.unresolved)
         require(size == 0, _LostInAtol(), size)
     if outcome.u.dtype == np.float32 and not plan.compensated and may_warn():

@@ -20,6 +20,7 @@ from neuralode.tracing.tracer import Tracer, lift
 
 FIRST_CAPACITY = 16  # firings that there is room for when the user sets no limit; then more
 FEW_STEPS = 100  # whose roundings are never worth making good
+SMALL_STATE = 100  # elements
 MOST_FORESEEN = 1024  # firings up to a terminal one that get room unasked
 LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, for its sparsity
 
@@ -39,7 +40,9 @@ def plan_solve(problem: NormalisedProblem, prepare: Prepare, compiled: bool) -> 
         solver = _fitted(solver, f, rhs, found.theta, problem.member, compiled)
     inputs = found.inputs()
     compensated = solver.gives_change and _rounding_may_tell(problem, inputs)
-    notes_sizes = problem.adaptive and problem.default_atol and may_warn()
+    # Where it costs nothing to speak of, one program serves with and without an atol of the user's.
+    is_free = not problem.fixed_shapes and inputs.u0.size <= SMALL_STATE
+    notes_sizes = problem.adaptive and (problem.default_atol or is_free) and may_warn()
     return Plan(solver, rhs, tuple(triggers), problem.adaptive, compensated, notes_sizes), inputs
 
 

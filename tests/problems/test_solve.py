@@ -176,7 +176,8 @@ def test_a_changed_global_is_seen_without_compiling_again():
 def test_tolerances_by_component():
     problem = DECAY.remake(u0=[1.0, 1e-9], p=np.array([0.1, 9.0]))
     exact = 1e-9 * np.exp(-9)
-    assert abs(node.solve(problem, compile=False).u_final[1] / exact - 1) > 1e-2
+    with pytest.warns(UserWarning, match="atol"):
+        assert abs(node.solve(problem, compile=False).u_final[1] / exact - 1) > 1e-2
     sol = node.solve(problem, atol=[1e-8, 1e-20], compile=False)
     assert sol.u_final[1] == pytest.approx(exact, rel=1e-4, abs=0)
 
