@@ -20,6 +20,11 @@ SAMPLES = 10  # points of each step at which conditions are looked at
 BISECTIONS = 60
 MOST_EDGES = 2 * SAMPLES  # of conditions' domains in one step, lest noise make them endless
 NO_EVENT = -1
+# A condition that is made of these alone has no edge to its domain, so none is looked for.
+_TOTAL = frozenset(
+    {"add", "subtract", "negative", "multiply", "absolute", "maximum", "minimum", "sin", "cos"}
+    | {"tanh", "cast", "constant", "broadcast", "reshape", "transpose", "slice", "reduce"}
+)
 
 
 class Firing(NamedTuple):
@@ -112,6 +117,11 @@ def _shift_of_root(
     return shift + correction(system.call(placed, carried(velocity, u, t, shift), t + shift))
 
 
+def _may_turn_nan(condition: Placed) -> bool:
+    graph = condition.function.graph
+    return graph is None or any(op.primitive.name not in _TOTAL for op in graph.ops)
+
+
 class Events:
     """Finds the firings of a system's events."""
 
@@ -120,6 +130,7 @@ class Events:
         self.triggers, self.schedule = system.plan.triggers, self.system.inputs.schedule
         self.watched = [k for k, trigger in enumerate(self.triggers) if trigger.condition]
         self.directions = np.array([float(self.triggers[k].direction) for k in self.watched])
+        self.has_edges = any(_may_turn_nan(x.condition) for x in self.triggers if x.condition)
 
     def start(self, u: Tracer, t: Tracer, dt: Tracer) -> Agenda:
         scheduled = root_state = None
@@ -193,8 +204,10 @@ class Events:
         def look(time: Tracer, bracket: _Bracket) -> _Bracket:
             values = self._values(piece.at(time), time)
             seen = bracket.root_state
-            at_edge = (values == values) != (seen.side == seen.side)
-            found = tnp.any(self._crossings(seen, values) | at_edge)
+            found = self._crossings(seen, values)
+            if self.has_edges:
+                found = found | ((values == values) != (seen.side == seen.side))
+            found = tnp.any(found)
             side = tnp.where(abs(values) > 0, tnp.sign(values), seen.side)
             passed = seen._replace(side=side, armed=seen.armed | (abs(values) > 0))
             return choose(
@@ -211,11 +224,15 @@ class Events:
             return while_loop(lambda b: ~b.found & (b.turn < SAMPLES), sample, bracket)
 
         def is_wide(b: _Bracket) -> Tracer:
-            return (b.turn < BISECTIONS) & (b.low < b.middle) & (b.middle < b.high)
+            return b.found & (b.turn < BISECTIONS) & (b.low < b.middle) & (b.middle < b.high)
+
+        def bisected(bracket: _Bracket) -> _Bracket:
+            return while_loop(
+                is_wide, lambda b: look(b.middle, b), bracket._replace(turn=counter())
+            )
 
         def narrow(scan: _Scan) -> _Scan:
-            wide = scan.bracket
-            b = while_loop(is_wide, lambda b: look(b.middle, b), wide._replace(turn=counter()))
+            wide, b = scan.bracket, bisected(scan.bracket)
             lost = self._is_lost(b, self._values(piece.at(wide.low), wide.low))
             lost = lost | (scan.edges >= MOST_EDGES)
             crossed = tnp.any(self._crossings(b.root_state, b.above))
@@ -226,6 +243,8 @@ class Events:
 
         zeros, no = tnp.zeros_like(root_state.side), lift(False)
         first = sampled(_Bracket(piece.t, end, zeros, zeros, root_state, no, counter()))
+        if not self.has_edges:
+            return self._concluded(bisected(first), end)
         scan = while_loop(
             lambda s: s.bracket.found & ~s.over, narrow, _Scan(first, counter(), no, no)
         )

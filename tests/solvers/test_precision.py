@@ -123,6 +123,15 @@ def test_they_add_up_for_members_with_spans_of_their_own():
     assert_allclose(node.solve(members, dtmax=2e-5).u_final, [1001, 1000.5], rtol=2e-7)
 
 
+@pytest.mark.parametrize("name", ["discrete", "gauss"])
+def test_they_add_up_in_eager_gradients(name):
+    def final(start):
+        slow = node.ODEProblem(lambda u, p, t: -2e-8 * u, start, (0, 110))
+        return node.solve(slow, node.Euler(), dt=1, rtol=1e-6, sensealg=name, compile=False).u_final
+
+    assert_allclose(node.value_and_grad(final)(np.float32(1)), np.exp(-2.2e-6), rtol=2e-7)
+
+
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_they_add_up_in_gradients(name):
     def final(x):

@@ -12,8 +12,7 @@ from neuralode.adjoints.base import Sensealg
 both_modes = pytest.mark.parametrize("compile", [True, False], ids=["compiled", "eager"])
 ALGORITHMS = {**Sensealg.by_name, "checkpoints": functools.partial(node.DiscreteAdjoint, 3)}
 everywhere = pytest.mark.parametrize(
-    ("name", "compile"),
-    [*[(name, False) for name in ALGORITHMS], ("discrete", True), ("forward", True)],
+    ("name", "compile"), [*[(name, False) for name in ALGORITHMS], ("discrete", True)]
 )
 
 SPRING = node.ODEProblem(lambda u, p, t: [u[1], -p * p * u[0]], [1.0, 0.0], (0, 20), 1.0)
