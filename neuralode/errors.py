@@ -5,7 +5,9 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -48,13 +50,51 @@ def defined_at(function: Callable[..., object]) -> str:
     return "\n  " + quoted_line(code.co_filename, code.co_firstlineno)
 
 
+class _Listed(threading.local):
+    errors: "list[TraceError] | None" = None
+    frame: FrameType | None = None  # where the listing began
+
+
+_listed = _Listed()
+
+
+@contextmanager
+def listing_trace_errors() -> "Iterator[list[TraceError]]":
+    """A list of those that are made meanwhile, so that none is caught unnoticed."""
+    outer, errors = (_listed.errors, _listed.frame), list[TraceError]()
+    _listed.errors, _listed.frame = errors, sys._getframe(2)
+    try:
+        yield errors
+    finally:
+        _listed.errors, _listed.frame = outer
+
+
 class TraceError(TypeError):
     """Code did something to a traced array that cannot be recorded."""
+
+    is_final = False  # whether every way of tracing the function has been tried
+    may_be_caught = False  # whether it arose below a `try` or a `with` of the user's
+    entered = ""  # the module through which other code had called ours
 
     def __init__(self, cause: str, remedy: str = "", line: str | None = None) -> None:
         self.cause, self.remedy = cause, remedy
         self.line = user_line() if line is None else line
         super().__init__("\n  ".join(filter(None, (cause, self.line, remedy))))
+        self.announce()
+
+    def announce(self) -> None:
+        """Join the innermost list of `listing_trace_errors`."""
+        if _listed.errors is not None:
+            _listed.errors.append(self)
+            frame: FrameType | None = sys._getframe(1)
+            is_inside = True
+            while frame is not None and frame is not _listed.frame:
+                module, code = frame.f_globals.get("__name__", ""), frame.f_code
+                if is_inside := is_inside and module.startswith("neuralode"):
+                    self.entered = module
+                elif code.co_exceptiontable and is_users_file(code.co_filename):
+                    self.may_be_caught = True
+                frame = frame.f_back
 
     def __reduce__(self) -> tuple[type, tuple[str, str, str]]:
         return type(self), (self.cause, self.remedy, self.line)
@@ -62,6 +102,14 @@ class TraceError(TypeError):
 
 class NeedsValues(TraceError):
     """Code needs its arrays' values as it runs: a tape can follow it, a compiler cannot."""
+
+
+class Unrepeatable(NeedsValues):
+    """A function has a memory or noise, which a graph would freeze."""
+
+
+class Diverges(NeedsValues):
+    """A function gives one result on tracers, and another on plain arrays."""
 
 
 class EagerRequested(NeedsValues):

@@ -26,6 +26,12 @@ def schedule(request, monkeypatch):
         monkeypatch.setattr("neuralode.compiler.runtime.running.fills_a_gpu", lambda graph: True)
 
 
+@pytest.fixture(autouse=True)
+def fresh_warnings(monkeypatch):
+    """An `EagerWarning` comes once in a process, which would tie each test to those before it."""
+    monkeypatch.setattr("neuralode.compiler.modes._warned", set())
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs CuPy and a CUDA device")

@@ -1,6 +1,7 @@
 """`grad`, `jvp` and their kin, over plain NumPy code."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from neuralode.arguments import refusing_unknown
 from neuralode.autodiff.tape import Tape
-from neuralode.errors import defined_at
+from neuralode.errors import defined_at, user_stacklevel
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.adapting.sessions import as_writable
@@ -38,13 +39,44 @@ def fresh(tree: T) -> T:
     return unpack(layout, values)
 
 
+def _unless_discrete(tracer: object, original: object) -> object:
+    """Python's own integers and booleans stay such, for `flag is True` and `table[k]`."""
+    return original if type(original) in (bool, int) else tracer
+
+
+def warn_of_constants(primals: Sequence[Tree]) -> None:
+    """Warn of what looks as if it is being differentiated, and is not."""
+    for leaves, structure in map(trees.flatten, primals):
+        if leaves and all(map(_is_integer, leaves)):
+            warnings.warn(
+                "Integers have no derivative, so that in an argument of integers is None. Write "
+                "3.0 for 3, or x.astype(float).",
+                stacklevel=user_stacklevel(),
+            )
+        warn_of_derived(structure)
+
+
+def warn_of_derived(structure: trees.TreeDef) -> None:
+    if derived := trees.derived_extras(structure):
+        warnings.warn(
+            f"{', '.join(derived)}, set in __post_init__, is held constant while the fields vary. "
+            "Make it a property if it depends on them.",
+            stacklevel=user_stacklevel(),
+        )
+
+
+def _is_integer(x: object) -> bool:
+    return type(x) is int or getattr(getattr(x, "dtype", None), "kind", None) in ("i", "u")
+
+
 def record(
     f: Function, primals: Sequence[Tree], reverse: bool
 ) -> tuple[Tape, tuple[Tree, ...], Tree, bool]:
     """The tape of `f(*primals)`, its inputs and its result, and whether it touched the GPU."""
     with Tape(reverse) as tape:
         inputs = tape.watch(tuple(primals))
-        result = fresh(adapt(f)(*fresh(inputs)))
+        given = trees.map_leaves(_unless_discrete, fresh(inputs), tuple(primals))
+        result = fresh(adapt(f)(*given))
     return tape, inputs, result, on_device(pack((inputs, result))[0])
 
 
@@ -58,6 +90,7 @@ def split_aux(result: Tree, has_aux: bool) -> tuple[Tree, Tree]:
 
 def vjp(f: Function, *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     """`f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents."""
+    warn_of_constants(primals)
     tape, inputs, result, gpu = record(f, primals, reverse=True)
     output, aux = split_aux(result, has_aux)
 
@@ -68,10 +101,20 @@ def vjp(f: Function, *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     return (value, pullback, aux) if has_aux else (value, pullback)
 
 
+def _movable(x: Any, tangent: Any) -> object:
+    """An integer as a float, if its tangent moves it."""
+    if not _is_integer(x) or tangent is None:
+        return x
+    known = lift(tangent).known()
+    is_still = _is_integer(tangent) if known is None else not known.any()
+    return x if is_still else x * 1.0
+
+
 def jvp(f: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Any, Any]:
     """`f(*primals)` and its derivative in the direction `tangents`."""
     if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
         raise TypeError("jvp takes tuples with an entry for each argument: jvp(f, (x,), (dx,)).")
+    primals = trees.map_leaves(_movable, tuple(primals), tuple(tangents))
     tape, inputs, result, gpu = record(f, primals, reverse=False)
     tangent = only_inexact(tape.push(inputs, tuple(tangents), result))
     return export((tape.values(result), tangent), gpu)
@@ -93,6 +136,8 @@ def partial_in(
         raise TypeError(f"argnums={argnums}, but the call has {len(args)} positional arguments.")
     if len({k % len(args) for k in numbers}) < len(numbers):
         raise ValueError(f"argnums={argnums} names an argument twice.")
+
+    warn_of_constants([args[k] for k in numbers])
 
     def restricted(*chosen: Tree) -> Tree:
         merged, options = _shielded(list(args)), _shielded(kwargs)

@@ -8,9 +8,12 @@ import numpy as np
 
 from neuralode.compiler.modes import CompiledOrEager, R, built_or_eager
 from neuralode.compiler.runtime.running import CPU, device_of, executable
-from neuralode.tracing import devices, trees
-from neuralode.tracing.adapting import adapt
-from neuralode.tracing.branching import trace_function
+from neuralode.errors import Diverges, Unrepeatable, defined_at
+from neuralode.tracing import devices, memory, trees
+from neuralode.tracing.adapting.draws import Draws
+from neuralode.tracing.adapting.functions import adapt
+from neuralode.tracing.adapting.rehearsal import is_rehearsing
+from neuralode.tracing.branching import Traced, trace_function
 from neuralode.tracing.ir import DTYPES, Value, type_of
 from neuralode.tracing.packing import Layout, Slot, export, pack, unpack
 from neuralode.tracing.tracer import join_parts
@@ -29,8 +32,29 @@ def _pack_arguments(arguments: trees.Tree) -> tuple[list[Value], Layout]:
             not (type(leaf) is np.ndarray or devices.is_device_array(leaf))
             or leaf.dtype not in _DTYPES
         ):
-            return pack(arguments)
+            return pack(arguments, keeps=(bool,))
     return leaves, Layout(structure, (_REAL,) * len(leaves))
+
+
+def _trace(f: Callable[..., R], values: list[Value], layout: Layout, draws: Draws) -> Traced:
+    """The graph of `f`, provided that it means what `f` does."""
+
+    def trace(start: Callable[[], None]) -> Traced:
+        def path(args: tuple[object, ...], kwargs: dict[str, object]) -> R:
+            start()
+            return draws.run(lambda: adapt(f)(*args, **kwargs))
+
+        return trace_function(path, layout, list(map(type_of, values)), examples=values)
+
+    traced, calls = memory.watched(trace, checks=True)
+    if memory.remembers([(trace, calls)]) is not False:
+        memory.undo(calls.changes)
+        raise Unrepeatable(
+            "The function changes what it reads next time, such as a global or an attribute.",
+            "Pass what changes as an argument, and return its new value.",
+            defined_at(f).strip(),
+        )
+    return traced
 
 
 class _Specialised(Generic[R]):
@@ -39,8 +63,10 @@ class _Specialised(Generic[R]):
     def __init__(
         self, f: Callable[..., R], values: list[Value], layout: Layout, device: int
     ) -> None:
-        graph, self.captured, self.result = trace_function(f, layout, list(map(type_of, values)))
-        device = device_of(self.captured) if device == CPU else device
+        with Draws() as draws:
+            graph, self.captured, self.result = _trace(f, values, layout, draws)
+        self.draws = draws.fresh(self.captured)
+        self.device = device = device_of(self.captured) if device == CPU else device
         if device != CPU:
             self.allocator = devices.allocator()
             self.captured = [
@@ -51,7 +77,12 @@ class _Specialised(Generic[R]):
         self.all_real = all(type(slot) is Slot and slot.parts == 1 for slot in self.result.slots)
 
     def __call__(self, values: list[Value]) -> R:
-        results = self.program(self.captured + values)
+        inputs = self.captured + values
+        for place, draw in self.draws:
+            numbers = draw.again()
+            if place is not None:
+                inputs[place] = numbers if self.device == CPU else devices.to_device(numbers)
+        results = self.program(inputs)
         if self.all_real:
             return trees.unflatten(self.result.structure, results)
         supply = iter(results)
@@ -65,15 +96,21 @@ class _Specialised(Generic[R]):
 def _eagerly(f: Callable[..., R], layout: Layout, values: list[Value]) -> R:
     """Tracers over the values, so that `f` sees the same rules for dtypes and devices."""
     args, kwargs = unpack(layout, values)
-    return export(adapt(f)(*args, **kwargs), devices.any_on_device(values))
+    gpu = devices.any_on_device(values)
+    try:
+        return export(adapt(f)(*args, **kwargs), gpu)
+    except Diverges:
+        args, kwargs = export(unpack(layout, values), gpu)
+    return f(*args, **kwargs)
 
 
 def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]:
     """Compile `f`, once for each structure, shape, dtype and device of its arguments.
 
-    What `f` captures is frozen when it is traced. Arguments that are not numbers, such as strings,
-    are constants. If there is no C compiler, or an option inside `f` asks for eager execution, `f`
-    runs eagerly with one warning, or with `eager_fallback=False` raises.
+    What `f` captures is frozen when it is traced, but random numbers are drawn at every call.
+    Strings, `True`, `False` and other arguments that are not numbers are constants. If `f` needs
+    the values of its arrays, an option inside it asks for eager execution, or there is no C
+    compiler, `f` runs eagerly with one warning, or with `eager_fallback=False` raises.
     """
     if not callable(f):
         raise TypeError(f"jit needs a function, but got {type(f).__name__}.")
@@ -81,20 +118,23 @@ def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]
 
     def specialise(values: list[Value], layout: Layout, device: int) -> _OnValues[R]:
         def build() -> _OnValues[R]:
-            return _Specialised(
-                lambda args, kwargs: adapt(f)(*args, **kwargs), values, layout, device
-            )
+            return _Specialised(f, values, layout, device)
 
         eager: _OnValues[R] = functools.partial(_eagerly, f, layout)
         return built_or_eager(build, eager, not eager_fallback)
 
     @functools.wraps(f)
     def compiled(*args: object, **kwargs: object) -> R:
-        if current() is not ROOT:
+        if current() is not ROOT or is_rehearsing():
             return adapt(f)(*args, **kwargs)
         values, layout = _pack_arguments((args, kwargs))
         device = device_of(values)
-        key = layout, device, *[(value.shape, value.dtype) for value in values]
+        key = (
+            layout,
+            device,
+            *map(type, layout.slots),
+            *[(value.shape, value.dtype) for value in values],
+        )
         try:
             function = specialised.get(key)
         except TypeError:

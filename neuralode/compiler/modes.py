@@ -3,7 +3,7 @@
 | Who asks | Falls back when                                  | Raises instead with    |
 | -------- | ------------------------------------------------ | ---------------------- |
 | `solve`  | f cannot be traced, or the loop needs the host   | `compile=True`         |
-| `jit`    | something inside asks to run eagerly             | `eager_fallback=False` |
+| `jit`    | the code needs values, or asks to run eagerly    | `eager_fallback=False` |
 | a fit    | the loss cannot be traced                        | `compile=True`         |
 
 All three also fall back where there is no C compiler. A solve inside compiled code cannot fall back
@@ -25,6 +25,7 @@ from neuralode.errors import (
     NeedsValues,
     NoCompiler,
     TraceError,
+    Unrepeatable,
     user_stacklevel,
 )
 from neuralode.tracing.ir import Graph, Value
@@ -96,6 +97,11 @@ def in_best_mode(attempt: Callable[[Mode], R], compile: bool | str, traced: bool
     """
     must_trace = bool(traced) and current() is not ROOT
     follows_nans = current().provenance is not None
+    if compile is True and traced is False:
+        raise ValueError(
+            'compile=True cannot be met: autojacvec="tape" and "finite_diff" run eagerly. Leave '
+            "one of the two out."
+        )
     if follows_nans or traced is False or (compile is False and not must_trace):
         _refuse_staging()
         return attempt(Mode(traced=False))
@@ -141,6 +147,7 @@ def _despite(obstacle: Exception, attempt: Callable[[Mode], R]) -> R:
 
     # Where no tape can follow, differentiating is about to raise, and a warning would be noise.
     warns_first = isinstance(obstacle, NeedsValues) or current() is ROOT
+    warns_first &= not isinstance(obstacle, Unrepeatable)  # which the solve will probably refuse
     result = attempt(Mode(False, announce=warn) if warns_first else Mode(False))
     warn()
     return result
@@ -150,7 +157,7 @@ def built_or_eager(build: Callable[[], R], eager: R, strict: bool) -> R:
     """What `jit` runs: the function that `build` compiles, or else `eager` with a warning."""
     try:
         return build()
-    except (EagerRequested, NoCompiler) as error:
+    except (NeedsValues, NoCompiler) as error:
         if strict:
             raise
         _warn(f"This function runs eagerly instead of compiled. {error}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.problems.driver import Driver
-from neuralode.problems.solution import NEEDS_SAVEAT, Rows, Solution
+from neuralode.problems.solution import Rows, Solution, needs_saveat
 from neuralode.problems.solve_rule import SolveSpec
 from neuralode.problems.values import Settled, as_times, from_real
 from neuralode.solvers.integrate.dense_output import DenseOutput
@@ -150,7 +150,7 @@ class DenseSolution:
     def steps(self) -> Steps:
         if self._steps is None:
             if self.driver is None:
-                raise ValueError(NEEDS_SAVEAT)
+                raise needs_saveat()
             with running_in(ROOT):
                 self._steps = Steps(self.driver, *keep_steps(self.driver))
         return self._steps

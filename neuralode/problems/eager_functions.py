@@ -10,6 +10,7 @@ import numpy as np
 from neuralode.adjoints.differences import Differenced
 from neuralode.errors import TraceError
 from neuralode.problems.forcing import Interpolated, noting_kinks
+from neuralode.problems.purity import Impure, Monitor
 from neuralode.problems.traced_functions import FunctionSpec, Prepare, Prepared
 from neuralode.problems.values import from_real, to_real
 from neuralode.tracing import trees
@@ -66,7 +67,8 @@ class PythonFunction:
     switches: tuple[int, ...] = ()
 
     def __init__(self, spec: FunctionSpec, captured: Sequence[Var], differences: bool) -> None:
-        self.spec, self.captured, self.differences = spec, list(captured), differences
+        self.spec, self.captured = spec._replace(writes={}), list(captured)
+        self.differences = differences
         self.leaves, self.structure = trees.flatten(spec.p)
         self.traced = [type(x) is Tracer and not x.is_constant for x in self.leaves]
         parts = [part for x, traced in zip(self.leaves, self.traced) if traced for part in x.parts]
@@ -80,6 +82,9 @@ class PythonFunction:
         # Differences never hand f a tracer, and a search for NaNs must see only the solve's calls.
         self.thresholds: tuple[()] | None = () if differences or self.provenance else None
         self.graph = None
+        self.monitor = Monitor(spec.name, spec.function, spec.p)
+        # An affect is called once for each firing, unless a gradient calls it again.
+        self.monitor.allows_noise = spec.name == "affect" and not self.may_capture
 
     @cached_property
     def adapted(self) -> Callable[..., object]:
@@ -92,8 +97,8 @@ class PythonFunction:
         if not self.differences:
             try:
                 return self.evaluate(*args)
-            except Exception:
-                if self.may_capture:
+            except Exception as error:
+                if self.may_capture or isinstance(error, Impure):
                     raise
                 # Nobody asked for a derivative: an implicit solver only wants its Jacobian.
                 self.differences = True
@@ -101,7 +106,7 @@ class PythonFunction:
 
     def evaluate(self, *args: Tracer) -> Tracer:
         if self.provenance is None:
-            return self._substituted(args)
+            return self.monitor(self._substituted, *args)
         with self.provenance.during(None, [x.value for x in args[len(self.theta) :]]):
             return self._substituted(args)
 
@@ -143,11 +148,9 @@ class PythonFunction:
         return self.spec.apply(self.spec.function, u, p, float(t), *extra)
 
 
-def _prepare(
-    spec: FunctionSpec, t0: Tracer, captured: Sequence[Var], differences: bool
-) -> Prepared:
+def _prepare(function: PythonFunction, t0: Tracer) -> Prepared:
     """The function, called once so that its mistakes and its kinks come to light."""
-    function = PythonFunction(spec, captured, differences)
+    spec = function.spec
     args = [Tracer(x.known()) for x in (*function.theta, to_real(spec.u), t0, *spec.extra)]
     kinks: list[Interpolated] = []
     with noting_kinks(args[len(function.theta) + 1], kinks), np.errstate(all="ignore"):
@@ -155,15 +158,40 @@ def _prepare(
     return Prepared(function, function.theta, kinks)
 
 
+class _Wrapping:
+    """Prepares the functions of one solve, and of its members, for as long as it lives."""
+
+    def __init__(self, captured: dict[str, list[Var]], differences: bool) -> None:
+        self.captured, self.differences = captured, differences
+        self.monitors: dict[int, list[Monitor]] = {}  # by the id of the user's function
+        self.has_ended = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Wrapping, (self.captured, self.differences)
+
+    def __call__(self, spec: FunctionSpec, t0: Tracer) -> Prepared:
+        function = PythonFunction(spec, self.captured.get(spec.name, []), self.differences)
+        if self.has_ended and id(spec.function) in self.monitors:
+            function.monitor = self.monitors[id(spec.function)][0]
+        else:
+            self.monitors.setdefault(id(spec.function), []).append(function.monitor)
+        return _prepare(function, t0)
+
+    def end(self) -> None:
+        self.has_ended = True
+        for first, *others in self.monitors.values():
+            first.freeze(others)
+
+
 def finding_captures(attempt: Callable[[Prepare], R], differences: bool) -> R:
     """Call `attempt` until every traced value that its functions capture is an argument."""
     captured: dict[str, list[Var]] = {}
-
-    def prepare(spec: FunctionSpec, t0: Tracer) -> Prepared:
-        return _prepare(spec, t0, captured.get(spec.name, []), differences)
-
     while True:
+        wrapping = _Wrapping(captured, differences)
         try:
-            return attempt(prepare)
+            result = attempt(wrapping)
         except Captures as captures:
             captured.setdefault(captures.name, []).extend(captures.found)
+        else:
+            wrapping.end()
+            return result

@@ -1,11 +1,12 @@
 """An ensemble, as a map over the solve of one member."""
 
+import warnings
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from neuralode.compiler.modes import Mode
-from neuralode.errors import NeedsValues, TraceError
+from neuralode.errors import NeedsValues, TraceError, user_stacklevel
 from neuralode.parallel.chunks import spread_rows
 from neuralode.parallel.rows import over_rows
 from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
@@ -17,6 +18,8 @@ from neuralode.problems.times import stop_times
 from neuralode.problems.traced_functions import Prepare
 from neuralode.problems.values import is_watched, numbers
 from neuralode.tracing import trees
+from neuralode.tracing.adapting.reach import Reach
+from neuralode.tracing.packing import is_numeric
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import current
 
@@ -44,7 +47,7 @@ class Members(NamedTuple):
 
         members = Members(
             rows(ensemble.u0, "u0"),
-            trees.map_leaves(lambda x: rows(x, "Each leaf of p"), ensemble.p),
+            trees.map_leaves(lambda x: rows(x, "Each leaf of p"), trees.without_labels(ensemble.p)),
             rows(ensemble.tspan, "tspan"),
             rows(options.saveat, "saveat", 2),
             rows(options.tstops, "tstops", 2),
@@ -86,6 +89,34 @@ class Members(NamedTuple):
                 for event, own in zip(shared.events, self.events)
             ),
         )
+
+
+def warn_of_misreadings(ensemble: EnsembleProblem, options: Options) -> None:
+    """Warn where the members' `p` does not fit the shared one as its author probably meant."""
+    own, shared = ensemble.p, ensemble.problem.p
+    if isinstance(own, dict) and isinstance(shared, dict) and (new := _new_keys(shared, own)):
+        functions = [x for event in options.events for x in vars(event).values() if callable(x)]
+        reach = Reach(ensemble.problem.f, *functions)
+        names = reach.names.union(*[code.co_varnames for code in reach.codes])  # for `g(**p)`
+        if names.isdisjoint(("values", "items")) and (unread := [k for k in new if k not in names]):
+            warnings.warn(
+                f"The members' p has {', '.join(map(repr, unread))}, which f does not name. The "
+                f"shared p has {', '.join(map(repr, shared))}. If that is no slip, "
+                "give the shared p that key too.",
+                stacklevel=user_stacklevel(),
+            )
+    if isinstance(own, (list, tuple)) and is_numeric(shared):
+        warnings.warn(
+            "The members' p is a list, but the shared p is one array. A list is a tree, so each "
+            "member gets one row of every item. For an item to each member, pass np.stack(p).",
+            stacklevel=user_stacklevel(),
+        )
+
+
+def _new_keys(shared: dict[object, Any], own: dict[object, Any]) -> list[object]:
+    nested = [k for k in own if isinstance(own[k], dict) and isinstance(shared.get(k), dict)]
+    inner = [key for k in nested for key in _new_keys(shared[k], own[k])]
+    return [k for k in own if shared and k not in shared] + inner
 
 
 def _merged(shared: dict[object, Any], own: dict[object, Any]) -> dict[object, Any]:

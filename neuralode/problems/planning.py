@@ -9,7 +9,14 @@ from neuralode.errors import NeedsEagerSteps
 from neuralode.problems.definitions import Event
 from neuralode.problems.normalising import NormalisedProblem, NormalisedTimedEvent
 from neuralode.problems.times import END
-from neuralode.problems.traced_functions import FunctionSpec, GraphFunction, Prepare, trace
+from neuralode.problems.traced_functions import (
+    FunctionSpec,
+    GraphFunction,
+    Prepare,
+    Prepared,
+    require_no_memory,
+    trace,
+)
 from neuralode.problems.values import Settled, any_on_gpu, settled, to_real
 from neuralode.solvers.integrate.system import Inputs, Placed, Plan, Trigger
 from neuralode.solvers.interface import Solver
@@ -30,6 +37,7 @@ def plan_solve(problem: NormalisedProblem, prepare: Prepare, compiled: bool) -> 
         found.trigger(event) if isinstance(event, Event) else found.timed_trigger(number, event)
         for number, event in enumerate(problem.events)
     ]
+    require_no_memory(found.prepared)
     solver = _with_mass_matrix(problem.solver, problem.mass_matrix, problem.u0)
     problem.sensealg.check(solver)
     if isinstance(solver, ImplicitSolver):
@@ -43,12 +51,14 @@ class _Collector:
     def __init__(self, problem: NormalisedProblem, prepare: Prepare) -> None:
         self.problem, self.prepare = problem, prepare
         self.theta: list[Tracer] = []
+        self.prepared: list[Prepared] = []
         self.stops = [problem.tstops]
         self.timed: dict[int, Settled] = {}  # the times of each timed event, by its number
 
     def place(self, spec: FunctionSpec) -> Placed:
         spec = spec._replace(by_columns=not self.problem.sensealg.reverses)
-        function, theta, kinks = self.prepare(spec, self.problem.span.given[0])
+        self.prepared.append(self.prepare(spec, self.problem.span.given[0]))
+        function, theta, kinks, _ = self.prepared[-1]
         start = len(self.theta)
         self.theta += theta
         self.stops += [forcing.kinks() for forcing in kinks]
@@ -123,7 +133,7 @@ def _fitted(
     function, theta = rhs.function, theta[rhs.start : rhs.stop]
     if f.u.size > LARGEST_UNSEEN and not isinstance(function, GraphFunction):
         with suppress(Exception):  # an f that cannot be traced has a dense Jacobian
-            function, theta, _ = trace(f)
+            function, theta, *_ = trace(f)
     graph = function.graph if isinstance(function, GraphFunction) else None
     solver = solver.for_problem(graph, theta, to_real(f.u), member)
     if compiled and solver.structure and solver.structure.eager:

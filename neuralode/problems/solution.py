@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from neuralode.arguments import called
+from neuralode.errors import NeedsValues
 from neuralode.problems.failures import Circumstances, SolverError
 from neuralode.solvers import status
 from neuralode.solvers.integrate.loop import Log
@@ -14,13 +15,21 @@ from neuralode.tracing.devices import on_one_device, to_host
 from neuralode.tracing.ir import Value
 from neuralode.tracing.packing import Layout, export, on_device, unpack
 from neuralode.tracing.tracer import Tracer
-from neuralode.tracing.traces import ROOT, running_in
+from neuralode.tracing.traces import ROOT, current, running_in
 
 MEMBERS_NAMED = 10
-NEEDS_SAVEAT = (
-    "Under jit, in a compiled loss and in an ensemble the number of steps is not fixed, so t and u "
-    "need saveat. Pass saveat=times to solve, or read u_final."
-)
+
+
+class _UnknownSteps(NeedsValues, ValueError):
+    """Eager code can read the steps of a solve, and compiled code cannot."""
+
+
+def needs_saveat() -> ValueError:
+    text = (
+        "Under jit, in a compiled loss and in an ensemble the number of steps is not fixed, so t "
+        "and u need saveat. Pass saveat=times to solve, or read u_final."
+    )
+    return _UnknownSteps(text) if current().staging else ValueError(text)
 
 
 def _on_host(x: Any) -> Any:
@@ -90,7 +99,7 @@ class Solution:
         if self._rows is not None:
             return self._rows
         if self._steps is None:
-            raise ValueError(NEEDS_SAVEAT)
+            raise needs_saveat()
         return self._steps.rows()
 
     @property

@@ -15,7 +15,7 @@ from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, T
 from neuralode.problems.dense_solutions import DenseSolution, Steps, keep_steps
 from neuralode.problems.driver import Driver
 from neuralode.problems.eager_functions import finding_captures
-from neuralode.problems.ensembles import Members, solve_members
+from neuralode.problems.ensembles import Members, solve_members, warn_of_misreadings
 from neuralode.problems.failures import Circumstances
 from neuralode.problems.normalising import NormalisedProblem, Options, check_options, normalise
 from neuralode.problems.solution import Solution, SolveFailure
@@ -25,6 +25,7 @@ from neuralode.solvers import status
 from neuralode.solvers.interface import Solver
 from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.tracing import trees
+from neuralode.tracing.adapting.rehearsal import solved
 from neuralode.tracing.packing import export, on_device, pack
 from neuralode.tracing.primitives.control import report
 from neuralode.tracing.tracer import Tracer, lift
@@ -109,6 +110,7 @@ def solve(
             problem=problem.problem.remake(**changes), u0=problem.u0 if u0 is None else u0
         )
         members = Members.of(ensemble, options)
+        warn_of_misreadings(ensemble, options)
         solve_in = partial(_solve_ensemble, ensemble, members, options, executor)
     elif executor is not None:
         raise ValueError("An executor shares out the members of an EnsembleProblem. Leave it out.")
@@ -116,7 +118,8 @@ def solve(
         changes |= {} if u0 is None else {"u0": u0}
         single = normalise(problem.remake(**changes) if changes else problem, options)
         solve_in = partial(_solve_one, single)
-    return _run(solve_in, compile, options.sensealg.autojacvec)
+    given = problem, u0, changes
+    return solved(given, partial(_run, solve_in, compile, options.sensealg.autojacvec))
 
 
 def _run(

@@ -1,20 +1,21 @@
 """The user's functions as graphs, traced afresh for each solve."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from neuralode.compiler.modes import Untraceable
-from neuralode.errors import defined_at
+from neuralode.errors import Unrepeatable, defined_at
 from neuralode.problems.forcing import Interpolated, noting_kinks
+from neuralode.problems.purity import NO_MEMORY, Impure, has_memory, snapshot
 from neuralode.problems.values import from_real, in_precision, to_real
 from neuralode.solvers.integrate.system import UserFunction
 from neuralode.solvers.integrate.thresholds import find_thresholds
-from neuralode.tracing import trees
-from neuralode.tracing.adapting import adapt
-from neuralode.tracing.branching import trace_function
+from neuralode.tracing import memory, trees
+from neuralode.tracing.adapting.functions import Calls, adapt
+from neuralode.tracing.branching import Traced, trace_function
 from neuralode.tracing.ir import FLOAT64, Graph, Op, Type, Value, Var
 from neuralode.tracing.packing import Layout, Slot
 from neuralode.tracing.primitives import arrays, control
@@ -33,6 +34,7 @@ class FunctionSpec(NamedTuple):
     scalar: bool = False  # whether it returns a real number rather than a state
     extra: tuple[Tracer, ...] = ()
     by_columns: bool = False  # whether a gradient costs a solve for each element of theta
+    writes: dict[bool, set[str]] | None = None  # the leaves of p that it wrote, traced and plain
 
     def result(self, returned: object) -> Tracer:
         """What the function returned, as a real array in the state's precision."""
@@ -64,6 +66,7 @@ class FunctionSpec(NamedTuple):
 
     def apply(self, function: Callable[..., object], *args: object) -> Tracer:
         """The checked result of `function(*args)`."""
+        before = snapshot(args[1])
         try:
             returned = function(*args)
         except (TypeError, ValueError, AttributeError) as error:
@@ -72,7 +75,19 @@ class FunctionSpec(NamedTuple):
                     "p is None. Pass it: ODEProblem(f, u0, tspan, p), or solve(..., p=p)."
                 )
             raise
+        after = snapshot(args[1])
+        self._check_writes({k for k in before | after if before.get(k) != after.get(k)}, args[0])
         return self.result(returned)
+
+    def _check_writes(self, written: set[str], u: object) -> None:
+        """Each call has a copy of `p`. It may serve as scratch, but keeps nothing."""
+        if self.name != "affect" and self.writes is not None:
+            written = written ^ self.writes.setdefault(type(u) is Tracer, written)
+        if written:
+            cause = f"assigns to {', '.join(sorted(written))}, but p is fixed during a solve."
+            if self.name != "affect" and current().staging:  # p alone may decide whether it does
+                raise Unrepeatable(f"{self.name} {cause}", NO_MEMORY)
+            self._refuse(Impure, f"{cause} {NO_MEMORY}")
 
     def _wrong_shape(self, x: Tracer) -> str:
         if self.scalar:
@@ -110,6 +125,7 @@ class Prepared(NamedTuple):
     function: UserFunction
     theta: list[Tracer]
     kinks: list[Interpolated]  # each that it calls with the time
+    tracing: "Tracing | None" = None
 
 
 Prepare = Callable[
@@ -117,33 +133,82 @@ Prepare = Callable[
 ]  # traces or wraps a function, given the first time
 
 
+class Tracing(NamedTuple):
+    """How a function was traced, and what it did meanwhile."""
+
+    spec: FunctionSpec
+    again: memory.Retrace
+    calls: Calls
+    key: Hashable  # its code and its graph
+
+
 def prepare_traced(spec: FunctionSpec, t0: Tracer) -> Prepared:
     """`trace`, with its errors marked as those that an eager solve may not meet."""
     try:
-        return trace(spec)
+        return trace(spec, t0)
+    except Impure:
+        raise
     except Exception as error:
         raise Untraceable(error) from error
 
 
-def trace(spec: FunctionSpec) -> Prepared:
+@lru_cache(maxsize=4096)
+def _passed(key: Hashable) -> set[str]:
+    """The checks that some code and graphs have passed, and that later solves are spared."""
+    return set()
+
+
+def require_no_memory(prepared: Sequence[Prepared]) -> None:
+    """Refuse the traced functions of one solve if what one changes is read by one."""
+    tracings = [x.tracing for x in prepared if x.tracing is not None]
+    if not any(x.calls.changes for x in tracings):
+        return
+    if "memory" not in (passed := _passed(tuple(x.key for x in tracings))):
+        verdict = memory.remembers([(x.again, x.calls) for x in tracings])
+        if verdict is not False:
+            memory.undo([change for x in tracings for change in x.calls.changes])
+            error = has_memory("f", next(x.spec.function for x in tracings if x.calls.changes))
+            cause = "A traced value is kept in a global or an attribute, and read by a later call."
+            raise error if verdict else Untraceable(Unrepeatable(cause, NO_MEMORY))
+        passed.add("memory")
+
+
+def trace(spec: FunctionSpec, t0: Tracer | None = None) -> Prepared:
     """The function as a graph, and everything else that it reads."""
-    function, u = adapt(spec.function), spec.u
+    function, u, spec = adapt(spec.function), spec.u, spec._replace(writes={})
     types = [Type((2, *u.shape) if u.is_complex else u.shape, u.real_dtype), Type((), FLOAT64)]
     types += [Type(x.shape, x.dtype) for x in spec.extra]
-    layout = Layout((tuple, None, (None,) * len(types)), (Slot(1, False),) * len(types))
+    layout = Layout((tuple, None, (None,) * len(types), None), (Slot(1, False),) * len(types))
+
+    def again(
+        start: Callable[[], None], kinks: list[Interpolated], examples: Sequence[Tracer] = ()
+    ) -> Traced:
+        def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
+            start()
+            with noting_kinks(t, kinks):
+                return spec.call(function, spec.p, u, t, *extra)
+
+        values = [x.value for x in examples]
+        return trace_function(wrapped, layout, types, _numbers_may_change(), values)
+
     kinks: list[Interpolated] = []
-
-    def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
-        with noting_kinks(t, kinks):
-            return spec.call(function, spec.p, u, t, *extra)
-
-    graph, captured, _ = trace_function(wrapped, layout, types, hoist=_numbers_may_change())
+    (graph, captured, _), calls = memory.watched(partial(again, kinks=kinks), checks=False)
+    key = frozenset(calls.code), graph.fingerprint
+    if t0 is not None and "values" not in _passed(key):
+        memory.undo(calls.changes)  # so that it counts and logs as one tracing does
+        kinks, examples = [], (to_real(u), t0, *spec.extra)
+        checked = partial(again, kinks=kinks, examples=examples)
+        (graph, captured, _), calls = memory.watched(checked, checks=True)
+        key = frozenset(calls.code), graph.fingerprint
+        _passed(key).add("values")
+    for state, _ in reversed(calls.changes):
+        state.restore_tracers()  # buffers that a loss made, which now hold this trace's variables
     before, body = _split(graph, len(captured), spec.by_columns)
     with np.errstate(all="ignore"):
         theta = list(map(Tracer, interpret(before, captured)))
     if spec.name == "f":
         body = body._replace(thresholds=find_thresholds(body.graph, theta, body.timed))
-    return Prepared(body, theta, kinks)
+    return Prepared(body, theta, kinks, Tracing(spec, partial(again, kinks=[]), calls, key))
 
 
 def _numbers_may_change() -> bool:

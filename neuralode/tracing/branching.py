@@ -25,15 +25,21 @@ class Traced(NamedTuple):
 
 
 def trace_function(
-    function: Callable[..., trees.Tree], layout: Layout, types: Sequence[Type], hoist: bool = False
+    function: Callable[..., trees.Tree],
+    layout: Layout,
+    types: Sequence[Type],
+    hoist: bool = False,
+    examples: Sequence[Value] = (),
 ) -> Traced:
     """Record `function(*arguments)`, where `layout` and `types` describe the tuple of arguments.
 
-    A function that only wraps the user's must `adapt` theirs itself.
+    A function that only wraps the user's must `adapt` theirs itself. If that is compared with
+    plain Python, it is at the `examples` of the arguments.
     """
     function = adapt(function)
     with Explorer(hoist) as trace:
         inputs = [trace.new_input(t) for t in types]
+        trace.origins.update(zip(inputs, examples))
         values, result = pack(_explore(trace, lambda: function(*unpack(layout, inputs))))
         return Traced(*trace.finish(values), result)
 
@@ -92,7 +98,9 @@ def _merge(condition: Tracer, chosen: trees.Tree, other: trees.Tree, line: str) 
                 raise ValueError
             return np.where(condition, lift(a), lift(b))
         structure = trees.flatten(a)[1]
-        if structure != trees.flatten(b)[1] or (structure is None and a != b):
+        if trees.paths(structure) != trees.paths(trees.flatten(b)[1]):
+            raise ValueError
+        if (structure is None or a is None or b is None) and a != b:
             raise ValueError
         return a if structure is None else trees.map_leaves(merge, a, b)
 

@@ -1,6 +1,7 @@
 """Trees of arrays at a boundary: to a flat list of real values, and back."""
 
 from collections.abc import Iterable, Sequence
+from enum import Enum
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -27,19 +28,24 @@ class Layout(NamedTuple):
 
 
 def is_numeric(leaf: object) -> bool:
-    """Whether a leaf is an array or a number."""
+    """Whether a leaf is an array or a number. A member of an `IntEnum` is a name."""
     if isinstance(leaf, (np.ndarray, np.generic)):
         return leaf.dtype.kind in "biufcO"
+    if isinstance(leaf, Enum):
+        return False
     return isinstance(leaf, (Tracer, Number)) or hasattr(type(leaf), "__array__")
 
 
-def pack(tree: trees.Tree) -> tuple[list[Value], Layout]:
-    """The real values of a tree. The caller's arrays are copied, and are not weak."""
+def pack(tree: trees.Tree, keeps: tuple[type, ...] = ()) -> tuple[list[Value], Layout]:
+    """The real values of a tree. The caller's arrays are copied, and are not weak.
+
+    Leaves of the types that it `keeps` stay in the layout, as if they were no numbers.
+    """
     leaves, structure = trees.flatten(tree)
     values: list[Value] = []
     slots = []
     for leaf in leaves:
-        if is_numeric(leaf):
+        if is_numeric(leaf) and type(leaf) not in keeps:
             tracer = lift(leaf, weak=False)
             values += tracer.parts
             leaf = Slot(len(tracer.parts), tracer.weak)

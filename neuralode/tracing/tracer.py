@@ -93,8 +93,9 @@ def _unary(function: np.ufunc) -> Callable[["Tracer"], "Tracer"]:
 def _in_place(function: np.ufunc) -> Callable[["Tracer", Operand], "Tracer"]:
     def method(self: "Tracer", other: Operand) -> "Tracer":
         result = HANDLERS[function](self, other)
-        # A scalar is immutable, like NumPy's.
-        return HANDLERS["out"](self, result) if self.shape else result
+        # A scalar is immutable, like NumPy's, unless it is a view of an array's element.
+        is_array = self.shape or (self.shared is not None and self.shared.base.shape)
+        return HANDLERS["out"](self, result) if is_array else result
 
     return method
 

@@ -137,6 +137,7 @@ class Stage(Trace):
         self.ops: list[Op] = []
         self.captured: list[Value] = []
         self._captured_as: dict[Hashable, Var] = {}
+        self.origins: dict[Var, Value] = {}  # what each captured value is; examples of the inputs
         self._known: dict[Hashable, Var | list[Var]] = {}
         self._numbers_seen = 0
         # Set by `branching`: answers to Python `if`s, and those met on this run.
@@ -186,15 +187,17 @@ class Stage(Trace):
             number = value if isinstance(value, np.generic) else value.flat[0]
             if self.hoist and number.dtype.kind != "b":
                 self._numbers_seen += 1
-                number = self._capture((self._numbers_seen, number.dtype, number.tobytes()), number)
+                number = self.capture((self._numbers_seen, number.dtype, number.tobytes()), number)
             if not value.shape:
                 return number
             return self._record(Primitive.registry["broadcast"], [number], {"shape": value.shape})
-        return self._capture(id(value), value)
+        return self.capture(id(value), value)
 
-    def _capture(self, key: Hashable, value: Value) -> Var:
+    def capture(self, key: Hashable, value: Value) -> Var:
+        """The input through which the graph takes `value`, one for each `key`."""
         if key not in self._captured_as:
             self._captured_as[key] = Var(self, type_of(value))
+            self.origins[self._captured_as[key]] = value
             self.captured.append(value)
         return self._captured_as[key]
 

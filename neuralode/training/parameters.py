@@ -10,6 +10,7 @@ from neuralode.errors import user_stacklevel
 from neuralode.tracing import trees
 from neuralode.tracing.devices import any_on_device, is_device_array, to_device, to_host
 from neuralode.tracing.packing import export, is_numeric
+from neuralode.tracing.series import Labels
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.training.constraints import Constraint, Frozen
 
@@ -188,7 +189,9 @@ def spread(structure: trees.TreeDef, partial: Any, name: str) -> list[object]:
     """
     if structure is None:
         return [partial]
-    kind, names, children = structure
+    kind, names, children, details = structure
+    if kind is Labels:
+        return [details.aligned(partial)]
     keys: Sequence[Hashable] = names or getattr(kind, "_fields", None) or range(len(children))
     if type(partial) is kind and hasattr(kind, "__dataclass_fields__"):
         partial = {key: getattr(partial, str(key)) for key in keys}

@@ -93,7 +93,7 @@ def test_limits_refuse_quickly(monkeypatch):
 
     monkeypatch.setattr(traces, "MAX_OPERATIONS", 1000)
     with pytest.raises(node.TraceError, match="more than 1,000 operations"):
-        node.jit(endless)(1.0)
+        node.jit(endless, eager_fallback=False)(1.0)
 
 
 def test_an_escaped_tracer_raises():

@@ -92,7 +92,7 @@ def test_many_steps_outgrow_the_first_stack():
 
 def test_under_jit_rows_need_saveat():
     with pytest.raises(ValueError, match="saveat"):
-        node.jit(lambda p: node.solve(DECAY, p=p).u)(1.0)
+        node.jit(lambda p: node.solve(DECAY, p=p).u, eager_fallback=False)(1.0)
     assert node.jit(lambda p: node.solve(DECAY, p=p)(0.5))(2.0) == pytest.approx(np.exp(-1), 1e-5)
 
 

@@ -1,52 +1,50 @@
-"""What an exception from adapted code means, since libraries wrap or replace our errors."""
+"""What an exception in adapted code means, since libraries wrap ours and users catch them."""
 
-import dis
 import sys
+from collections.abc import Callable, Iterator
 from traceback import walk_tb
+from types import FrameType
 
 import numpy as np
 
-from neuralode.errors import NeedsValues, TraceError, is_users_file, quoted_line
-from neuralode.tracing.numpy_api.foreign import StoredInConstant
+from neuralode.errors import (
+    Diverges,
+    EagerRequested,
+    NeedsValues,
+    TraceError,
+    Unrepeatable,
+    is_users_file,
+    quoted_line,
+)
+from neuralode.tracing.numpy_api.foreign import UnsupportedAttribute
 from neuralode.tracing.tracer import UNTRACEABLE_REMEDY, Tracer
 from neuralode.tracing.traces import current
 
 _REFUSED_INDEX = ("only integers, slices", "arrays used as indices")
+_Site = tuple[tuple[object, int], ...]  # the code and the line of each of the user's frames
+_uncaught: set[_Site] = set()
 
 
-def _wrapped(error: Exception, ambient: BaseException | None) -> TraceError | None:
-    """The `TraceError` behind `error`, short of the `ambient` one, already being handled."""
+def _chain(error: Exception, ambient: BaseException | None) -> Iterator[BaseException]:
+    """`error` and those behind it, short of the `ambient` one, already being handled."""
     cause: BaseException | None = error
     while cause is not None and cause is not ambient:
-        if isinstance(cause, TraceError):
-            return cause
+        yield cause
         cause = cause.__cause__ or cause.__context__
-    return None
 
 
 def _is_refused_index(error: Exception) -> bool:
     return isinstance(error, IndexError) and str(error).startswith(_REFUSED_INDEX)
 
 
-def _failed_while_storing(error: Exception) -> bool:
-    name, traceback = "", error.__traceback__
-    while traceback is not None:
-        code = traceback.tb_frame.f_code
-        if is_users_file(code.co_filename):
-            name = dis.opname[code.co_code[traceback.tb_lasti]]
-        traceback = traceback.tb_next
-    return name in ("STORE_SUBSCR", "STORE_SLICE")
-
-
-def needs_more_tracers(error: Exception, ambient: BaseException | None) -> bool:
-    """Whether the failure came from a plain array, where a tracer would have served."""
-    if isinstance(error, StoredInConstant) or _is_refused_index(error):
-        return True
-    if (cause := _wrapped(error, ambient)) is not None:
-        return not isinstance(cause, NeedsValues) and _failed_while_storing(error)
+def needs_more_tracers(error: Exception) -> bool:
+    """Whether the failure, once `explained`, may come from a plain array or number."""
+    if isinstance(error, TraceError):
+        return not (error.is_final or isinstance(error, (EagerRequested, Diverges, Unrepeatable)))
     # CuPy refuses to mix its arrays with NumPy's.
     mixed = "numpy.ndarray" in str(error) or "Implicit conversion to a NumPy array" in str(error)
-    return "cupy" in sys.modules and isinstance(error, TypeError) and mixed
+    is_cupys = "cupy" in sys.modules and isinstance(error, TypeError) and mixed
+    return is_cupys or _is_refused_index(error)
 
 
 def _is_traced(x: object) -> bool:
@@ -55,19 +53,40 @@ def _is_traced(x: object) -> bool:
     return type(x) is Tracer
 
 
-def _library_call(error: Exception) -> TraceError | None:
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _called_name(frame: FrameType, caller: FrameType) -> str:
+    """That of the function which `frame` runs, or wraps under the name that its caller used."""
+    module, name = _module_of(frame), frame.f_code.co_qualname.removesuffix(".__call__")
+    for x in frame.f_locals.values():
+        if callable(x) and getattr(x, "__name__", None) in caller.f_code.co_names:
+            module, name = str(getattr(x, "__module__", module)), x.__name__
+            break
+    return f"{module.split('._')[0]}.{name}"
+
+
+def _library_call(error: Exception, cause: TraceError | None) -> TraceError | None:
     """The error for a library's function that the user called with tracers, and that failed."""
     frames = list(walk_tb(error.__traceback__))
     users = [k for k, (frame, _) in enumerate(frames) if is_users_file(frame.f_code.co_filename)]
     inside = [frame for frame, _ in frames[users[-1] + 1 :]] if users else []
-    modules = [frame.f_globals.get("__name__", "") for frame in inside]
-    if any(name.startswith("neuralode") for name in modules[-1:] + modules[:1]):
+    while inside and _module_of(inside[0]).startswith("neuralode.tracing.adapting"):
+        del inside[0]
+    if not inside or _module_of(inside[0]).startswith("neuralode"):
         return None
-    if not any(_is_traced(x) for frame in inside for x in frame.f_locals.values()):
+    if cause is None and (
+        _module_of(inside[-1]).startswith("neuralode")
+        or not any(_is_traced(x) for frame in inside for x in frame.f_locals.values())
+    ):
+        return None
+    if isinstance(cause, NeedsValues):
         return None
     caller, number = frames[users[-1]]
     return TraceError(
-        f"A call into {modules[0].split('._')[0]} cannot be traced ({error!r}).",
+        f"{_called_name(inside[0], caller)} cannot be traced: "
+        + (cause.cause if cause else f"it raised {error!r}."),
         UNTRACEABLE_REMEDY,
         quoted_line(caller.f_code.co_filename, number),
     )
@@ -81,4 +100,56 @@ def explained(error: Exception, ambient: BaseException | None) -> Exception:
             "integer.",
             "Use np.take(array, index) with an integer index.",
         )
-    return _wrapped(error, ambient) or _library_call(error) or error
+    cause = next((x for x in _chain(error, ambient) if isinstance(x, TraceError)), None)
+    if cause is not None and cause.is_final:
+        return cause
+    return _library_call(error, cause) or cause or error
+
+
+def _left_us(error: TraceError) -> bool:
+    """Whether something other than our own code caught it."""
+    catcher = error.__traceback__ and _module_of(error.__traceback__.tb_frame)
+    if catcher in (None, Tracer.__module__):  # by NumPy, which raises an error of its own
+        return error.entered == Tracer.__module__
+    return not str(catcher).startswith("neuralode")
+
+
+def swallowed(raised: list[TraceError]) -> TraceError | None:
+    """The error for any of those `raised` during a call that the user's code may have caught."""
+    for error in raised:
+        if error.may_be_caught and not isinstance(error, UnsupportedAttribute) and _left_us(error):
+            cause = f"{error.cause} A `try` caught that, and took a way that plain arrays may not."
+            kind = NeedsValues if current().staging else TraceError
+            if isinstance(error, EagerRequested):
+                kind = EagerRequested
+            found = kind(cause, error.remedy, error.line)
+            found.is_final = error.is_final
+            return found
+    return None
+
+
+def raise_where(condition: Callable[[], Tracer], kind: type[Exception], message: str) -> None:
+    """Raise, as plain Python would, if an `except` of the user's is waiting for it.
+
+    Whether one is shows only by trying: `is_uncaught` then rules this site out.
+    """
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _module_of(frame) != "neuralode.tracing.adapting.functions":
+        frames += [frame] * is_users_file(frame.f_code.co_filename)
+        frame = frame.f_back
+    if frame is None or not any(x.f_code.co_exceptiontable for x in frames):
+        return
+    site = ((kind, 0), *[(x.f_code, x.f_lineno) for x in frames])
+    if site not in _uncaught and condition():
+        error = kind(message)
+        vars(error)["_site"] = site
+        raise error
+
+
+def is_uncaught(error: Exception, ambient: BaseException | None) -> bool:
+    """Whether `error` came of `raise_where`, which will not raise there again."""
+    sites = [vars(x)["_site"] for x in _chain(error, ambient) if "_site" in vars(x)]
+    is_new = not _uncaught.issuperset(sites)
+    _uncaught.update(sites)
+    return is_new

@@ -1,295 +1,193 @@
-"""Copies of user functions whose names resolve to things that accept and make tracers.
+"""Calling a function of the user's with tracers, at the lowest level of adaptation that works.
 
-A copy runs the original's code. Its globals and closure are looked up afresh on each call, and
-the user's helpers found there are adapted in turn.
+The function and its helpers are the user's own objects. Only the places from which they take a
+library's function, a generator or a buffer hold substitutes, until the call returns.
 """
 
-import builtins
-import dataclasses
 import sys
-import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial, update_wrapper
+from types import CodeType
 from typing import Any
 
-import numpy as np
-
-from neuralode.errors import is_users_file
+from neuralode.errors import Diverges, TraceError, Unrepeatable, defined_at, listing_trace_errors
 from neuralode.tracing import trees
-from neuralode.tracing.adapting import failures
-from neuralode.tracing.adapting.sessions import Session, current_session
-from neuralode.tracing.adapting.substitutes import BUILTINS, substitute_for
-from neuralode.tracing.adapting.usage import Usage, usage_of
-from neuralode.tracing.decisions import bookmark
-from neuralode.tracing.devices import is_device_array
+from neuralode.tracing.adapting import draws, failures
+from neuralode.tracing.adapting.reach import Reach, runs_users_code
+from neuralode.tracing.adapting.rehearsal import IRREVERSIBLE, Call, is_rehearsing, rehearse
+from neuralode.tracing.adapting.sessions import Level, Session, current_session, suspended
+from neuralode.tracing.adapting.states import FEW, MANY, State
+from neuralode.tracing.adapting.stores import replaced
+from neuralode.tracing.adapting.substitutes import original_of, substitute
+from neuralode.tracing.decisions import bookmark, explorers
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import ROOT, current
 
 Function = Callable[..., object]
 
-_PLAIN = {float, int, bool, str, tuple, list, dict, type(None), Tracer, np.float64, np.ufunc}
-_READ_BY_PYTHON = ("__name__", "__package__", "__warningregistry__")
-_needing_thorough: weakref.WeakSet[CodeType] = weakref.WeakSet()
+
+@dataclass(eq=False)
+class Acquaintance:
+    """What is known of some code from earlier calls."""
+
+    level: Level = Level.NAMES
+    is_checked: bool = False  # eagerly; staged calls are checked graph by graph
 
 
-def _users_code(function: object) -> CodeType | None:
-    """The code that calling `function` runs, if it is the user's."""
-    if type(function) is FunctionType:
-        return function.__code__ if is_users_file(function.__code__.co_filename) else None
-    if type(function) is MethodType:
-        return _users_code(function.__func__)
-    if type(function) is partial:
-        return _users_code(function.func)
-    if type(function) is _Adapted:
-        return _users_code(function.__wrapped__)
-    call = (
-        type(function).__call__ if callable(function) and not isinstance(function, type) else None
-    )
-    return _users_code(call) if type(call) is FunctionType else None
+@lru_cache(maxsize=4096)
+def _acquaintance(codes: frozenset[CodeType]) -> Acquaintance:
+    return Acquaintance()
 
 
-def _is_users_object(value: object) -> bool:
-    """Whether `value` is a module, a class or an instance that the user defined."""
-    if type(value) is ModuleType:
-        return is_users_file(vars(value).get("__file__") or np.__file__)
-    kind = value if isinstance(value, type) else type(value)
-    members = [getattr(m, "__func__", m) for m in vars(kind).values()]
-    return (
-        kind is SimpleNamespace
-        or dataclasses.is_dataclass(kind)
-        or any(type(m) is FunctionType and _users_code(m) for m in members)
-    )
+class Calls:
+    """What the outermost adapted calls inside `watching` were, and what they changed."""
+
+    def __init__(self, checks: bool) -> None:
+        self.checks, self.session = checks, current_session()
+        self.code: set[Acquaintance] = set()
+        self.changes: list[tuple[State, State]] = []
 
 
-def _resolve(value: object, usage: Usage, name: str | None = None) -> object:
-    """What a function sees under a name, or with no `name` as an attribute."""
-    kind = type(value)
-    if kind in _PLAIN or kind is _Adapted:
-        return value
-    if type(value) is np.ndarray or is_device_array(value):
-        session = current_session()
-        return value if session is None else session.stand_in(value)
-    if (substitute := substitute_for(value, usage.writes_arrays)) is not value:
-        return substitute
-    if kind in (FunctionType, MethodType, partial):
-        return _Adapted(value) if _users_code(value) else value
-    # Other objects are replaced only where the replacement cannot be passed on.
-    if name is None:
-        is_data = dataclasses.is_dataclass(value) or hasattr(kind, "__len__")
-        return _Adapted(value) if not is_data and _users_code(value) else value
-    if name in usage.passed_on:
-        return value
-    if name in usage.called and (hasattr(kind, "__getitem__") or not _users_code(value)):
-        return value
-    return _Attributes(value, usage) if _is_users_object(value) else value
+class _Watching(threading.local):
+    calls: Calls | None = None
 
 
-class _Attributes:
-    """A user's object or module, whose attributes are resolved as globals are."""
-
-    def __init__(self, target: object, usage: Usage) -> None:
-        object.__setattr__(self, "state", (target, usage))
-
-    def __getattribute__(self, name: str) -> object:
-        target, usage = object.__getattribute__(self, "state")
-        return _resolve(getattr(target, name), usage)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        target = object.__getattribute__(self, "state")[0]
-        setattr(target, name, _original(value))
-        if (session := current_session()) and not isinstance(target, type):
-            session.note_store(getattr(target, "__dict__", {}), name)
-
-    def __call__(self, *args: object, **options: object) -> object:
-        return _Adapted(object.__getattribute__(self, "state")[0])(*args, **options)
+_watching = _Watching()
 
 
-def _original(value: object) -> object:
-    """What is kept when adapted code stores `value` beyond the call."""
-    if type(value) is _Adapted:
-        return value.__wrapped__
-    if type(value) is Tracer and value.shared is not None:
-        return getattr(value.shared.base, "array", value)  # `buffer += x` rebinds the name too
-    return value
-
-
-class _Globals(dict[str, object]):
-    """The globals of a copy. Python reads through `__getitem__`, but writes to the dict itself."""
-
-    def __init__(self, real: dict[str, object], usage: Usage) -> None:
-        self.real, self.usage = real, usage
-        self.fixed: dict[str, object] = {
-            name: real[name] for name in _READ_BY_PYTHON if name in real
-        }
-        self.fixed["__builtins__"] = _BUILTINS[usage.writes_arrays]
-        super().__init__(self.fixed)
-
-    def publish(self) -> None:
-        """Move what the copy has assigned to the real globals."""
-        for name in self.keys() - self.fixed.keys():
-            self.real[name] = _original(self.pop(name))
-            if session := current_session():
-                session.note_store(self.real, name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.real
-
-    def __getitem__(self, name: str) -> object:
-        session = current_session()
-        for namespace in (self, *session.namespaces) if session else (self,):
-            if len(namespace) > len(namespace.fixed):
-                namespace.publish()
-        if name in self.real:
-            return _resolve(self.real[name], self.usage, name)
-        if name in BUILTINS and name in self.usage.called:
-            return BUILTINS[name]
-        return vars(builtins)[name]
-
-
-def _importer(writes_arrays: bool) -> Function:
-    return lambda *args: substitute_for(builtins.__import__(*args), writes_arrays)
-
-
-_BUILTINS = {flag: vars(builtins) | {"__import__": _importer(flag)} for flag in (False, True)}
-
-
-def _cell(cell: CellType, usage: Usage, name: str) -> CellType:
+@contextmanager
+def watching(checks: bool) -> Iterator[Calls]:
+    """With `checks`, each call that is staged meanwhile is compared with plain Python."""
+    outer, _watching.calls = _watching.calls, Calls(checks)
     try:
-        contents = cell.cell_contents
-    except ValueError:  # not assigned yet
-        return cell
-    if name in usage.rebound or name == "__class__":
-        return cell
-    resolved = _resolve(contents, usage, name)
-    return cell if resolved is contents else CellType(resolved)
-
-
-def _call_copy(
-    function: FunctionType, args: Sequence[object], options: dict[str, object], session: Session
-) -> object:
-    code = function.__code__
-    usage = usage_of(code)
-    if usage.needs_real_globals:
-        return function(*args, **options)
-    namespace = _Globals(getattr(function.__globals__, "real", function.__globals__), usage)
-    cells = [_cell(c, usage, name) for c, name in zip(function.__closure__ or (), code.co_freevars)]
-    defaults = tuple([_resolve(x, usage) for x in function.__defaults__ or ()])
-    copy = FunctionType(code, namespace, function.__name__, defaults, tuple(cells))
-    copy.__kwdefaults__ = {
-        k: _resolve(x, usage) for k, x in (function.__kwdefaults__ or {}).items()
-    }
-    if not usage.writes_globals:
-        return copy(*args, **options)
-    session.namespaces.append(namespace)
-    try:
-        return copy(*args, **options)
+        yield _watching.calls
     finally:
-        session.namespaces.pop().publish()
+        _watching.calls = outer
 
 
-def _call(
-    function: Any, args: Sequence[object], options: dict[str, object], session: Session
-) -> object:
-    """Call anything that `_users_code` accepts."""
-    kind = type(function)
-    if kind is FunctionType:
-        return _call_copy(function, args, options, session)
-    if kind is _Adapted:
-        return _call(function.__wrapped__, args, options, session)
-    code: Any = _users_code(function)
-    usage = usage_of(code)
-    if kind is partial:
-        bound = {name: _resolve(x, usage) for name, x in function.keywords.items()}
-        first = [_resolve(x, usage) for x in function.args]
-        return _call(function.func, (*first, *args), bound | options, session)
-    method, owner = (
-        (function.__func__, function.__self__) if kind is MethodType else (kind.__call__, function)
-    )
-    if code.co_argcount and "super" not in code.co_names:
-        name = code.co_varnames[0]
-        if name not in usage.passed_on and name not in usage.called:
-            owner = _Attributes(owner, usage)
-    return _call(method, (owner, *args), options, session)
+def _is_to_check(reach: Reach, known: Acquaintance) -> bool:
+    if current().staging:
+        is_due = _watching.calls is not None and _watching.calls.checks
+    else:
+        is_due = not (known.is_checked or reach.iterators or current().provenance)
+    return is_due and not is_rehearsing() and reach.names.isdisjoint(IRREVERSIBLE)
+
+
+def _tidy(call: Call, before: State, session: Session) -> State:
+    """Take our substitutes out of what the call has stored. The state that is left."""
+    old = set(map(id, before.reach.tracers))
+
+    def original(x: object) -> object:
+        return session.kept(x) if type(x) is Tracer and id(x) not in old else original_of(x)
+
+    # Those that an enclosing call holds in its own variables are still wanted.
+    is_nested = session.outer is not None
+    for store, key, value in Reach(*call).places:
+        was_there = is_nested and any(
+            s.holder is store.holder and contents.get(key) is value
+            for s, contents in before.contents.items()
+        )
+        if not was_there and (found := replaced(value, original)) is not value:
+            store.put(key, found)
+    return State(Reach(*call), before.largest)
+
+
+def _attempt(call: Call, before: State, level: Level, checks: bool) -> object:
+    session, recorder = Session(before.reach, level), draws.recorder()
+    session.solves = [] if checks else None
+    substitute(session)
+    position = recorder.position if recorder else 0
+    with suspended(), session, listing_trace_errors() as raised:
+        result = call.function(*call.args, **call.options)
+    if (error := failures.swallowed(raised)) is not None:
+        raise error
+    if before.generators and current().staging and "seed" not in before.reach.names:
+        draws.require_recorded(before, position)
+    after = _tidy(call, before, session) if before.changes() else None
+    if checks:
+        rehearse(call, before, session, result)
+    calls = _watching.calls
+    if after is not None and calls is not None and calls.session is session.outer:
+        calls.changes.append((before, after))
+    return result
 
 
 def _enter(function: Function, args: Sequence[object], options: dict[str, object]) -> object:
-    """Call `function` in a session of its own, and again in a thorough one if it needs that."""
     if current() is ROOT and Tracer not in map(type, trees.leaves((args, options))):
         return function(*args, **options)
-    code: Any = _users_code(function)
-    thorough = code in _needing_thorough
-    ambient = sys.exception()
+    call, ambient = Call(function, list(args), options), sys.exception()
+    reach = Reach(*call)
+    known = _acquaintance(frozenset(reach.codes))
+    checks, level = _is_to_check(reach, known), known.level
+    if reach.consumes:
+        if current().staging:
+            raise Unrepeatable(
+                "The function reads an iterator, whose items compiled code would freeze.",
+                "Pass each item as an argument: sciml_train takes batches as data=.",
+                defined_at(function).strip(),
+            )
+        level = max(level, Level.WRITING)  # a second attempt would lose items
+    divergence: Exception | None = None
     while True:
-        undo = _undo(args, options)
+        before, rewind = State(reach, MANY if checks else FEW), _bookmark()
         try:
-            with Session(thorough) as session:
-                given = [session.stand_in(x) if type(x) is np.ndarray else x for x in args]
-                result = _call(function, given, options, session)
-        except Exception as error:
-            if thorough or not failures.needs_more_tracers(error, ambient):
-                if (explanation := failures.explained(error, ambient)) is error:
+            result = _attempt(call, before, level, checks)
+            break
+        except Exception as raised:
+            error = failures.explained(raised, ambient)
+            if failures.is_uncaught(raised, ambient):
+                pass
+            elif type(error) is Diverges and not error.is_final and _may_go_bare(level):
+                level, divergence = Level.BARE, error
+            elif not divergence and level < Level.THOROUGH and failures.needs_more_tracers(error):
+                level = Level(level + 1)
+            else:
+                error = divergence or error
+                if isinstance(error, TraceError):
+                    error.is_final = True
+                    error.announce()  # to the function around this one, which may catch it
+                    before.restore()  # for the eager run that may follow
+                if error is raised:
                     raise
-                raise explanation.with_traceback(error.__traceback__) from None
-        else:
-            if thorough:
-                _needing_thorough.add(code)
-            return result
-        undo()
-        thorough = True
-
-
-def _undo(args: Sequence[object], options: dict[str, object]) -> Callable[[], None]:
-    """A function that forgets what a failed attempt wrote to its arguments, and what it decided."""
-    before = [(x, x.parts) for x in trees.leaves((args, options)) if type(x) is Tracer]
-    rewind = bookmark()
-
-    def undo() -> None:
+                raise error.with_traceback(raised.__traceback__) from None
         rewind()
-        for x, parts in before:
-            if x.parts is not parts:
-                x.rebind(parts)
+        before.restore()
+        reach = Reach(*call)  # with any module that the attempt imported
+    known.level, known.is_checked = level, known.is_checked or (checks and not current().staging)
+    if _watching.calls is not None:
+        _watching.calls.code.add(known)
+    return result
 
-    return undo
+
+def _may_go_bare(level: Level) -> bool:
+    """Whether our substitutes may be to blame, and no other path has been traced with them."""
+    return level is not Level.BARE and not any(trace.script for trace in explorers())
 
 
-class _Adapted:
-    """A user's callable that runs as a copy, and is otherwise the original."""
+def _bookmark() -> Callable[[], None]:
+    """A function that forgets what a failed attempt decided and drew."""
+    rewind, recorder = bookmark(), draws.recorder()
+    position = recorder.position if recorder else 0
 
-    __slots__ = ("__wrapped__", "_is_entry")
-    __wrapped__: Function
+    def both() -> None:
+        rewind()
+        if recorder:
+            recorder.rewind(position)
 
-    def __init__(self, function: object, is_entry: bool = False) -> None:
-        object.__setattr__(self, "__wrapped__", function)
-        object.__setattr__(self, "_is_entry", is_entry)
+    return both
 
-    def __call__(self, *args: object, **options: object) -> object:
-        session = current_session()
-        if self._is_entry or session is None:
-            return _enter(self.__wrapped__, args, options)
-        return _call(self.__wrapped__, args, options, session)
 
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.__wrapped__, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self.__wrapped__, name, value)
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self.__wrapped__ == _original(other))
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __repr__(self) -> str:
-        return repr(self.__wrapped__)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return adapt, (self.__wrapped__,)
+def _call(function: Function, /, *args: object, **options: object) -> object:
+    return _enter(function, args, options)
 
 
 def adapt(function: Function) -> Callable[..., Any]:
     """`function`, ready to be called with tracers. Libraries' code, ours included, is unchanged."""
-    if type(function) is _Adapted:
-        function = function.__wrapped__
-    return _Adapted(function, is_entry=True) if _users_code(function) else function
+    if type(function) is partial and function.func is _call:
+        return function
+    if not runs_users_code(function):
+        return function
+    return update_wrapper(partial(_call, function), function, assigned=(), updated=())

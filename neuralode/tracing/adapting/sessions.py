@@ -1,14 +1,29 @@
-"""The state of one call of an adapted function, shared by the helpers that it reaches."""
+"""One call of an adapted function: how far it is adapted, and the arrays that it captures."""
 
 import threading
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
+from typing import Self
 
 import numpy as np
 
 from neuralode.errors import TraceError
+from neuralode.tracing.adapting.reach import Reach
+from neuralode.tracing.adapting.stores import Bindings
 from neuralode.tracing.devices import is_device_array, to_device, to_host
 from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Parts, Tracer, View, lift, view_of
+from neuralode.tracing.traces import current
+
+
+class Level(IntEnum):
+    """How much is substituted. Each level traces more, and is further from plain Python."""
+
+    BARE = 0  # nothing
+    NAMES = 1  # NumPy, SciPy, `math`, `min`, `max` and `isinstance` take tracers
+    WRITING = 2  # so do `float`, `int` and `complex`, and new arrays can store them
+    THOROUGH = 3  # every array that the code names or makes is a tracer
 
 
 def as_writable(array: np.ndarray) -> Tracer:
@@ -48,42 +63,42 @@ class _Captured:
         if self.contents.is_constant:
             move = to_device if is_device_array(self.array) else to_host
             self.array[...], self.backup = move(self.contents.known()), None
-        elif self.backup is None and self.array.dtype.kind in "fc":
+        elif self.backup is None and self.session.is_open and self.array.dtype.kind in "fc":
             self.backup = self.array.copy()
             self.array[...] = np.nan
 
 
 class Session:
-    """In a `thorough` session every array that the code names or makes is a tracer."""
+    """Current inside a `with`, during which its substitutes for `data` and `libraries` hold."""
 
-    def __init__(self, thorough: bool) -> None:
-        self.thorough = thorough
+    def __init__(self, reach: Reach, level: Level) -> None:
+        self.reach, self.level = reach, level
         self.outer: Session | None = _state.session
-        self.namespaces: list[Any] = [] if self.outer is None else self.outer.namespaces
+        self.trace, self.is_open = current(), False
+        self.data = self.libraries = Bindings(())
+        self.allocated: list[Tracer] = []  # in place of new arrays
+        self.solves: list[tuple[object, object]] | None = None  # if listed: the problem, the result
         self._captured: dict[int, _Captured] = {}
-        self._kept: list[tuple[dict[str, object], str, Tracer]] = []
+        self._stand_ins: dict[int, Tracer] = {}
 
     def __enter__(self) -> Self:
-        _state.session = self
+        self.data.__enter__()
+        self.libraries.__enter__()
+        _state.session, self.is_open = self, True
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _state.session = self.outer
+        _state.session, self.is_open = self.outer, False
+        self.libraries.__exit__()
+        self.data.__exit__()
         for captured in self._captured.values():
             if captured.backup is not None:
                 captured.array[...] = captured.backup
-        for variables, name, x in self._kept:
-            if variables.get(name) is x:
-                contents = to_host(x.known()) if x.is_constant else np.nan
-                variables[name] = np.full(x.shape, contents, x.dtype)
 
-    def note_store(self, variables: dict[str, object], name: str) -> None:
-        """A constant that the code keeps for later calls becomes a plain array when this ends."""
-        x = variables.get(name)
-        if type(x) is not Tracer or not x.is_constant:
-            return
-        if x.real_dtype.kind == "f" and x.shape and not on_device(x.parts):
-            self._kept.append((variables, name, x))
+    @property
+    def hides_arrays(self) -> bool:
+        """Whether a captured array is NaN for now."""
+        return any(captured.backup is not None for captured in self._captured.values())
 
     def _find(self, array: np.ndarray) -> _Captured | None:
         found = self._captured.get(id(array))
@@ -92,13 +107,26 @@ class Session:
     def stand_in(self, array: np.ndarray) -> Tracer | np.ndarray:
         """What the code sees in place of a captured array."""
         captured = self._find(array)
-        if captured is None and not (self.thorough and array.dtype.kind in "bifc"):
+        if captured is None and not (self.level is Level.THOROUGH and array.dtype.kind in "bifc"):
             return array
         if captured is None or captured.session is not self:
             contents = as_writable(array) if captured is None else captured.contents.copy()
             captured = self._captured[id(array)] = _Captured(array, contents, self)
-            self.require_separate(captured)
-        return view_of(View(captured))
+            self._stand_ins[id(array)] = view_of(View(captured))
+        return self._stand_ins[id(array)]
+
+    def kept(self, x: Tracer) -> object:
+        """What remains of a tracer that the code stored for later calls, such as a new buffer."""
+        for key, stand_in in self._stand_ins.items():
+            if x is stand_in:
+                return self._captured[key].array
+        if (self.outer is not None and self.outer.trace is self.trace) or on_device(x.parts):
+            return x
+        if x.is_constant:
+            return np.array(x.known())[()]
+        if any(x is y for y in self.allocated):
+            return np.full(x.shape, np.nan if x.known() is None else x.known(), x.dtype)
+        return x
 
     def require_separate(self, one: _Captured) -> None:
         for other in self._captured.values():
@@ -123,3 +151,27 @@ _state = _CurrentSession()
 
 def current_session() -> Session | None:
     return _state.session
+
+
+def open_sessions() -> list[Session]:
+    """Those of this thread, the innermost first."""
+    found, session = [], _state.session
+    while session is not None:
+        found.append(session)
+        session = session.outer
+    return found
+
+
+@contextmanager
+def suspended(data_too: bool = False) -> Iterator[None]:
+    """For a while the libraries are their own again, since what runs next adapts for itself."""
+    sessions = open_sessions()
+    with ExitStack() as stack:
+        for bindings in [x for s in sessions for x in (s.libraries, s.data)[: 1 + data_too]]:
+            if bindings.are_in_place:
+                bindings.__exit__()
+                stack.callback(bindings.__enter__)
+        if data_too:
+            stack.callback(setattr, _state, "session", _state.session)
+            _state.session = None
+        yield

@@ -2,17 +2,22 @@
 
 import builtins
 import cmath
+import importlib
 import math
-from collections.abc import Callable, Hashable
-from functools import cache, reduce, wraps
-from types import BuiltinFunctionType, ModuleType
+from collections.abc import Callable, Iterator
+from functools import cache, partial, reduce
+from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from neuralode.tracing import tnp
-from neuralode.tracing.adapting.sessions import as_writable, current_session
+from neuralode.tracing.adapting import draws, scipy_calls
+from neuralode.tracing.adapting.failures import raise_where
+from neuralode.tracing.adapting.reach import GENERATORS, Place
+from neuralode.tracing.adapting.sessions import Level, Session, as_writable, current_session
+from neuralode.tracing.adapting.stores import Bindings, Store, replaced
 from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.numpy_api.arithmetic import is_python_type
 from neuralode.tracing.numpy_api.shapes import ShapeLike
@@ -33,13 +38,56 @@ _TAKE_SEQUENCES = {np.linalg.multi_dot} | {
 }
 _NUMPY_FUNCTIONS = (BuiltinFunctionType, type(np.ones), type(np.sum))
 _NUMPY_MODULES = ("numpy", "numpy.linalg", "numpy.fft")
-# SciPy's functions that mean the same as a handler, by module and name.
-_SCIPY: dict[str, dict[str, Hashable]] = {
-    "scipy.fft": {name: getattr(np.fft, name) for name in np.fft.__all__},
-    "scipy.linalg": {name: getattr(np.linalg, name) for name in ("solve", "inv", "det", "norm")},
-    "scipy.special": {name: f"scipy.special.{name}" for name in ("logsumexp", "softmax")},
-}
-_MODULES = {*_NUMPY_MODULES, *_SCIPY, "scipy", "math", "cmath"}
+_MODULES = {*_NUMPY_MODULES, *scipy_calls.MODULES, "math", "cmath", "random", "numpy.random"}
+_MAY_BE_SUBSTITUTED = {*_NUMPY_FUNCTIONS, MethodType}
+
+
+class _Substitute:
+    """A library's function, which is `traced` during a session, and otherwise the original."""
+
+    def __init__(self, original: Function, traced: Callable[[Any, Any, Any], object]) -> None:
+        self.__wrapped__, self._traced = original, traced
+
+    def __call__(self, *args: object, **options: object) -> object:
+        if current_session() is None:
+            return self.__wrapped__(*args, **options)
+        return self._traced(self.__wrapped__, args, options)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == original_of(other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return original_of, (self.__wrapped__,)
+
+
+class _Drawing:
+    """A generator of random numbers, whose draws are recorded."""
+
+    def __init__(self, generator: object) -> None:
+        self.__wrapped__ = generator
+
+    __class__ = property(lambda self: type(self.__wrapped__))
+
+    def __getattr__(self, name: str) -> object:
+        found = getattr(self.__wrapped__, name)
+        return _Substitute(found, draws.drawn) if _is_draw(found) else found
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return original_of, (self.__wrapped__,)
+
+
+def _is_draw(function: Any) -> bool:
+    is_method = type(getattr(function, "__self__", None)) in GENERATORS
+    return is_method and "state" not in function.__name__
 
 
 def _convert(
@@ -62,6 +110,8 @@ def _full(shape: ShapeLike, fill_value: object, dtype: DTypeLike | None = None) 
 def _call_on_tracers(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> object:
     if function in _CONVERTERS:
         return _convert(function, *args, **options)
+    if function is np.piecewise:  # NumPy dispatches on its first argument's items
+        return dispatch(function, lift(args[0]), *args[1:], **options)
     if function is np.isscalar:
         return type(args[0]) is Tracer and not args[0].shape
     if function is np.full and holds_arrays([*args[1:2], options.get("fill_value")]):
@@ -71,51 +121,40 @@ def _call_on_tracers(function: Function, args: tuple[Any, ...], options: dict[st
     return dispatch(function, *[lift(x) if holds_arrays([x]) else x for x in args], **options)
 
 
-@cache
-def _numpy_function(function: Function, writes_arrays: bool) -> Function:
-    allocates = writes_arrays and function in _ALLOCATORS
-
-    @wraps(function)
-    def substitute(*args: object, **options: object) -> object:
-        session = current_session()
-        if session is not None and holds_arrays((*args, *options.values())):
-            result = _call_on_tracers(function, args, options)
-        else:
-            result = function(*args, **options)
-        if session is None or type(result) is not np.ndarray:
-            return result
-        if any(result is x for x in args):  # as from np.asarray: writes must reach the original
-            return result
-        kinds = "bifc" if session.thorough else "fc" if allocates else ""
-        if result.dtype.kind not in kinds:
-            return result
-        if function in _FILLS:  # one number, where a whole array would become a program's input
-            result = np.broadcast_to(result.dtype.type(_FILLS[function]), result.shape)
-        return as_writable(result)
-
-    return substitute
+def _call_numpy(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> object:
+    if holds_arrays((*args, *options.values())):
+        result = _call_on_tracers(function, args, options)
+    else:
+        result = function(*args, **options)
+    session = current_session()
+    if session is None or session.level < Level.WRITING or type(result) is not np.ndarray:
+        return result
+    if any(result is x for x in args):  # as from np.asarray: writes must reach the original
+        return result
+    kinds = "bifc" if session.level is Level.THOROUGH else "fc" if function in _ALLOCATORS else ""
+    if result.dtype.kind not in kinds:
+        return result
+    if function in _FILLS:  # one number, where a whole array would become a program's input
+        result = np.broadcast_to(result.dtype.type(_FILLS[function]), result.shape)
+    session.allocated.append(as_writable(result))
+    return session.allocated[-1]
 
 
-def _when_traced(function: Function, traced: Function) -> Function:
-    @wraps(function)
-    def substitute(*args: object, **options: object) -> object:
-        return (traced if holds_arrays(args) else function)(*args, **options)
-
-    return substitute
-
-
-@cache
-def _when_followed(function: Function, key: Hashable) -> Function:
-    """SciPy's own function, unless a trace follows an argument or it is on the GPU."""
-
-    @wraps(function)
-    def substitute(*args: object, **options: object) -> object:
-        tracers = [lift(x) for x in args if holds_arrays([x])]
-        if any(not x.is_constant or is_device_array(x.known()) for x in tracers):
-            return dispatch(key, *args, **options)
+def _call_math(traced: Function, function: Any, args: Any, options: dict[str, Any]) -> object:
+    if not holds_arrays(args):
         return function(*args, **options)
+    result: Any = traced(*args, **options)
+    name = function.__name__ if function.__module__ == "math" else ""
 
-    return substitute
+    def has_failed(test: np.ufunc) -> Tracer:
+        return reduce(np.logical_and, map(np.isfinite, args), test(result)).all()
+
+    if name in _OVERFLOWING:
+        raise_where(partial(has_failed, np.isinf), OverflowError, "math range error")
+    if name in _PARTIAL:
+        test = np.isnan if name == "pow" else lambda x: ~np.isfinite(x)
+        raise_where(partial(has_failed, test), ValueError, "math domain error")  # type: ignore[arg-type]
+    return result
 
 
 def _logarithm(x: Operand, base: Operand | None = None) -> Tracer:
@@ -146,55 +185,81 @@ _MATH: dict[str, Function] = {
     "dist": lambda p, q: np.linalg.norm(lift(p) - lift(q)),
     "isclose": _isclose,
 }
+_OVERFLOWING = "exp exp2 expm1 sinh cosh pow".split()
+_PARTIAL = "log log1p log2 log10 sqrt asin acos acosh atanh fmod pow".split()
 
 
 def _on_complex(function: Function) -> Function:
     return lambda z, *others: function(z + 0j, *others)
 
 
-def _fsum(terms: Any) -> object:
-    terms = list(terms)
-    return sum(terms) if holds_arrays(terms) else math.fsum(terms)
+def _fsum(function: Function, args: tuple[Any, ...], options: object) -> object:
+    terms: list[Any] = list(*args)
+    return sum(terms) if holds_arrays(terms) else function(terms)
 
 
-_SUBSTITUTES: dict[object, Function] = {
+_TRACED: dict[object, Callable[[Any, Any, Any], object]] = {
     math.fsum: _fsum,
-    cmath.phase: _when_traced(cmath.phase, np.angle),
-    **{getattr(math, name): _when_traced(getattr(math, name), f) for name, f in _MATH.items()},
+    cmath.phase: partial(_call_math, np.angle),
+    **{getattr(math, name): partial(_call_math, f) for name, f in _MATH.items()},
     **{
-        getattr(cmath, name): _when_traced(getattr(cmath, name), _on_complex(f))
+        getattr(cmath, name): partial(_call_math, _on_complex(f))
         for name, f in _MATH.items()
         if hasattr(cmath, name) and not name.startswith("is")
     },
 }
 
 
-def substitute_for(value: object, writes_arrays: bool) -> object:
+def _draw_globally(
+    method: Function, args: tuple[object, ...], options: dict[str, object]
+) -> object:
+    session = current_session()
+    if session is not None and "seed" in session.reach.names:
+        return method(*args, **options)
+    return draws.drawn(method, args, options)
+
+
+_substitute = cache(_Substitute)
+
+
+def _library_substitute(value: Any) -> object:
     """What adapted code sees in place of a library's module or function."""
     if type(value) is ModuleType:
-        return _module(value, writes_arrays) if value.__name__ in _MODULES else value
-    if type(value) in _NUMPY_FUNCTIONS:
-        if value in _SUBSTITUTES:
-            return _SUBSTITUTES[value]
-        if (getattr(value, "__module__", None) or "") in _NUMPY_MODULES:
-            return _numpy_function(value, writes_arrays)
-    if callable(value) and str(getattr(value, "__module__", "")).startswith("scipy."):
-        module = ".".join(value.__module__.split(".")[:2])
-        key = _SCIPY.get(module, {}).get(getattr(value, "__name__", ""))
-        if key in HANDLERS:
-            return _when_followed(value, key)
+        return _module(value) if value.__name__ in _MODULES else value
+    is_multimethod = type(value).__module__ == "uarray"  # as scipy.fft's functions are
+    if type(value) not in _NUMPY_FUNCTIONS and not is_multimethod:
+        return value
+    module = getattr(value, "__module__", None) or ""
+    if module in _NUMPY_MODULES:
+        return _substitute(value, _call_numpy)
+    if module in ("math", "cmath") and value in _TRACED:
+        return _substitute(value, _TRACED[value])
+    if module.startswith("scipy.") and (traced := scipy_calls.traced_form(value)):
+        return _substitute(value, traced)
     return value
 
 
+class _Module(ModuleType):
+    """A library's module, with substitutes for its functions."""
+
+    __wrapped__: ModuleType
+
+    def __getattr__(self, name: str) -> object:
+        found = getattr(self.__wrapped__, name)
+        if _is_draw(found):
+            return _substitute(found, _draw_globally)
+        if (substitute := _library_substitute(found)) is not found or type(found) is np.ufunc:
+            vars(self)[name] = substitute
+        return substitute
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return importlib.import_module, (self.__name__,)
+
+
 @cache
-def _module(module: ModuleType, writes_arrays: bool) -> ModuleType:
-    view = ModuleType(module.__name__)
-
-    def look_up(name: str) -> object:
-        vars(view)[name] = found = substitute_for(getattr(module, name), writes_arrays)
-        return found
-
-    vars(view)["__getattr__"] = look_up
+def _module(module: ModuleType) -> ModuleType:
+    view = _Module(module.__name__)
+    view.__wrapped__ = module
     return view
 
 
@@ -243,7 +308,12 @@ class _NumberType(type):
 
 
 def _number_type(builtin: type, traced: Function) -> type:
-    return _NumberType(builtin.__name__, (), {"builtin": builtin, "traced": traced})
+    names = {"builtin": builtin, "traced": traced, "__qualname__": "_" + builtin.__name__}
+    return _NumberType(builtin.__name__, (), names)  # pickled under that name
+
+
+_float, _int = _number_type(float, _to_float), _number_type(int, _to_int)
+_complex = _number_type(complex, lambda real, imag=0: real + 1j * imag)
 
 
 def _isinstance(x: object, kinds: type | tuple[type, ...]) -> bool:
@@ -254,12 +324,73 @@ def _isinstance(x: object, kinds: type | tuple[type, ...]) -> bool:
     return isinstance(x.dtype.type(0), kinds) or isinstance(x.dtype.type(0).item(), kinds)
 
 
-# Substituted only in functions that call them.
-BUILTINS: dict[str, Function] = {
-    "min": _extreme(builtins.min, lambda x, best: x < best),
-    "max": _extreme(builtins.max, lambda x, best: x > best),
-    "float": _number_type(float, _to_float),
-    "int": _number_type(int, _to_int),
-    "complex": _number_type(complex, lambda real, imag=0: real + 1j * imag),
-    "isinstance": _isinstance,
+def _builtin(original: Function, traced: Function) -> tuple[object, Level]:
+    return _Substitute(original, lambda _, args, options: traced(*args, **options)), Level.NAMES
+
+
+_BUILTINS: dict[str, tuple[object, Level]] = {
+    "min": _builtin(min, _extreme(min, lambda x, best: x < best)),
+    "max": _builtin(max, _extreme(max, lambda x, best: x > best)),
+    "isinstance": _builtin(isinstance, _isinstance),
+    **{kind.__name__: (kind, Level.WRITING) for kind in (_float, _int, _complex)},
 }
+
+
+def _import(original: Function, args: tuple[Any, ...], options: dict[str, Any]) -> object:
+    module, session = original(*args, **options), current_session()
+    # At the top of a module, and from C, the two namespaces are one. Those imports last.
+    is_local = len(args) > 2 and args[1] is not args[2]
+    if is_local and session is not None and id(args[1]) in session.reach.globals:
+        return _library_substitute(module)
+    return module
+
+
+def original_of(value: Any) -> object:
+    """What a substitute stands for, and any other value itself."""
+    if type(value) in (_Substitute, _Drawing, _Module):
+        return value.__wrapped__
+    return value.builtin if type(value) is _NumberType else value
+
+
+def _for_libraries(value: Any) -> object:
+    if type(value) is BuiltinFunctionType and value.__self__ is builtins:
+        return _BUILTINS.get(value.__name__, [value])[0]
+    return _library_substitute(value)
+
+
+def _for_builtins(session: Session) -> Iterator[Place]:
+    reach = session.reach
+    for store in reach.globals.values():
+        for name in _BUILTINS.keys() & (store.names or ()):
+            if name not in reach.contents[store] and session.level >= _BUILTINS[name][1]:
+                yield Place(store, name, _BUILTINS[name][0])
+    if not reach.names.isdisjoint(_MODULES):
+        store = Store(vars(builtins))
+        yield Place(store, "__import__", _substitute(original_of(store.get("__import__")), _import))
+
+
+def substitute(session: Session) -> None:
+    """Give the session a substitute for each place where the code is to see something else."""
+    reach, generators = session.reach, dict[int, object]()
+    # A generator that an enclosing function made is the same at each of that one's calls.
+    is_outermost = session.outer is None or not session.outer.trace.staging
+    records = is_outermost and draws.recorder() is not None and "seed" not in reach.names
+
+    def for_data(value: Any) -> object:
+        if type(value) is np.ndarray or is_device_array(value):
+            return session.stand_in(value)
+        if records and type(value) in GENERATORS:
+            return generators.setdefault(id(value), _Drawing(value))
+        if records and type(value) in _MAY_BE_SUBSTITUTED and _is_draw(value):
+            return _Substitute(value, draws.drawn)
+        return value
+
+    data, libraries = [], []
+    for store, key, value in reach.places:
+        if (found := replaced(value, for_data)) is not value:
+            data.append((store, key, found))
+        if (further := replaced(found, _for_libraries)) is not found:
+            libraries.append((store, key, further))
+    session.data = Bindings([*data, *scipy_calls.interpolants()])
+    if session.level is not Level.BARE:
+        session.libraries = Bindings([*libraries, *_for_builtins(session)])

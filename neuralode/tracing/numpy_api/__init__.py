@@ -4,6 +4,7 @@ from neuralode.tracing.numpy_api import (  # noqa: F401
     calculus,
     elementary,
     fourier,
+    interpolants,
     products,
     ufuncs,
 )

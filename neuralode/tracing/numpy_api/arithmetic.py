@@ -131,6 +131,8 @@ def is_python_type(dtype: object) -> bool:
 def astype(x: ArrayLike, dtype: DTypeLike, *, copy: bool = True) -> Tracer:
     x = lift(x)
     target: np.dtype = np.dtype(dtype)
+    if not copy and target == x.dtype:
+        return x
     weak = (x.real_dtype.kind != "f" or x.weak) and is_python_type(dtype)
     if target.kind == "c":
         real = supported_dtype(np.finfo(target).dtype)

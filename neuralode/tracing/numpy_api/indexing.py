@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from neuralode.tracing.adapting.failures import raise_where
 from neuralode.tracing.branching import path_condition
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import BOOL, INT64, Shape, Value
@@ -97,8 +98,29 @@ def _in_range(index: _Item, extent: int) -> _Rows:
     if not extent:
         raise IndexError("An empty axis cannot be indexed.")
     index = where(index < 0, index + extent, index)
-    ok = (index >= 0) & (index < extent) | ~lift(path_condition())
-    return Tracer(bind(CHECKED, index.value, ok.value)).clip(0, extent - 1)
+    ok = (index >= 0) & (index < extent)
+    raise_where(lambda: ~ok.all(), IndexError, "An index is out of range.")
+    return _checked(index, ok).clip(0, extent - 1)
+
+
+def _checked(integers: Tracer, ok: Tracer) -> Tracer:
+    """The `integers`, whose use fails a program in which this path is taken and is not `ok`."""
+    return Tracer(bind(CHECKED, integers.value, (ok | ~lift(path_condition())).value))
+
+
+def require_within(x: Tracer, low: float, high: float) -> Tracer:
+    """`x`, a point at which a table is read. Outside the table it raises, now or when it runs."""
+    message = f"A table is read outside its range, from {low} to {high}."
+    raise_where(lambda: ((x < low) | (x > high)).any(), ValueError, message)
+    slack = 4 * float(np.finfo(x.dtype).eps) * max(abs(low), abs(high))  # a stage's time is rounded
+    is_outside = (x < low - slack) | (x > high + slack)
+    if is_outside.known() is not None:
+        if is_outside.any():
+            raise ValueError(message)
+        return x
+    return x + astype(
+        _checked(astype(is_outside, INT64), ~is_outside), x.dtype if not x.weak else float
+    )
 
 
 class _Selection(NamedTuple):
@@ -224,8 +246,8 @@ def _getitem(x: Tracer, index: Index) -> Tracer:
     if type(index) is int and x.ndim == 1 and 0 <= index < x.shape[0]:  # the commonest by far
         return x.map_parts(lambda v: arrays.reshape(arrays.block(v, ((index, 1),), (1,)), ()))
     items = _items(index)
-    if _is_basic(items):
-        return _basic_view(x, items)
+    if _is_basic(items):  # with an ellipsis, even one element is a view
+        return _basic_view(x, items, scalar_too=bool(x.shape) and any(i is ... for i in items))
     selection = _select(x, items)
     rows = selection.rows
     if not rows.ndim and len(selection.table_shape) > 1:

@@ -159,11 +159,30 @@ def _pair(first: Term, second: Term, needed: str) -> Term:
     return contract(x, y, (left, right, out)), out
 
 
+def _relabelled(term: Term, out: str) -> Tracer:
+    """Diagonals and transposes, with no sum, are a view that can be written."""
+    x, labels = term
+
+    def read(v: Value) -> Value:
+        y, kept = _simplified((Tracer(v), labels), out)
+        return transpose(y, [kept.index(k) for k in out]).value
+
+    def write(v: Value, new: Value) -> Value:
+        whole = Tracer(v)
+        axes = dict(zip(out, np.indices(new.shape, sparse=True)))
+        whole[tuple(axes[k] for k in labels)] = Tracer(new)
+        return whole.value
+
+    return x.make_view(read, write, lambda array: np.einsum(f"{labels}->{out}", array))
+
+
 @implements(np.einsum)
 def _einsum(subscripts: str | ArrayLike, *operands: ArrayLike, optimize: object = False) -> Tracer:
     if not isinstance(subscripts, str):
         return on_constants(np.einsum, (subscripts, *operands), {}, "numpy.einsum with sublists")
     terms, out = _parse(subscripts, [lift(x) for x in operands])
+    if len(terms) == 1 and out and set(out) == set(terms[0][1]):
+        return _relabelled(terms[0], out)
     path: Sequence[tuple[int, ...]] = [(0, 1)][: len(terms) - 1]
     if len(terms) > 2:
         explicit = ",".join(labels for _, labels in terms) + "->" + out

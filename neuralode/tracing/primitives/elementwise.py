@@ -98,7 +98,10 @@ def _checked(value: Concrete, ok: Concrete) -> Concrete:
     return value
 
 
-OUT_OF_RANGE = "A traced index is out of range. Bound it with np.clip before indexing."
+OUT_OF_RANGE = (
+    "A traced index is out of range, or an interpolant with bounds_error is called outside its "
+    "data. Bound the value with np.clip first."
+)
 
 define("add", 1, 1, kinds="fi")
 define("subtract", 1, -1, kinds="fi")

@@ -174,6 +174,7 @@ def defines_a_class(u):
 
 
 MODEL = Model()
+PARTS = {"terms": [preallocated, captured_buffer], "scale": (math.cos,)}
 HELPERS = types.SimpleNamespace(rhs=preallocated)
 
 
@@ -186,6 +187,7 @@ FUNCTIONS = {
     **{f.__name__: f for f in (captured_buffer, filled_by_helper, edited_constant, table_lookup)},
     **{f.__name__: f for f in (constants_stay_numpy, branch_before_buffer, make_closure())},
     **{f.__name__: f for f in (from_scipy, defines_a_class)},
+    "in containers": lambda u: sum(f(u) for f in PARTS["terms"]) * PARTS["scale"][0](u[0]),
     "lazy buffer": Lazy(),
     "object": Model(),
     "method": Model().__call__,
@@ -234,7 +236,7 @@ def test_on_plain_arrays_it_is_the_original():
     result = adapt(preallocated)(U)
     assert type(result) is np.ndarray
     assert inspect.signature(adapt(imported_names)) == inspect.signature(imported_names)
-    assert pickle.loads(pickle.dumps(adapt(preallocated))) == preallocated
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(adapt(preallocated)))(U), result)
     assert adapt(np.linalg.norm) is np.linalg.norm
 
 
@@ -271,11 +273,11 @@ def test_a_captured_buffer_is_left_with_numbers_in_it():
 
 
 def test_a_buffer_read_out_of_reach_is_never_stale():
-    hidden = [read_buffer]
+    hidden = [BUFFER] * 2000  # too long to be looked into
 
     def f(u):
         BUFFER[:] = u
-        return hidden[0]()
+        return 2 * hidden[0]
 
     assert np.isnan(staged(f)(U)).all()
 
@@ -310,12 +312,12 @@ def test_a_buffer_may_be_an_argument_that_is_not_differentiated():
     np.testing.assert_allclose(node.grad(f)(U, np.zeros(3)), 2 * U)
 
 
-SPLINE = scipy.interpolate.CubicSpline([0, 1, 2], [0, 1, 0])
-BUFFERS = {"du": np.zeros(3)}
+SURFACE = scipy.interpolate.RegularGridInterpolator([[0, 1, 2]], [0, 1, 0])
+BUFFERS = [np.zeros(3)] * 2000
 
 
 def unreachable_buffer(u):
-    BUFFERS["du"][0] = u[0]
+    BUFFERS[0][0] = u[0]
 
 
 @pytest.mark.parametrize(
@@ -324,8 +326,8 @@ def unreachable_buffer(u):
         (lambda u: np.linalg.eigvals(np.diag(u)), "numpy.linalg.eigvals"),
         (lambda u: scipy.special.gamma(u), "gamma"),
         (lambda u: math.gamma(u[0]), "math.gamma"),
-        (lambda u: SPLINE(u[0]), "SPLINE"),
-        (lambda u: scipy.linalg.expm(np.diag(u)), "expm"),
+        (lambda u: SURFACE(u[:1]), "scipy.interpolate.RegularGridInterpolator cannot"),
+        (lambda u: scipy.linalg.expm(np.diag(u)), "scipy.linalg.expm cannot"),
         (lambda u: scipy.linalg.solve_banded((0, 0), u[None], u), "solve_banded"),
         (lambda u: scipy.integrate.quad(lambda x: x * u[0], 0, 1)[0], "quad"),
         (lambda u: scipy.linalg.lapack.dgesv(np.diag(u), u)[2], "dgesv"),
@@ -419,7 +421,7 @@ def raises_if_negative(u):
         (raises_if_negative, "negative"),
         (lambda u: u[u > 0], "mask"),
         (lambda u: [1, 2][int(u[0])], "integer"),
-        (lambda u: BUFFERS["du"][int(u[0])], "np.take"),
+        (lambda u: BUFFERS[0][int(u[0])], "np.take"),
     ],
 )
 def test_what_needs_values_says_so(f, message):

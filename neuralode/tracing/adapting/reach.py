@@ -1,0 +1,241 @@
+"""All that a function of the user's can get at, found from the names that its code mentions."""
+
+import argparse
+import io
+import itertools
+import random
+import sys
+from collections import deque
+from collections.abc import Hashable, Iterator
+from functools import cache, lru_cache, partial
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuralode.errors import is_users_file
+from neuralode.tracing.adapting.stores import (
+    ClassStore,
+    Contents,
+    PartialStore,
+    SequenceStore,
+    SlotStore,
+    Store,
+)
+from neuralode.tracing.tracer import Tracer
+
+LARGEST_CONTAINER = 1000  # a longer one holds data, and is not looked into
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+_ATOMS = {float, int, bool, complex, str, bytes, type(None), np.float64, np.float32, np.ufunc}
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or".split()
+# What Python calls unnamed, and where wrappers keep what they wrap.
+_UNSAID = {f"__{form}{name}__" for name in _OPERATORS for form in ("", "r", "i")} | {
+    f"__{name}__"
+    for name in "call getitem setitem getattr get iter next len enter exit neg abs lt le gt ge eq "
+    "float bool contains wrapped".split()
+}
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
+_BY_ANY_NAME = {"getattr", "vars", "__dict__"}
+_WRAPPED = {
+    MethodType: ("__func__", "__self__"),
+    BuiltinFunctionType: ("__self__",),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_INNER = ("func", "pyfunc", "__wrapped__")  # of partialmethod, cached_property, np.vectorize
+_NAMESPACES = (SimpleNamespace, argparse.Namespace)
+_FIXED = 1 << 8  # the flag of a class that an extension made, and that cannot be changed
+_DEFAULTS = ("__defaults__", "__kwdefaults__")
+
+
+@lru_cache(maxsize=4096)
+def _mentioned(code: CodeType) -> frozenset[str]:
+    """The names and the strings in a function, and in those defined inside it."""
+    found = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            found |= _mentioned(constant)
+        else:
+            items = constant if isinstance(constant, tuple) else [constant]
+            found.update(x for x in items if isinstance(x, str))
+    return frozenset(found)
+
+
+def _is_users_module(module: ModuleType) -> bool:
+    path = vars(module).get("__file__")
+    return is_users_file(path) if path else vars(module).get("__spec__") is None
+
+
+@cache
+def _is_users_name(module: str) -> bool:
+    """Classes of code that `exec` ran name no module, or the built-in one."""
+    return (
+        module == "builtins" or module not in sys.modules or _is_users_module(sys.modules[module])
+    )
+
+
+def _users_classes(kind: type) -> list[type]:
+    modules = [vars(base).get("__module__") for base in kind.__mro__]  # built-in classes have none
+    written = [(base, name) for base, name in zip(kind.__mro__, modules) if type(name) is str]
+    return [base for base, name in written if not base.__flags__ & _FIXED and _is_users_name(name)]
+
+
+def runs_users_code(function: Any) -> bool:
+    """Whether calling `function` starts in the user's code, wrappers aside."""
+    kind = type(function)
+    if kind is FunctionType and is_users_file(function.__code__.co_filename):
+        return True
+    if kind in (MethodType, partial):
+        return runs_users_code(function.__func__ if kind is MethodType else function.func)
+    if kind is not FunctionType and callable(function) and _users_classes(kind):
+        return True
+    attributes = getattr(function, "__dict__", {})
+    inner = attributes.get("__wrapped__") or attributes.get("pyfunc")
+    is_ours = kind.__module__.startswith("neuralode") or (
+        kind is FunctionType and function.__globals__.get("__name__", "").startswith("neuralode")
+    )
+    return inner is not None and not is_ours and runs_users_code(inner)  # ours adapt it themselves
+
+
+class Place(NamedTuple):
+    store: Store
+    key: Hashable
+    value: object
+
+
+class Reach:
+    """The functions that the `roots` may run, and the values that those may read or change."""
+
+    def __init__(self, *roots: object) -> None:
+        self.names = set(_UNSAID)
+        self.codes: list[CodeType] = []
+        self.globals: dict[int, Store] = {}
+        self.contents: dict[Store, Contents] = {}
+        self.arrays: list[np.ndarray] = []
+        self.tracers: list[Tracer] = []
+        self.generators: list[Any] = []
+        self.iterators: list[object] = []
+        self._seen: dict[int, object] = {}
+        self._named: list[Store] = []  # those that show more as more names turn up
+        self._pending = list(roots)
+        while self._pending:
+            while self._pending:
+                self._visit(self._pending.pop())
+            self._follow_names()
+
+    @property
+    def places(self) -> Iterator[Place]:
+        """Those that hold more than a number or a string."""
+        for store, contents in self.contents.items():
+            for key, value in contents.items():
+                if type(value) not in _ATOMS:
+                    yield Place(store, key, value)
+
+    @property
+    def consumes(self) -> bool:
+        """Whether a call may take items from an iterator, which cannot be put back."""
+        return any(type(x) is not itertools.count for x in self.iterators)
+
+    def _follow_names(self) -> None:
+        shows_all = not self.names.isdisjoint(_BY_ANY_NAME)
+        for store in self._named:
+            if shows_all and store.names is self.names and "__name__" not in store._mapping():
+                store.names = None
+            self._read(store)
+        imported = [sys.modules[name] for name in sys.modules.keys() & self.names]
+        self._add([m for m in imported if type(m) is ModuleType and _is_users_module(m)])
+        if not self.names.isdisjoint(("random", "numpy.random", "rvs")):
+            self._add([np.random.rand.__self__, random.random.__self__])  # type: ignore[attr-defined]
+
+    def _add(self, values: Any) -> None:
+        self._pending += [x for x in values if type(x) not in _ATOMS and id(x) not in self._seen]
+
+    def _read(self, store: Store) -> None:
+        self.contents[store] = contents = store.contents()
+        self._add(contents.values())
+
+    def _visit(self, value: Any) -> None:
+        kind = type(value)
+        if id(value) in self._seen or kind in _ATOMS:
+            return
+        self._seen[id(value)] = value
+        if kind is Tracer:
+            self.tracers.append(value)
+        elif kind is np.ndarray:
+            self.arrays.append(value)
+        elif kind is FunctionType:
+            self._visit_function(value)
+        elif kind in _WRAPPED:
+            self._add([getattr(value, name) for name in _WRAPPED[kind]])
+        elif kind in GENERATORS:
+            self.generators.append(value)
+        elif issubclass(kind, ModuleType):
+            if value.__name__ in ("random", "numpy.random"):
+                self.names.add("random")
+            elif _is_users_module(value):
+                self._named.append(Store(vars(value), self.names))
+        elif issubclass(kind, type):
+            self.names |= _CONSTRUCTORS if self._visit_classes(value) else set()
+        else:
+            self._visit_instance(value)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        self._named.append(Store(vars(function), self.names))
+        if not is_users_file(code.co_filename):
+            return
+        self.codes.append(code)
+        self.names |= _mentioned(code)
+        if (store := self.globals.get(id(function.__globals__))) is None:
+            store = self.globals[id(function.__globals__)] = Store(function.__globals__, set())
+            self._named.append(store)
+        store.names = _mentioned(code).union(store.names or ())
+        for cell in function.__closure__ or ():
+            if self._seen.setdefault(id(cell), function) is function:
+                self._read(SlotStore(cell, ("cell_contents",)))
+        if function.__defaults__ or function.__kwdefaults__:
+            self._read(SlotStore(function, _DEFAULTS))
+
+    def _visit_classes(self, kind: type) -> list[type]:
+        bases = _users_classes(kind)
+        for base in bases:
+            if -id(base) not in self._seen:  # apart from the class as a value, which can be called
+                self._seen[-id(base)] = base
+                self._named.append(ClassStore(base, self.names))
+        return bases
+
+    def _visit_instance(self, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, (tuple, list, deque, dict)):
+            if len(value) <= LARGEST_CONTAINER:
+                if issubclass(kind, tuple):
+                    self._add(value)
+                else:
+                    self._read((Store if issubclass(kind, dict) else SequenceStore)(value))
+            if kind in (tuple, list, dict):
+                return
+        elif issubclass(kind, partial):
+            self._read(PartialStore(value, ("func", "args")))
+            self._add([value.keywords])
+        elif hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
+            self.iterators.append(value)
+        bases = self._visit_classes(kind)
+        slots = [k for c in bases for k, x in vars(c).items() if type(x) is MemberDescriptorType]
+        if slots:
+            self._read(SlotStore(value, slots))
+        if kind.__dictoffset__:
+            attributes = object.__getattribute__(value, "__dict__")
+            is_record = kind in _NAMESPACES or hasattr(kind, "__dataclass_fields__")
+            if (bases or is_record) and attributes is not value:
+                self._named.append(Store(attributes, self.names))
+            self._add([attributes.get(name) for name in _INNER if not bases])

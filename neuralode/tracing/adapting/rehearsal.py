@@ -1,0 +1,260 @@
+"""The check of a traced call against plain Python: the user's own function, on plain arrays.
+
+It runs at a few samples, and then at the first again, which shows memory and noise. Its solves are
+not run: they get the results that the samples have for the traced ones. What it changes is put
+back, and what it prints or logs is dropped.
+"""
+
+import builtins
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from neuralode.errors import Diverges, Unrepeatable, defined_at, listing_trace_errors
+from neuralode.tracing import trees
+from neuralode.tracing.adapting.reach import Reach
+from neuralode.tracing.adapting.samples import MOST_WORK, Inconclusive, Sample
+from neuralode.tracing.adapting.sessions import Session, open_sessions, suspended
+from neuralode.tracing.adapting.states import MANY, State
+from neuralode.tracing.adapting.stores import Bindings, ClassStore, Store, replaced
+from neuralode.tracing.adapting.substitutes import original_of
+from neuralode.tracing.decisions import explorers
+from neuralode.tracing.devices import is_device_array, to_host
+from neuralode.tracing.ir import Value, Var
+from neuralode.tracing.packing import is_numeric
+from neuralode.tracing.tracer import Tracer, join_parts, lift
+from neuralode.tracing.traces import ROOT, current, running_in
+
+R = TypeVar("R")
+SHIFTS = (0.0, 0.4, -0.9, -2.0)  # the example itself, larger, smaller, and of the other sign
+# Code that mentions one of these may do what cannot be taken back, so it is not called again.
+IRREVERSIBLE = frozenset(
+    "open write writerow save savez savetxt savefig plot input breakpoint set_trace".split()
+)
+
+
+class _Rehearsing(threading.local):
+    answer: Callable[[object], Any] | None = None  # in place of a solve
+
+
+_rehearsing = _Rehearsing()
+
+
+def is_rehearsing() -> bool:
+    return _rehearsing.answer is not None
+
+
+def _held(tree: trees.T) -> trees.T:
+    """The tree as it is now, whatever is written to its tracers later."""
+    return trees.map_leaves(lambda x: x.__copy__() if type(x) is Tracer else x, tree)
+
+
+def solved(problem: trees.Tree, run: Callable[[], R]) -> R:
+    """`run()`, the solve of a `problem`, which a rehearsal does not repeat."""
+    if _rehearsing.answer is not None:
+        return _rehearsing.answer(problem)
+    lists = [session.solves for session in open_sessions() if session.solves is not None]
+    with suspended():
+        result = run()
+    for solves in lists:
+        solves.append(_held((problem, result)))
+    return result
+
+
+def _muted(function: Callable[..., object]) -> Callable[..., object]:
+    return lambda *args, **options: None if is_rehearsing() else function(*args, **options)
+
+
+@contextmanager
+def _as_plain_python() -> Iterator[None]:
+    outputs: list[tuple[Any, str]] = [
+        (Store(vars(builtins)), "print"),
+        (ClassStore(logging.Logger), "handle"),
+    ]
+    silence = Bindings((store, key, _muted(store.get(key))) for store, key in outputs)
+    with suspended(data_too=True), silence, running_in(ROOT), np.errstate(all="ignore"):
+        yield
+
+
+def _numbers(tree: trees.Tree) -> list[Any]:
+    return [
+        lift(x) if type(x) is np.ndarray and x.dtype == object else x
+        for x in trees.leaves(tree)
+        if is_numeric(x) and getattr(x, "size", 1) <= MOST_WORK
+    ]
+
+
+def _vector(leaves: list[Any]) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *[np.ravel(np.asarray(to_host(x))) for x in leaves]])
+
+
+def _parts(leaves: Any) -> list[Value]:
+    return [part for x in leaves if type(x) is Tracer for part in x.parts]
+
+
+def _is_live(x: Tracer) -> bool:
+    return all(type(part) is not Var or part.trace.active for part in x._parts)
+
+
+class Call(NamedTuple):
+    """A function and its arguments, which lie in containers so that they can be substituted."""
+
+    function: Callable[..., Any]
+    args: list[object]
+    options: dict[str, object]
+
+
+class _Rehearsal:
+    def __init__(self, call: Call, before: State, session: Session, result: trees.Tree) -> None:
+        self.call, self.before, self.solves = call, before, session.solves or []
+        self.expected = _numbers(_held(result))
+        self.expected += _numbers([problem for problem, _ in self.solves])
+        self.decisions = [pair for trace in explorers() for pair in trace.decisions]
+        self.scale, self.eps = 0.0, float(np.finfo(float).eps)
+
+    def prepare(self) -> None:
+        """Once the state is as before the call: note what is traced in it."""
+        self.places = list(self.before.reach.places)
+        self.arguments = _held((self.call.args, self.call.options))
+        self.given = {id(x): x.__copy__() for x in self.before.reach.tracers if _is_live(x)}
+
+    def sample(self, shift: float) -> tuple[Sample, bool]:
+        """A sample, and whether it leads along the path that was traced."""
+        sample = Sample(shift)
+        given = trees.leaves((self.arguments, [result for _, result in self.solves]))
+        sample.compute(_parts([*given, *self.given.values()]), makes_up=True)
+        sample.compute([condition for condition, _ in self.decisions], makes_up=False)
+        return sample, all(sample[condition] == answer for condition, answer in self.decisions)
+
+    def _note(self, x: Any) -> None:
+        if x.dtype.kind in "fc":
+            self.eps = max(self.eps, float(np.finfo(x.dtype).eps))
+
+    def traced(self, sample: Sample) -> np.ndarray:
+        sample.compute(_parts(self.expected), makes_up=False)
+        found = [
+            join_parts([sample[part] for part in x.parts]) if type(x) is Tracer else x
+            for x in self.expected
+        ]
+        for x in found:
+            self._note(np.asarray(to_host(x)))
+        return _vector(found)
+
+    def plain(self, sample: Sample, jitter: np.random.Generator | None = None) -> np.ndarray:
+        """What the function gives. `jitter` moves its inputs by some hundred roundings."""
+        arrays: dict[int, object] = {}
+
+        def concrete(x: Any) -> object:
+            if is_device_array(x):
+                return to_host(x) if x.size <= MOST_WORK else x
+            if type(x) is not Tracer:
+                return original_of(x)
+            if id(x) not in arrays and _is_live(x):
+                arrays[id(x)] = self._array(self.given.get(id(x), x), sample, jitter)
+            return arrays.get(id(x), x)
+
+        supply, problems = iter(self.solves), []
+
+        def answer(problem: trees.Tree) -> object:
+            if current() is not ROOT or (solve := next(supply, None)) is None:
+                raise Inconclusive
+            problems.append([np.array(to_host(x)) for x in _numbers(problem)])
+            return trees.map_leaves(concrete, solve[1])
+
+        entries = [(s, key, replaced(x, concrete)) for s, key, x in self.places]
+        if "seed" not in self.before.reach.names:
+            self.before.restore_generators()
+        _rehearsing.answer = answer
+        try:
+            with Bindings(e for e, place in zip(entries, self.places) if e[2] is not place.value):
+                args, options = trees.map_leaves(concrete, self.arguments)
+                found = _numbers(self.call.function(*args, **options))
+                return _vector(found + [x for problem in problems for x in problem])
+        finally:
+            _rehearsing.answer = None
+
+    def _array(self, x: Tracer, sample: Sample, jitter: np.random.Generator | None) -> object:
+        array = np.array(join_parts([sample[part] for part in x.parts]))
+        self._note(array)
+        if array.dtype.kind in "fc":
+            self.scale = max(self.scale, float(np.max(abs(array), initial=0, where=array < np.inf)))
+            if jitter is not None:
+                array *= 1 + 100 * self.eps * jitter.uniform(-1, 1, array.shape)
+        return array.item() if x.weak and not x.shape else array[()]
+
+    def _apart(self, ours: np.ndarray, theirs: np.ndarray, spread: np.ndarray | float = 0) -> bool:
+        """Whether two results are further apart than rounding, and the `spread`, explain."""
+        if ours.shape != theirs.shape:
+            return True
+        allowed = 3 * np.sqrt(self.eps) * abs(theirs) + 100 * (self.eps * self.scale + spread)
+        # Single precision overflows where NumPy promotes, and Python has complex roots.
+        is_lost = np.isnan(ours) & np.isfinite(theirs) & np.isreal(theirs) & (self.eps < 1e-10)
+        return bool(np.any(is_lost | np.isfinite(ours) & (abs(ours - theirs) > allowed)))
+
+    def _alone(self, sample: Sample, jitter: np.random.Generator | None = None) -> np.ndarray:
+        self.before.restore()
+        return self.plain(sample, jitter)
+
+    def verdict(self, staging: bool) -> Exception | None:
+        samples = [self.sample(shift) for shift in (SHIFTS if staging else SHIFTS[:1])]
+        ours = {sample: self.traced(sample) for sample, leads_here in samples if leads_here}
+        if not ours:
+            return None
+        theirs: dict[Sample, np.ndarray] = {}
+        for sample, _ in samples:
+            with suppress(Exception):  # the function need not be defined there
+                theirs[sample] = self.plain(sample)
+        for sample in list(theirs)[:1]:
+            if self._apart(self.plain(sample), theirs[sample]):
+                return _unrepeatable(self.call.function) if staging else None
+        for sample in [x for x in ours if x in theirs and self._apart(ours[x], theirs[x])]:
+            alone, jitter = self._alone(sample), np.random.default_rng(0)
+            if self._apart(alone, theirs[sample]):
+                return _unrepeatable(self.call.function) if staging else None
+            spread = np.max([abs(self._alone(sample, jitter) - alone) for _ in range(4)], axis=0)
+            if self._apart(ours[sample], alone, spread):
+                return _diverges(self.call.function)
+        return None
+
+
+def _unrepeatable(function: Callable[..., object]) -> Unrepeatable:
+    return Unrepeatable(
+        "The function gives another result when it is called again with the same arguments.",
+        "Pass what changes as an argument, or draw from a NumPy generator that is made outside it.",
+        defined_at(function).strip(),
+    )
+
+
+def _diverges(function: Callable[..., object]) -> Diverges:
+    return Diverges(
+        "The function gives another result on traced arrays than on plain ones.",
+        "Look for a test of an array's type or identity, such as `type(u) is np.ndarray`, or for "
+        "a write to an array that shares its memory.",
+        defined_at(function).strip(),
+    )
+
+
+def rehearse(call: Call, before: State, session: Session, result: trees.Tree) -> None:
+    """Raise unless the `result` of the `session`, begun in the state `before`, is Python's."""
+    if any(outer.hides_arrays for outer in open_sessions()):
+        return
+    after, staging = State(Reach(*call), MANY), current().staging
+    error = None
+    try:
+        with suppress(Inconclusive, Exception):
+            rehearsal = _Rehearsal(call, before, session, result)
+            before.restore()
+            rehearsal.prepare()
+            with _as_plain_python(), listing_trace_errors() as raised:
+                verdict = rehearsal.verdict(staging)
+            # Any other came of a tracer that we could not replace, and the code may have caught it.
+            error = verdict if raised == [verdict] else None
+    finally:
+        before.restore()
+        after.restore()
+    if error is not None:
+        raise error

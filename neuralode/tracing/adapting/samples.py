@@ -1,0 +1,92 @@
+"""Numbers for the variables of traces that are running, so that a graph can be tried out."""
+
+from collections.abc import Iterable, Sequence
+from math import prod, sqrt
+
+import numpy as np
+
+from neuralode.tracing.devices import to_host
+from neuralode.tracing.ir import Concrete, Op, Value, Var
+
+MOST_WORK = 5_000_000  # elements computed for one sample
+
+
+class Inconclusive(BaseException):
+    """The comparison cannot be made. No `except Exception` of the user's stops this."""
+
+
+def _is_opaque(op: Op) -> bool:
+    """Whether it holds a loop or a solve, which would take long, or compiling, to run."""
+    if op.primitive.name == "custom":
+        return op.params["rule"].runner is not None
+    if op.primitive.structural and op.primitive.name not in ("call", "cond"):
+        return True
+    return any(_is_opaque(inner) for graph in op.subgraphs() for inner in graph.ops)
+
+
+def _work(op: Op) -> float:
+    sizes = [prod(x.shape) for x in (*op.args, *op.outs)]
+    inner = sum(_work(x) for graph in op.subgraphs() for x in graph.ops)
+    # For a matrix product the root counts the multiplications, which are cheap.
+    is_product = op.primitive.name in ("contract", "convolve")
+    return inner + max(sizes, default=0) + is_product * sqrt(prod(sizes)) / 30
+
+
+def _sources(var: Var) -> Sequence[Value]:
+    if var.value is not None:
+        return [var.value]
+    if var.op is not None:
+        return () if _is_opaque(var.op) else var.op.args
+    origin = var.trace.origins.get(var)
+    return () if origin is None else [origin]
+
+
+class Sample:
+    """One set of inputs: the examples that the traces were given, moved by a relative `shift`.
+
+    Inputs with no example, and the results of solves, are made up.
+    """
+
+    def __init__(self, shift: float) -> None:
+        self._shift, self._work = shift, 0.0
+        self._values: dict[Var, Concrete] = {}
+        self._random = np.random.default_rng(0)
+
+    def __getitem__(self, value: Value) -> Concrete:
+        return self._values[value] if type(value) is Var else to_host(value)
+
+    def compute(self, values: Iterable[Value], makes_up: bool) -> None:
+        """Find `values`. Unless it `makes_up` their results, no solve or loop may be needed."""
+        order: dict[Var, None] = {}
+        stack = [(x, False) for x in values if type(x) is Var]
+        while stack:
+            var, is_ready = stack.pop()
+            if is_ready:
+                order[var] = None
+            elif var not in self._values and var not in order:
+                stack += [(var, True), *[(x, False) for x in _sources(var) if type(x) is Var]]
+        for var in order:
+            is_made_up = var.op is not None and _is_opaque(var.op)
+            self._work += var.type.size if is_made_up or var.op is None else _work(var.op)
+            if self._work > MOST_WORK or (is_made_up and not makes_up):
+                raise Inconclusive
+        for var in order:
+            if var not in self._values:
+                self._evaluate(var)
+
+    def _evaluate(self, var: Var) -> None:
+        op, sources = var.op, [self[x] for x in _sources(var)]
+        if op is not None and not _is_opaque(op):
+            result = op.primitive.evaluate(*sources, **op.params)
+            self._values.update(zip(op.outs, result if op.primitive.multiple else [result]))
+            return
+        is_float = var.dtype.kind == "f"
+        if not sources:
+            value = self._random.uniform(0.5, 1.5, var.shape) * is_float
+        elif is_float and self._shift and var in getattr(var.trace, "inputs", ()):
+            value = np.asarray(sources[0])
+            moves = self._shift * self._random.uniform(0.5, 1, var.shape)
+            value = value + np.where(value == 0, abs(moves), value * moves)
+        else:
+            value = np.asarray(sources[0])
+        self._values[var] = np.asarray(value, var.dtype)[()]

@@ -1,0 +1,281 @@
+"""A compiled function or loss does what the same code does on plain arrays."""
+
+import collections
+import itertools
+import logging
+import math
+import random
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import scipy.stats
+from numpy.random import normal
+
+import neuralode as node
+from neuralode.errors import EagerWarning, TraceError
+
+X = np.array([0.3, 1.2, -0.7])
+DATA = np.arange(20.0)
+
+
+def seeded(rng):
+    rng.bit_generator.state = np.random.default_rng(5).bit_generator.state
+    np.random.seed(5)
+    random.seed(5)
+
+
+def drawing(kind, rng):
+    model, sample = types.SimpleNamespace(rng=rng), rng.standard_normal
+
+    def then_branches(x, given):
+        noise = rng.normal()
+        return x * noise if x[0] > noise else x - noise
+
+    def into_a_buffer(x, given):
+        noise, out = rng.normal(), np.zeros(3)
+        out[0] = x[0] * noise
+        return out
+
+    def unused(x, given):
+        rng.random(7)
+        return x + rng.random()
+
+    return locals().get(kind) or {
+        "captured": lambda x, given: x + rng.normal(size=3) * rng.uniform(0, 2),
+        "passed": lambda x, given: x * given.exponential(),
+        "attribute": lambda x, given: x * model.rng.poisson(30),
+        "method": lambda x, given: x + sample(3),
+        "global": lambda x, given: x * np.random.rand(3) + normal(),
+        "Python's": lambda x, given: x * random.gauss(0, 1),
+        "batch": lambda x, given: x * DATA[rng.choice(20, 4, replace=False)].sum(),
+        "gradient": lambda x, given: node.grad(lambda x: np.sum((x - rng.normal()) ** 2))(x),
+        "made inside": lambda x, given: x + np.random.default_rng(1).normal(),
+    }[kind]  # fmt: skip
+
+
+def calls(f, rng, xp=np):
+    seeded(rng)
+    return [node.cpu(f(xp.asarray(X), rng)) for _ in range(4)], rng.random()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    "captured,passed,attribute,method,global,Python's,batch,gradient,made inside,then_branches,"
+    "into_a_buffer,unused".split(","),
+)
+def test_each_call_draws_what_python_would(kind, xp):
+    rng = np.random.default_rng()
+    f = drawing(kind, rng)
+    (found, next_draw), (expected, expected_draw) = calls(node.jit(f), rng, xp), calls(f, rng)
+    np.testing.assert_allclose(found, expected, rtol=1e-13)
+    assert next_draw == expected_draw
+
+
+def shuffles(x, rng):
+    order = np.arange(3)
+    rng.shuffle(order)
+    return x[order]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        shuffles,
+        lambda x, rng: x + rng.normal() if x[0] > 0 else x,
+        lambda x, rng: x + rng.normal(x[0]),
+        lambda x, rng: x + scipy.stats.norm.rvs(random_state=rng),
+        lambda x, rng: x + scipy.stats.bernoulli.rvs(0.5),
+    ],
+)
+def test_draws_that_cannot_be_inputs_run_eagerly(f):
+    rng = np.random.default_rng()
+    with pytest.warns(EagerWarning):
+        found = calls(node.jit(f), rng)
+    np.testing.assert_allclose(found[0], calls(f, rng)[0])
+
+
+def test_a_noisy_fit_has_the_history_of_an_eager_one():
+    def losses(compile):
+        rng = np.random.default_rng(0)
+        return node.sciml_train(
+            lambda p: (p - rng.normal()) ** 2, 1.0, node.Adam(0.05), maxiters=50, compile=compile
+        ).history
+
+    np.testing.assert_allclose(losses(True), losses(False), rtol=1e-12)
+
+
+def with_memory(kind):
+    box, batches, total = types.SimpleNamespace(step=0, on=0), itertools.cycle(DATA), np.zeros(3)
+
+    def anneals(x):
+        box.step += 1
+        return x / box.step
+
+    def switches(x):
+        if x[0] > 5:
+            box.on = 1
+        return x + box.on
+
+    def reads(x):
+        return x + next(batches)
+
+    def accumulates(x):
+        total[:] += x
+        return 2 * total
+
+    return locals()[kind]
+
+
+@pytest.mark.parametrize("kind", ["anneals", "switches", "reads", "accumulates"])
+def test_a_function_with_a_memory_runs_eagerly(kind):
+    compiled, plain, inputs = node.jit(with_memory(kind)), with_memory(kind), [X, 30 * X, X]
+    with pytest.warns(EagerWarning, match="test_jit_means_python"):
+        found = [compiled(x) for x in inputs]
+    np.testing.assert_allclose(found, [plain(x) for x in inputs])
+
+
+def test_the_check_leaves_no_trace(capsys, caplog):
+    seen = types.SimpleNamespace(calls=0, losses=[])
+
+    def loss(p):
+        value = node.solve(node.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 1), p)).u_final
+        seen.calls += 1
+        seen.losses.append(value)
+        print("called")
+        logging.warning("called")
+        return value
+
+    node.jit(node.grad(loss))(1.0)
+    node.grad(loss)(1.0)
+    assert seen.calls == len(seen.losses) == 2
+    assert capsys.readouterr().out.count("called") == caplog.text.count("called") == 2
+
+
+def test_a_loss_is_compared_on_both_sides_of_its_solve():
+    problem = node.ODEProblem(lambda u, p, t: -p * u, np.ones(1), (0, 1))
+
+    def before(p):
+        return node.solve(problem, p=p if type(p) is np.ndarray else 2 * p).u_final
+
+    def after(p):
+        u = node.solve(problem, p=p).u_final
+        return u if type(u) is np.ndarray else 2 * u
+
+    for loss in (before, after):
+        with pytest.warns(EagerWarning, match="another result"):
+            assert node.jit(loss)(np.ones(1)) == pytest.approx(math.exp(-1), rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_is_no_difference(dtype):
+    def f(x):
+        weights = np.exp(x) / np.exp(x).sum()
+        return np.array([weights.sum() - 1, np.mean(1e6 + x) - 1e6, (x[0] + 0.1) - 0.1 > x[0]])
+
+    x = np.linspace(0.1, 3, 50, dtype=dtype)
+    assert node.jit(f, eager_fallback=False)(x)[1] == pytest.approx(1.55, abs=0.2)
+
+
+def test_a_while_loop_runs_eagerly():
+    def halved(x):
+        while x > 1e-3:
+            x = x / 2
+        return x
+
+    with pytest.warns(EagerWarning, match="while x > 1e-3"):
+        assert node.jit(halved)(1.0) == 2.0**-10
+    with pytest.raises(TraceError, match="while"):
+        node.jit(halved, eager_fallback=False)(1.0)
+
+
+@np.errstate(over="ignore")
+def test_python_errors_reach_the_users_except():
+    def f(x):
+        try:
+            root = math.sqrt(x)
+        except ValueError:
+            root = -1.0
+        try:
+            big = 1 / math.exp(100 * x)
+        except OverflowError:
+            big = 7.0
+        try:
+            item = DATA[int(x)]
+        except IndexError:
+            item = 0.5
+        with np.errstate(all="ignore"):
+            return root + big + item + math.log(x * x + 1)
+
+    compiled = node.jit(f, eager_fallback=False)
+    for x in (0.01, -0.02, 9.0, 25.0):
+        assert compiled(x) == pytest.approx(f(x))
+    assert node.grad(f)(25.0) == pytest.approx(0.1 + 50 / 626)
+
+
+def through_astype(y):
+    y.astype(float, copy=False)[0] = 5
+    return y
+
+
+def through_einsum(y):
+    np.einsum("ii->i", y)[:] *= 3
+    np.einsum("ij->ji", y)[0, 1] = y[0, 1] ** 2
+    return y
+
+
+def through_an_element(y):
+    y[0, 0, ...][...] = y[1, 1] * 2
+    corner = y[..., 1, 0]
+    corner += 1
+    return y
+
+
+@pytest.mark.parametrize("f", [through_astype, through_einsum, through_an_element])
+def test_writes_go_through_views(f):
+    y = np.array([[1.0, 2.0], [3.0, 4.0]])
+    np.testing.assert_allclose(node.jit(f, eager_fallback=False)(y), f(y.copy()))
+    assert node.check_gradient(lambda y: np.sum(f(y * 1) ** 2), y) < 1e-7
+
+
+def test_integers_are_not_differentiated_in_silence():
+    assert node.jvp(lambda x, y: x**2 * y, (3, 1.0), (1.0, 0.0)) == (9, 6)
+    assert node.jvp(lambda k, y: DATA[k] * y, (3, 1.0), (0, 1.0)) == (3, 3)
+    with pytest.warns(UserWarning, match="3.0 for 3"):
+        assert node.grad(lambda x: x**2)(3) is None
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize(
+    "p",
+    [Settings(k=2.0), collections.OrderedDict(k=2.0), collections.defaultdict(int, k=2.0)],
+    ids="own ordered default".split(),
+)
+def test_a_dict_keeps_its_class(p):
+    found = node.jit(node.grad(lambda q: q["k"] ** 2 * (type(q) is type(p))))(p)
+    assert type(found) is type(p)
+    assert found == {"k": 4}
+
+
+def test_threads_trace_side_by_side_and_leave_the_module_as_it_was():
+    before, barrier = dict(globals()), threading.Barrier(4)
+
+    def f(x, k):
+        out = np.zeros(2)
+        out[0], out[1] = math.exp(x) * k, max(float(x), 0)
+        return out.sum()
+
+    def work(k):
+        barrier.wait()
+        return [node.grad(f)(0.0 + n, k) for n in range(1, 30)]
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(work, range(4)))
+    np.testing.assert_allclose(found, np.outer(range(4), np.exp(range(1, 30))) + 1)
+    assert globals().keys() == before.keys()
+    assert all(globals()[name] is value for name, value in before.items())
