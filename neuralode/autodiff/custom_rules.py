@@ -15,6 +15,8 @@ from neuralode.autodiff.tape import Tape, seeded
 from neuralode.errors import NeedsValues, TraceError
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
+from neuralode.tracing.adapting.reach import Reach
+from neuralode.tracing.adapting.states import MANY, State
 from neuralode.tracing.branching import Traced, trace_function
 from neuralode.tracing.ir import FLOAT32, FLOAT64, Type, Value, Var, type_of
 from neuralode.tracing.packing import Layout, export, on_device, pack, unpack
@@ -94,6 +96,7 @@ class _EagerRule(_UsersRule):
         self.gpu = on_device(like)
         dtypes = [x.dtype for x in pack(_strong_leaves(unpack(layout, like)))[0]]
         self.single = FLOAT32 in dtypes and FLOAT64 not in dtypes
+        self.state = State(Reach())
         self.result: Any = None  # the layout and the types of the result, once it is known
 
     def _call(self, function: Function, *arguments: Tree) -> Tree:
@@ -141,7 +144,10 @@ class _EagerRule(_UsersRule):
     ) -> list[Tracer | None]:
         layout, types = self.result
         seeds = [zero if x is None else x for x, zero in zip(cotangents, _zeros(types))]
-        found = self._call(self.backward_rule, unpack(*residuals), unpack(layout, _values(seeds)))
+        with self.state.reinstated():
+            found = self._call(
+                self.backward_rule, unpack(*residuals), unpack(layout, _values(seeds))
+            )
         matched = _matched(unpack(self.layout, self.like), found)
         return [x if x is None else Tracer(x) for x in matched]
 
@@ -274,6 +280,7 @@ class custom_vjp:
             return self._staged(functions, values, layout)
         rule = _EagerRule(functions, layout, values)
         results = rule(*_tracers(values))
+        rule.state = State(Reach(self._rules[1]), MANY)  # the backward rule means what it does now
         return unpack(rule.result[0], _values(results))
 
     def _with_static(self, args: Sequence[object]) -> list[Function]:

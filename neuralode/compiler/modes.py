@@ -98,9 +98,9 @@ def in_best_mode(attempt: Callable[[Mode], R], compile: bool | str, traced: bool
     must_trace = bool(traced) and current() is not ROOT
     follows_nans = current().provenance is not None
     if compile is True and traced is False:
-        raise ValueError(
-            'compile=True cannot be met: autojacvec="tape" and "finite_diff" run eagerly. Leave '
-            "one of the two out."
+        raise EagerRequested(
+            'compile=True cannot be met: autojacvec="tape" and "finite_diff" run eagerly.',
+            "Leave one of the two out.",
         )
     if follows_nans or traced is False or (compile is False and not must_trace):
         _refuse_staging()

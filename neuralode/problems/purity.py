@@ -37,24 +37,24 @@ def has_memory(name: str, function: Callable[..., object]) -> Impure:
     )
 
 
-def snapshot(p: trees.Tree) -> dict[str, object]:
-    """What each leaf holds, in a form that a write changes."""
-    leaves, structure = trees.flatten(p)
+class Snapshot:
+    """What the leaves of `p` hold, to tell later which a function has written."""
 
-    def contents(x: object) -> object:
-        if type(x) is Tracer:
-            return _Identity(x.parts)
-        return np.asarray(x).tobytes() if isinstance(x, (np.ndarray, float)) else _Identity(x)
+    def __init__(self, p: trees.Tree) -> None:
+        leaves, self._structure = trees.flatten(p)
+        self._held = [x.parts if type(x) is Tracer else x for x in leaves]  # so that ids stay apart
+        self._marks = [x.tobytes() if type(x) is np.ndarray else id(x) for x in self._held]
 
-    return dict(zip(trees.paths(structure, "p"), map(contents, leaves)))
+    def _by_path(self) -> dict[str, object]:
+        marks = [x if isinstance(x, float) else mark for x, mark in zip(self._held, self._marks)]
+        return dict(zip(trees.paths(self._structure, "p"), map(repr, marks)))
 
-
-class _Identity:
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value
+    def written(self, p: trees.Tree) -> set[str]:
+        now = Snapshot(p)
+        if now._marks == self._marks:
+            return set()
+        old, new = self._by_path(), now._by_path()
+        return {path for path in old | new if old.get(path) != new.get(path)}
 
 
 class Monitor:

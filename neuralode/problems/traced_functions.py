@@ -9,7 +9,7 @@ import numpy as np
 from neuralode.compiler.modes import Untraceable
 from neuralode.errors import Unrepeatable, defined_at
 from neuralode.problems.forcing import Interpolated, noting_kinks
-from neuralode.problems.purity import NO_MEMORY, Impure, has_memory, snapshot
+from neuralode.problems.purity import NO_MEMORY, Impure, Snapshot, has_memory
 from neuralode.problems.values import from_real, in_precision, to_real
 from neuralode.solvers.integrate.system import UserFunction
 from neuralode.solvers.integrate.thresholds import find_thresholds
@@ -66,7 +66,7 @@ class FunctionSpec(NamedTuple):
 
     def apply(self, function: Callable[..., object], *args: object) -> Tracer:
         """The checked result of `function(*args)`."""
-        before = snapshot(args[1])
+        before = Snapshot(args[1])
         try:
             returned = function(*args)
         except (TypeError, ValueError, AttributeError) as error:
@@ -75,8 +75,7 @@ class FunctionSpec(NamedTuple):
                     "p is None. Pass it: ODEProblem(f, u0, tspan, p), or solve(..., p=p)."
                 )
             raise
-        after = snapshot(args[1])
-        self._check_writes({k for k in before | after if before.get(k) != after.get(k)}, args[0])
+        self._check_writes(before.written(args[1]), args[0])
         return self.result(returned)
 
     def _check_writes(self, written: set[str], u: object) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 import numpy as np
 
 from neuralode.tracing.series import Labels, labelled_values, labels_of
+from neuralode.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -20,7 +21,7 @@ T = TypeVar("T")
 TreeDef: TypeAlias = tuple[type, tuple[Hashable, ...] | None, tuple["TreeDef", ...], Any] | None
 
 _EMPTY: TreeDef = (type(None), None, (), None)
-_LEAVES = frozenset({np.ndarray, float, int, np.float64, np.float32})
+_LEAVES = frozenset({Tracer, np.ndarray, float, int, np.float64, np.float32})
 
 
 def _fingerprint(value: object) -> Hashable:

@@ -58,7 +58,7 @@ def reference_gradient():
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("compile", [True, False], ids=["compiled", "eager"])
+@pytest.mark.parametrize("compile", ["auto", False], ids=["compiled", "eager"])
 @pytest.mark.parametrize("autojacvec", ["vectorized", "tape", "finite_diff"])
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_combination(name, autojacvec, compile, dtype, xp):

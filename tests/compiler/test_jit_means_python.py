@@ -247,6 +247,17 @@ def test_integers_are_not_differentiated_in_silence():
         assert node.grad(lambda x: x**2)(3) is None
 
 
+def test_a_backward_rule_means_what_it_did_at_the_call():
+    def loss(x):
+        for c in (2.0, 3.0):
+            scaled = node.custom_vjp(lambda x: c * x)  # noqa: B023
+            scaled.defvjp(lambda x: (c * x, None), lambda _, seed: (c * seed,))  # noqa: B023
+            x = scaled(x)
+        return x
+
+    assert node.grad(loss)(1.0) == node.jit(node.grad(loss))(1.0) == 6
+
+
 class Settings(dict):
     __getattr__ = dict.__getitem__
 

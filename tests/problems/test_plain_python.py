@@ -452,5 +452,5 @@ def test_fsolve_runs_eagerly_and_quietly(capfd):
 
 
 def test_an_eager_strategy_cannot_be_compiled():
-    with pytest.raises(ValueError, match="compile=True cannot be met"):
+    with pytest.raises(TraceError, match="compile=True cannot be met"):
         final(Decay().rhs, 1.0, compile=True, **WAYS["tape"])

@@ -127,6 +127,7 @@ class Reach:
         self.iterators: list[object] = []
         self._seen: dict[int, object] = {}
         self._named: list[Store] = []  # those that show more as more names turn up
+        self._followed = (0, 0), 0  # how many names and codes there were, and stores read by them
         self._pending = list(roots)
         while self._pending:
             while self._pending:
@@ -147,8 +148,11 @@ class Reach:
         return any(type(x) is not itertools.count for x in self.iterators)
 
     def _follow_names(self) -> None:
+        # All are read again only if there are new names to read them by.
+        start = self._followed[1] if self._followed[0] == (len(self.names), len(self.codes)) else 0
+        self._followed = (len(self.names), len(self.codes)), len(self._named)
         shows_all = not self.names.isdisjoint(_BY_ANY_NAME)
-        for store in self._named:
+        for store in self._named[start:]:
             if shows_all and store.names is self.names and "__name__" not in store._mapping():
                 store.names = None
             self._read(store)
@@ -191,8 +195,10 @@ class Reach:
 
     def _visit_function(self, function: FunctionType) -> None:
         code = function.__code__
-        self._named.append(Store(vars(function), self.names))
-        if not is_users_file(code.co_filename):
+        is_users = is_users_file(code.co_filename)
+        if is_users or vars(function):
+            self._named.append(Store(vars(function), self.names))
+        if not is_users:
             return
         self.codes.append(code)
         self.names |= _mentioned(code)

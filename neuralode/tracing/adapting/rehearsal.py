@@ -33,7 +33,7 @@ R = TypeVar("R")
 SHIFTS = (0.0, 0.4, -0.9, -2.0)  # the example itself, larger, smaller, and of the other sign
 # Code that mentions one of these may do what cannot be taken back, so it is not called again.
 IRREVERSIBLE = frozenset(
-    "open write writerow save savez savetxt savefig plot input breakpoint set_trace".split()
+    "write writerow save savez savetxt savefig plot breakpoint set_trace".split()
 )
 
 

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, MutableMapping
 from functools import partial
+from operator import is_
 from typing import Any, NamedTuple, Self
 
 MISSING: Any = object()  # what a store holds under a key that it lacks
@@ -55,7 +56,7 @@ class Store:
         """What the user put here, whatever stands in for it now."""
         with _lock:
             found = self._read()
-            for key, bound in _bound.get(id(self.holder), {}).items():
+            for key, bound in _bound[id(self.holder)].items() if id(self.holder) in _bound else ():
                 if found.get(key, MISSING) is bound.substitutes[-1]:
                     found[key] = bound.original
                     if bound.original is MISSING:
@@ -65,6 +66,8 @@ class Store:
     def changes(self, contents: Contents) -> list[Hashable]:
         """The keys under which it no longer holds these `contents`."""
         now = self.contents()
+        if now.keys() == contents.keys() and all(map(is_, now.values(), map(contents.get, now))):
+            return []
         changed = [key for key, value in now.items() if contents.get(key, MISSING) is not value]
         return changed + [key for key in contents if key not in now]
 

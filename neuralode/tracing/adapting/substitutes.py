@@ -387,6 +387,8 @@ def substitute(session: Session) -> None:
 
     data, libraries = [], []
     for store, key, value in reach.places:
+        if type(value) in (Tracer, dict, list):
+            continue
         if (found := replaced(value, for_data)) is not value:
             data.append((store, key, found))
         if (further := replaced(found, _for_libraries)) is not found:
