@@ -6,32 +6,32 @@ from typing import NamedTuple
 
 Cell = str | float  # only a workbook's cells are floats already
 
-MISSING = frozenset(
-    {
-        "",
-        "na",
-        "n/a",
-        "n.a.",
-        "#n/a",
-        "#nv",
-        "<na>",
-        "nan",
-        "-nan",
-        "null",
-        "none",
-        "-",
-        "--",
-        "–",
-        "—",
-    }
-)
+_WORDS = r"na n/a n.a. #n/a #nv <na> nan -nan +nan -nan(ind) null none \n"  # in lower case
+_SIGNS = ". .. ... … - -- --- ---- – —"
+MISSING = frozenset({"", *_WORDS.split(), *_SIGNS.split()})
 
 
 class Row(NamedTuple):
-    """The cells of a row, and its number as an editor or a spreadsheet shows it."""
+    """The cells of a row, its number as an editor or a spreadsheet shows it, and its source."""
 
     number: int
     cells: list[Cell]
+    line: str = ""  # a workbook has none
+
+    def filled(self) -> list[int]:
+        """The positions of the cells that are not empty."""
+        return [k for k, cell in enumerate(self.cells) if cell != ""]
+
+    def at(self, k: int) -> Cell:
+        """The cell at a position, which is empty past the row's end."""
+        return self.cells[k] if k < len(self.cells) else ""
+
+    def label(self) -> str:
+        """The first cell that is not empty."""
+        return as_text(next((cell for cell in self.cells if cell != ""), ""))
+
+    def has_numbers(self) -> bool:
+        return any(map(readings, self.cells))
 
 
 class TableError(ValueError):
@@ -64,3 +64,13 @@ def readings(cell: Cell) -> dict[str, float]:
             plain = text.replace(match["mark"], "") if match["mark"] else text
             found[decimal] = float(plain.replace(",", ".").replace("d", "e"))
     return found
+
+
+def number(cell: Cell) -> float | None:
+    """The cell's value, with a decimal point where either mark would do."""
+    found = readings(cell)
+    return found.get(".", found.get(","))
+
+
+def as_text(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else f"{cell:.15g}"

@@ -1,86 +1,82 @@
-"""From the bytes of a text file to rows of cells."""
+"""From the lines of a text file to rows of cells."""
 
-import codecs
 import csv
-import io
 import re
+from typing import NamedTuple
 
-from neuralode.tables.cells import Row, TableError, readings
+from neuralode.tables.cells import Cell, Row, TableError, readings
+from neuralode.tables.options import Options
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_COMMENT = re.compile(r"\s*(#(?!N/A|NV\b|[A-Z/0]+[!?])|%\s|//)")
+COMMENT = re.compile(r"\s*(#(?!N/A|NV\b|[A-Z/0]+[!?])|%\s|//)")
 _QUOTED = re.compile(r'"[^"]*"')
 _NUMBERED = re.compile(r"\s*#\d+\s*[,;|\s]\s*[-+.]?\d")  # a sample such as #2, then a number
 _WORD = re.compile(
     r'"([^"]*)"|([^\W\d]\S* [(\[][^()\[\]]*[)\]](?!\S)|[^ \t]+)'
 )  # "time (d)" is one
-_SAMPLE = 1000  # lines from which the delimiter is told
+SAMPLE = 1000  # lines from which the delimiter is told
 WHITESPACE = " "
 
 
-def decode(data: bytes) -> str:
-    """The text, from UTF-8, UTF-16, UTF-32 or Windows-1252, with every line ending in \\n."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "")
-    if not encoding and data.count(0) > len(data) / 4:
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding:
-            raise TableError(f"It is damaged, or not text: {error}.") from None
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise TableError("It is not text. Save it as CSV or xlsx.")
-    return re.sub(r"\r+\n|\r", "\n", re.sub("[\ufeff\u200b]", "", text).rstrip("\x1a"))
+class Sheet(NamedTuple):
+    """A file's rows, its comments split likewise, and the delimiter, which a workbook lacks."""
+
+    rows: list[Row]
+    comments: list[Row]
+    delimiter: str | None
 
 
-def split(
-    text: str, skip: int, delimiter: str | None, decimal: str | None
-) -> tuple[list[Row], list[Row], str]:
-    """The rows, the comment lines split likewise, and the delimiter."""
-    lines = text.split("\n")
-    if hint := re.fullmatch(r'"?sep=(.)"?', lines[0], re.IGNORECASE):  # Excel's own convention
-        delimiter, lines[0] = delimiter or hint[1], ""
-    lines = ["" if i < skip else line for i, line in enumerate(lines)]
-    comments = {i: line[m.end() :] for i, line in enumerate(lines) if (m := _COMMENT.match(line))}
-    numbered = [i for i in comments if _NUMBERED.match(lines[i])]
-    # Among rows that begin with a number, such a line is a row that was commented out.
-    if numbered and not any(re.match(r'[\s"]*[-+.]?\d', line) for line in lines):
-        comments = {i: line for i, line in comments.items() if not _NUMBERED.match(lines[i])}
-    lines = ["" if i in comments else line for i, line in enumerate(lines)]
-    delimiter = delimiter or _find_delimiter(lines, decimal)
-    remarks = [Row(i + 1, _loosely(line, delimiter)) for i, line in comments.items()]
-    return _rows(lines, delimiter), remarks, delimiter
+def split(numbered_lines: dict[int, str], options: Options) -> Sheet:
+    """The rows on the given lines, which are keyed by their numbers from 1."""
+    lines = {n: line for n, line in numbered_lines.items() if n > options.skip}
+    delimiter = options.delimiter
+    if hint := re.fullmatch(r'"?sep=(.)"?', numbered_lines[1], re.IGNORECASE):  # Excel's own
+        delimiter = delimiter or hint[1]
+        lines.pop(1, None)
+    comments = {n: line[m.end() :] for n, line in lines.items() if (m := COMMENT.match(line))}
+    samples = {n for n in comments if _NUMBERED.match(lines[n])}
+    if samples and not any(re.match(r'[\s"]*[-+.]?\d', line) for line in lines.values()):
+        comments = {n: line for n, line in comments.items() if n not in samples}
+    unmarked = {n: line for n, line in lines.items() if n not in comments}
+    evidence = list(unmarked.values())
+    if not any(char.isdigit() for line in evidence for char in line):  # every row has a mark
+        evidence += comments.values()
+    delimiter = delimiter or _find_delimiter(evidence, options.decimal)
+    remarks = [Row(n, _loosely(line, delimiter), lines[n]) for n, line in comments.items()]
+    return Sheet(_rows(unmarked, delimiter), remarks, delimiter)
 
 
-def _loosely(line: str, delimiter: str) -> list:
+def _cut(line: str, delimiter: str) -> list[str]:
     if delimiter == WHITESPACE:
         return [quoted or bare for quoted, bare in _WORD.findall(line)]
     return [cell.strip().strip('"') for cell in line.split(delimiter)]
 
 
-def _rows(lines: list[str], delimiter: str) -> list[Row]:
+def _loosely(line: str, delimiter: str) -> list[Cell]:
+    """The cells of a line whose quotes need not pair up."""
+    if delimiter == WHITESPACE or '"' not in line or len(line) > csv.field_size_limit():
+        return list(_cut(line, delimiter))
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _rows(lines: dict[int, str], delimiter: str) -> list[Row]:
     if delimiter == WHITESPACE:
-        return [Row(i + 1, _loosely(line, delimiter)) for i, line in enumerate(lines)]
-    stream = io.StringIO("\n".join(line.rstrip(" ") for line in lines))
-    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, number = [], 1
+        return [Row(n, _loosely(line, delimiter), line) for n, line in lines.items()]
+    numbers, texts = list(lines), [line.rstrip(" ") + "\n" for line in lines.values()]
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, at = [], 0
     try:
         for cells in reader:
-            rows.append(Row(number, [cell.strip() for cell in cells]))
-            number = reader.line_num + 1
+            line = "".join(texts[at : reader.line_num])[:-1]
+            rows.append(Row(numbers[at], [cell.strip() for cell in cells], line))
+            at = reader.line_num
     except csv.Error as error:
-        raise TableError(f"Row {number} cannot be split: {error}. Check its quotes.") from None
+        raise TableError(f"Row {numbers[at]} cannot be split: {error}. Check its quotes.") from None
     return rows
 
 
 def _find_delimiter(lines: list[str], decimal: str | None) -> str:
-    filled = [line for line in lines if line.strip()][-_SAMPLE:]
+    filled = [line for line in lines if line.strip()][-SAMPLE:]
     with_digits = [line for line in filled if re.search(r"(?<![^\W\d])\d", line)] or filled
     # The last lines speak for the table, since titles and notes come before it.
     sample = [_QUOTED.sub("q", line).strip(" ") for line in with_digits[len(with_digits) // 2 :]]
@@ -89,7 +85,7 @@ def _find_delimiter(lines: list[str], decimal: str | None) -> str:
         return sum(mark in line for line in sample) * 2 >= len(sample)
 
     def unread_digits(mark: str) -> int:
-        cells = (cell for line in sample for cell in _loosely(line, mark))
+        cells = (cell for line in sample for cell in _cut(line, mark))
         return sum(sum(map(str.isdigit, cell)) for cell in cells if not readings(cell))
 
     padded_with_tabs = not any(re.search(r"[^;,\s]\t+[^;,\s]", line) for line in sample)

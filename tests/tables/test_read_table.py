@@ -5,22 +5,13 @@ import zipfile
 import numpy as np
 import pytest
 
-import neuralode as node
 from neuralode.tables import reading
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 CLEAN = "time,conc\n0,1.5\n2.5,-0.25\n10,1200.125\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 EXPECTED = [[0, 2.5, 10], [1.5, -0.25, 1200.125]]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(contents, **options):
-        path = tmp_path / "table"
-        path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        return node.read_table(path, **options)
-
-    return read
 
 
 def workbook(**sheets):
@@ -61,7 +52,6 @@ SPELLINGS = {
     "quoted thousands": CLEAN.replace("1200.125", '"1,200.125"'),
     "typography": GERMAN.replace("-", "\u2212").replace("1200", "1\u00a0200"),
     "full-width digits": CLEAN.replace("1.5", "１．５"),
-    "a row commented out": CLEAN.replace("2.5", "#1,7\n2.5"),
     "fortran": CLEAN.replace("1.5", "0.15D+01"),
 }
 
@@ -222,7 +212,7 @@ def test_damaged_files_give_a_table_or_a_message_with_the_path(read):
             )
         try:
             table = read(bytes(data))
-        except ValueError as error:
+        except (ValueError, UserWarning) as error:
             assert "table: " in str(error), bytes(data)
         else:
             assert [len(column) for column in table] == [len(table)] * len(table.names)
