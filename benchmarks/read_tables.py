@@ -53,9 +53,8 @@ def main() -> None:
                     for _ in range(REPEATS)
                 ]
                 ours, theirs = map(statistics.median, zip(*pairs))
-                print(
-                    f"{number_format:6}{name:34}{ours:5.2f} s /{theirs:5.2f} s ={ours / theirs:4.1f}"
-                )
+                ratio = f"{ours:5.2f} s /{theirs:5.2f} s ={ours / theirs:4.1f}"
+                print(f"{number_format:6}{name:34}{ratio}")
 
 
 if __name__ == "__main__":

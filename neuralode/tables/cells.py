@@ -48,16 +48,19 @@ _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
 _TYPOGRAPHY = str.maketrans(
     "\u2212\u2013\u00a0\u202f\u2009\u2019０１２３４５６７８９．－＋", "--   '0123456789.-+"
 )
+_PLAIN = re.compile(r"-?\d+\.(\d{1,2}|\d{4,})(e[+-]?\d+)?", re.ASCII)  # no thousands, so quick
 _LONGEST_NUMBER = 400
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**15)
 def readings(cell: Cell) -> dict[str, float]:
     """The cell's value under each decimal mark with which it is a number."""
     if isinstance(cell, float):
         return dict.fromkeys(_SPELLINGS, cell)
     if len(cell) > _LONGEST_NUMBER:
         return {}
+    if _PLAIN.fullmatch(cell):
+        return {".": float(cell)}
     text, found = cell.lower() if cell.isascii() else cell.translate(_TYPOGRAPHY).lower(), {}
     for decimal, spelling in _SPELLINGS.items():
         if match := spelling.fullmatch(text):

@@ -129,7 +129,7 @@ def check_size(cells: int) -> None:
 
 
 def strings(column: Sequence[Cell]) -> np.ndarray:
-    texts = [as_text(cell) for cell in column]
+    texts = list(map(as_text, column))
     # A fixed width would multiply one long note by the number of rows.
     return np.array(texts, str if max(map(len, texts)) <= 256 else object)
 

@@ -9,6 +9,7 @@ from neuralode.tables.vocabulary import (
     FAILED_READING,
     METADATA,
     NO_VALUE,
+    PLACE,
     PROCESSING,
     UNIT,
 )
@@ -71,6 +72,8 @@ class HeaderFinder:
     def _annotation(self, row: Row, above: list[Row]) -> str | None:
         """In what way `row` says more about the names above it, if it does."""
         upper, cells = above[-1], [as_text(row.cells[k]) for k in row.filled()]
+        if _is_setting(upper) or _is_place(upper, row):
+            return None
         named = {k for other in above[-2:] if _covers(other, row) for k in other.filled()}
         gaps = [k for k in self._columns if row.at(k) == "" and k in named]
         if all(map(PROCESSING.fullmatch, cells)):
@@ -80,7 +83,7 @@ class HeaderFinder:
         spelled_out = any(len(cell) > 1 and UNIT.fullmatch(cell) for cell in cells)
         if _has_usual_names(row) and not (spelled_out and _has_usual_names(upper)):
             return None  # t,y
-        if self._survey.is_units(row) and not _is_setting(upper):
+        if self._survey.is_units(row):
             return "units"
         if self._survey.numeric.intersection(gaps) - {self._columns[0]}:
             return f"gaps in row {row.number}"
@@ -95,7 +98,7 @@ class HeaderFinder:
         if _has_usual_names(names) or any(as_text(cell)[:1].isdigit() for cell in upper.cells):
             return False
         if _has_usual_names(upper):
-            return True
+            return not _is_place(upper, names)
         prose = ", " in upper.line and ", " not in names.line
         prose |= len(upper.filled()) == 1 and " " in upper.label()
         titles = prose or _is_setting(upper) or upper.number < names.number - 1
@@ -105,7 +108,7 @@ class HeaderFinder:
         """Between the row `at` and its rival."""
         upper, row = above[at - 1 : at + 1]
         if _has_usual_names(upper):
-            if at < len(above) - 1:  # over a row of processing, these are units
+            if any(not self._survey.is_units(r) for r in above[at + 1 :]):  # so these are the units
                 return at - 1
             if self._survey.labels(row) or len(self._columns) == 1 or _has_only_usual_names(upper):
                 raise self._may_be_data([row], True)
@@ -172,6 +175,12 @@ def _has_usual_names(row: Row) -> bool:
 
 def _has_only_usual_names(row: Row) -> bool:
     return all(COLUMN_NAME.fullmatch(as_text(row.cells[k])) for k in row.filled())
+
+
+def _is_place(row: Row, below: Row) -> bool:
+    """`Site,North` above an empty row."""
+    apart = len(row.filled()) == 2 and row.number < below.number - 1
+    return apart and bool(PLACE.fullmatch(row.label())) and not _has_only_usual_names(row)
 
 
 def _is_setting(row: Row) -> bool:

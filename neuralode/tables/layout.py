@@ -180,7 +180,8 @@ def _may_be_a_row(note: Row, columns: list[int], under_names: bool) -> bool:
     parts = [part for part in re.split(r"[\s;|]+|(?<!\d),|,(?!\d)", label) if part]
     parts = parts if len(parts) > 1 else label.split(",")
     numbers = sum(bool(readings(part)) for part in parts)
-    return numbers > 0 and numbers >= len(parts) - under_names and len(parts) <= len(columns)
+    labels = under_names and (numbers > 1 or " " not in label)  # "A;1", but not "Page 1"
+    return numbers >= max(1, len(parts) - labels) and len(parts) <= len(columns)
 
 
 def _joined_rows(rows: list[Row], delimiter: str | None, options: Options) -> list[str]:

@@ -132,7 +132,8 @@ def _parse(
             missing = np.isin(field, list(options.codes)) if options.codes else None
             arrays.append(field if missing is None else np.where(missing, nan, field))
             continue
-        cells = [(cell.translate(_SWAP_MARKS) if swapped else cell).strip() for cell in field]
+        cells = list(map(str.strip, field.tolist()))
+        cells = [cell.translate(_SWAP_MARKS) for cell in cells] if swapped else cells
         if k in pattern.texts:
             if k in pattern.labels and any(map(readings, set(cells))):
                 return None
@@ -164,11 +165,14 @@ def _load(
     """A record for each line. The slower second try knows the words for a missing value."""
 
     def number(cell: str) -> float:
+        try:
+            if "_" not in cell and cell.isascii():  # float() would take 1_000
+                return float(cell)
+        except ValueError:
+            pass
         if (cell.translate(_SWAP_MARKS) if swapped else cell).strip().lower() in absent:
             return nan
-        if "_" in cell or not cell.isascii():  # float() would take 1_000
-            raise ValueError(cell)
-        return float(cell)
+        raise ValueError(cell)
 
     numeric = [k for k in pattern.places if k not in pattern.texts]
     dtype = [(f"f{k}", float if k in numeric else object) for k in range(pattern.width)]

@@ -40,6 +40,7 @@ COLUMN_NAME = re.compile(
 METADATA = re.compile(
     r".*[:=]|operator|author|user|instrument|device|project|title|experiment|file\w*|toa5", re.I
 )
+PLACE = re.compile(r"Site|Station|Run|Location")
 SUMMARY = re.compile(r"((grand )?totals?|sum|summe|gesamt|mean|average|mittelwert):?", re.I)
 STATISTIC = re.compile(r"(r?sd|se|sem|cv|std?\.? ?(dev|err)?\w*\.?|min|max|median|n|count):?", re.I)
 

@@ -143,6 +143,8 @@ def test_keep_and_drop_refuse_what_is_no_row(read, key):
         ("id,error / A,1", {"id": ["A"], "error": [1]}),
         ("Operator,JD / t,y / 0,1", {"t": [0], "y": [1]}),
         ("Operator,JD / cow,yield / Bella,1", {"cow": ["Bella"], "yield": [1]}),
+        ("Site,North /  / year,hare / 0,1", {"year": [0], "hare": [1]}),
+        ("t,c / 0,1 /  / Page 1", {"t": [0], "c": [1]}),
         ("#gain,20 / 0,1 / 1,2", {"column0": [0, 1], "column1": [1, 2]}),
         ("t,c / -,- / 0,1", {"t": [0], "c": [1]}),
         ("# t c / # s m / 0 1", {"t": [0], "c": [1]}),
