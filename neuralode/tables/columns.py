@@ -10,6 +10,7 @@ from neuralode.tables.layout import TableLayout, find_layout
 from neuralode.tables.options import Options
 from neuralode.tables.table import Table
 from neuralode.tables.text_files import WHITESPACE, Sheet
+from neuralode.tables.vocabulary import is_failed_reading
 from neuralode.tables.workbooks import MAX_CELLS
 
 
@@ -80,6 +81,15 @@ class Columns:
         present = [(i, cell) for i, cell in enumerate(column) if not self._options.is_missing(cell)]
         parsed = [readings(cell) for _, cell in present]
         if 2 * sum(map(bool, parsed)) < len(present):
+            words = dict.fromkeys(
+                str(cell) for (_, cell), found in zip(present, parsed) if not found
+            )
+            if any(parsed) and all(map(is_failed_reading, words)):
+                self.notes.append(
+                    f"Column {self.names[k]!r} is read as strings, since it is mostly text such as "
+                    f"{next(iter(words))!r}. Pass {self._options.adding('missing', words)} for "
+                    f"numbers with NaN there, or {self._as_text(k)} for strings."
+                )
             return strings(column)
         if strays := [i for (i, _), found in zip(present, parsed) if not found]:
             raise self._stray_text(k, strays)
@@ -110,14 +120,18 @@ class Columns:
         raise TableError(f'{doubt}. Pass decimal="." or decimal=",".')
 
     def _stray_text(self, k: int, strays: list[int]) -> TableError:
-        adding, name = self._options.adding, self.names[k]
+        adding = self._options.adding
         words = [str(self._cells[k][i]) for i in strays]
         return TableError(
             f"{self._place(k, strays[0])} stands among numbers. Correct it; or pass "
             f"{adding('missing', words)} to read it as NaN, "
-            f"{adding('text', [name if self.names.count(name) == 1 else k])} for strings, or "
+            f"{self._as_text(k)} for strings, or "
             f"{adding('drop', _numbers(self.body[i] for i in strays))} to leave such rows out."
         )
+
+    def _as_text(self, k: int) -> str:
+        name = self.names[k]
+        return self._options.adding("text", [name if self.names.count(name) == 1 else k])
 
     def _place(self, k: int, i: int) -> str:
         return f"In row {self.body[i].number}, column {self.names[k]!r}, {self._cells[k][i]!r}"

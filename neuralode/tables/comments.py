@@ -7,7 +7,7 @@ from neuralode.tables.cells import Row, TableError, as_text, number, readings
 from neuralode.tables.options import Options
 from neuralode.tables.survey import Survey
 from neuralode.tables.text_files import COMMENT
-from neuralode.tables.vocabulary import FAILED_READING, NO_VALUE, QUANTITY
+from neuralode.tables.vocabulary import QUANTITY, is_failed_reading
 
 _NAME = re.compile(r"#(\d+[^\W\d]?|\d+[-_]\w+|[^\W\d].*)")
 
@@ -36,7 +36,7 @@ def rows_among(
         first, rest = as_text(row.cells[0]), row._replace(cells=["", *row.cells[1:]])
         attached, words = bool(_NAME.fullmatch(_marked(row).label())), survey.words(rest)
         if words:
-            failed = all(FAILED_READING.fullmatch(w) or NO_VALUE.fullmatch(w) for w in words)
+            failed = all(map(is_failed_reading, words))
             return (failed and (attached or bool(readings(first)))) or (
                 attached and first.isdigit()
             )

@@ -88,7 +88,9 @@ def has_numbers_for_names(body: list[Row], survey: Survey, notes: list[str], adv
     if unnamed:
         indexed = [as_text(row.at(corner)) for row in rest[:3]] == ["0", "1", "2"][: len(rest)]
         quoted = _is_all_quoted(first) and not _is_all_quoted(rest[0])
-        if counts or (indexed and len(rest) > 1) or quoted or (far and ordered):
+        # Numbers may well begin at 0 or at 0 and 1, in a row whose time is missing.
+        counted = counts and (len(names) > 2 or corner not in survey.numeric)
+        if counted or (indexed and len(rest) > 1) or quoted or (far and ordered):
             return True
         doubtful = (outside and len(rest) > 2) or far or (ordered and len(names) > 2)
     elif labelled:

@@ -37,7 +37,7 @@ def read_table(
 
     The encoding, delimiter, decimal mark and header are found from the contents. A file that
     could be read in two ways raises `ValueError`, naming the row and the option that settles it.
-    A row that may hold data is never left out without a warning.
+    A row that looks like data is never left out without a warning.
 
     Args:
         path: The file. Its contents tell its kind, not its name.
@@ -48,8 +48,7 @@ def read_table(
         decimal: "." or ",".
         missing: Further words that mark a missing value, such as "n.d.".
         text: Columns, by name or position, to keep as strings.
-        keep: Rows that are data though they look like comments, notes or totals: their numbers,
-            from 1 as in an editor, or the text that they begin with, such as "#".
+        keep: Rows to read though they look like comments or totals, by number (from 1) or prefix.
         drop: Rows to leave out without a warning, given likewise.
     """
     header = False if header is None else header

@@ -37,7 +37,7 @@ def split(numbered_lines: dict[int, str], options: Options) -> Sheet:
     if samples and not any(re.match(r'[\s"]*[-+.]?\d', line) for line in lines.values()):
         comments = {n: line for n, line in comments.items() if n not in samples}
     unmarked = {n: line for n, line in lines.items() if n not in comments}
-    evidence = list(unmarked.values())
+    evidence = [line for n, line in unmarked.items() if not options.drops(Row(n, [line]))]
     if not any(char.isdigit() for line in evidence for char in line):  # every row has a mark
         evidence += comments.values()
     delimiter = delimiter or _find_delimiter(evidence, options.decimal)

@@ -45,6 +45,10 @@ SUMMARY = re.compile(r"((grand )?totals?|sum|summe|gesamt|mean|average|mittelwer
 STATISTIC = re.compile(r"(r?sd|se|sem|cv|std?\.? ?(dev|err)?\w*\.?|min|max|median|n|count):?", re.I)
 
 
+def is_failed_reading(word: str) -> bool:
+    return bool(FAILED_READING.fullmatch(word) or NO_VALUE.fullmatch(word))
+
+
 def in_one_series(label: str, following: str) -> bool:
     """Whether two labels go together, as S1 and S2, two dates, A and B, or two alike do."""
     if len(label) == len(following) == 1 and ord(following) - ord(label) == 1:
