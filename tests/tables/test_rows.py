@@ -147,7 +147,7 @@ def test_keep_and_drop_refuse_what_is_no_row(read, key):
         ("Operator,JD / t,y / 0,1", {"t": [0], "y": [1]}),
         ("Operator,JD / cow,yield / Bella,1", {"cow": ["Bella"], "yield": [1]}),
         ("Site,North /  / year,hare / 0,1", {"year": [0], "hare": [1]}),
-        ("t,c / 0,1 / 1,2 / 2,3 /  / Page 1", {"t": [0, 1, 2], "c": [1, 2, 3]}),
+        ("t,c / 0,1.5 / 1,2.5 /  / Page 1", {"t": [0, 1], "c": [1.5, 2.5]}),
         ("#gain,20 / 0,1 / 1,2", {"column0": [0, 1], "column1": [1, 2]}),
         ("t,c / -,- / 0,1", {"t": [0], "c": [1]}),
         ("# t c / # s m / 0 1", {"t": [0], "c": [1]}),
