@@ -7,7 +7,7 @@ import numpy as np
 
 from neuralode.tables.cells import Cell, Row, TableError, as_text, readings
 from neuralode.tables.layout import TableLayout, find_layout
-from neuralode.tables.options import Options
+from neuralode.tables.options import TableOptions
 from neuralode.tables.table import Table
 from neuralode.tables.text_files import WHITESPACE, Sheet
 from neuralode.tables.vocabulary import is_failed_reading
@@ -17,7 +17,7 @@ from neuralode.tables.workbooks import MAX_CELLS
 class Columns:
     """The columns of a sheet. A column's own cells tell its decimal mark, or else the file's."""
 
-    def __init__(self, sheet: Sheet, options: Options) -> None:
+    def __init__(self, sheet: Sheet, options: TableOptions) -> None:
         self.delimiter, self._options = sheet.delimiter, options
         layout = find_layout(sheet, options)
         header, self.body, self.notes = layout

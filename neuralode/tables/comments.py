@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from neuralode.tables.cells import Row, TableError, as_text, number, readings
-from neuralode.tables.options import Options
+from neuralode.tables.options import TableOptions
 from neuralode.tables.survey import Survey
 from neuralode.tables.text_files import COMMENT
 from neuralode.tables.vocabulary import QUANTITY, is_failed_reading
@@ -13,7 +13,7 @@ _NAME = re.compile(r"#(\d+[^\W\d]?|\d+[-_]\w+|[^\W\d].*)")
 
 
 def rows_among(
-    comments: list[Row], rows: list[Row], options: Options
+    comments: list[Row], rows: list[Row], options: TableOptions
 ) -> tuple[list[Row], list[str]]:
     """The comments that are rows of data, and a warning about any that may be."""
     if not comments:

@@ -7,7 +7,7 @@ from neuralode.tables.cells import Cell, Row, TableError, as_text, readings
 from neuralode.tables.comments import rows_among
 from neuralode.tables.headers import HeaderFinder
 from neuralode.tables.indexed import align_with_row_names, has_numbers_for_names
-from neuralode.tables.options import Options
+from neuralode.tables.options import TableOptions
 from neuralode.tables.survey import Survey
 from neuralode.tables.text_files import Sheet
 from neuralode.tables.vocabulary import STATISTIC, SUMMARY
@@ -21,7 +21,7 @@ class TableLayout(NamedTuple):
     notes: list[str]
 
 
-def find_layout(sheet: Sheet, options: Options) -> TableLayout:
+def find_layout(sheet: Sheet, options: TableOptions) -> TableLayout:
     """Split the rows as `options.header` says. With "auto", the data begin where the numbers do."""
     rows = [row for row in sheet.rows if row.filled() and not options.drops(row)]
     comments = sheet.comments
@@ -139,7 +139,7 @@ def _take_footer(
     return summaries, remarks
 
 
-def _keep_or_drop(rows: list[Row], options: Options) -> str:
+def _keep_or_drop(rows: list[Row], options: TableOptions) -> str:
     labels = [row.number for row in rows]
     return (
         f"Pass {options.adding('keep', labels)} to read such rows, or "
@@ -184,7 +184,7 @@ def _may_be_a_row(note: Row, columns: list[int], under_names: bool) -> bool:
     return numbers >= max(1, len(parts) - labels) and len(parts) <= len(columns)
 
 
-def _joined_rows(rows: list[Row], delimiter: str | None, options: Options) -> list[str]:
+def _joined_rows(rows: list[Row], delimiter: str | None, options: TableOptions) -> list[str]:
     """Warnings where two stray quotes, such as ditto marks, have made one cell of whole rows."""
     return [
         f"Row {row.number} has a quoted cell that runs over lines shaped like rows. If they are "

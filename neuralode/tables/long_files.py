@@ -15,7 +15,7 @@ import numpy as np
 
 from neuralode.tables.cells import TableError, readings
 from neuralode.tables.columns import Columns, check_size, strings
-from neuralode.tables.options import Options
+from neuralode.tables.options import TableOptions
 from neuralode.tables.table import Table
 from neuralode.tables.text_files import COMMENT, SAMPLE, WHITESPACE, split
 
@@ -35,7 +35,7 @@ class _Pattern:
     labels: set[int]  # of those, the ones that numbers would turn into numbers
 
     @classmethod
-    def of(cls, columns: Columns, options: Options) -> "_Pattern | None":
+    def of(cls, columns: Columns, options: TableOptions) -> "_Pattern | None":
         marks = {options.decimal} if options.decimal else columns.marks
         if len(marks) > 1 or columns.delimiter is None:
             return None
@@ -51,7 +51,7 @@ class _Pattern:
         )
 
 
-def read_lines(lines: list[str], options: Options) -> tuple[Table, list[str]]:
+def read_lines(lines: list[str], options: TableOptions) -> tuple[Table, list[str]]:
     """The table, and what to warn of."""
     starts = range(options.skip + BLOCK, len(lines) - SAMPLE - BLOCK, BLOCK)
     if starts and (found := _read_in_blocks(lines, starts, options)):
@@ -61,7 +61,7 @@ def read_lines(lines: list[str], options: Options) -> tuple[Table, list[str]]:
 
 
 def _read_in_blocks(
-    lines: list[str], starts: range, options: Options
+    lines: list[str], starts: range, options: TableOptions
 ) -> tuple[Table, list[str]] | None:
     """None if the blocks could change how the rest is read."""
 
@@ -104,7 +104,7 @@ def _read_in_blocks(
     return Table(columns.names, merged), columns.notes
 
 
-def _is_singled_out(block: list[str], start: int, options: Options) -> bool:
+def _is_singled_out(block: list[str], start: int, options: TableOptions) -> bool:
     """Whether `keep` or `drop` may mean one of these lines."""
     return any(
         any(key in line for line in block) if isinstance(key, str) else 0 < key - start <= BLOCK
@@ -113,7 +113,7 @@ def _is_singled_out(block: list[str], start: int, options: Options) -> bool:
 
 
 def _parse(
-    block: list[str], text: str, pattern: _Pattern, options: Options
+    block: list[str], text: str, pattern: _Pattern, options: TableOptions
 ) -> list[np.ndarray] | None:
     """The columns of a block, if every line is plainly a row."""
     if not _splits_plainly(block, text, pattern):

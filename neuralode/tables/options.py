@@ -19,7 +19,7 @@ def listed(items: T | Iterable[T]) -> list[T]:
 
 
 @dataclass
-class Options:
+class TableOptions:
     header: bool | str
     skip: int
     delimiter: str | None

@@ -10,7 +10,7 @@ from neuralode.tables.cells import TableError
 from neuralode.tables.columns import Columns
 from neuralode.tables.decoding import decode_lines
 from neuralode.tables.long_files import read_lines
-from neuralode.tables.options import Options, listed
+from neuralode.tables.options import TableOptions, listed
 from neuralode.tables.table import Table
 from neuralode.tables.text_files import Sheet
 from neuralode.tables.workbooks import read_sheet
@@ -52,7 +52,7 @@ def read_table(
         drop: Rows to leave out without a warning, given likewise.
     """
     header = False if header is None else header
-    options = Options(
+    options = TableOptions(
         header, skip, delimiter, decimal, listed(missing), listed(text), listed(keep), listed(drop)
     )
     try:
@@ -65,7 +65,7 @@ def read_table(
 
 
 def _read(
-    path: str | os.PathLike[str], sheet: str | int | None, options: Options
+    path: str | os.PathLike[str], sheet: str | int | None, options: TableOptions
 ) -> tuple[Table, list[str]]:
     with open(path, "rb") as file:
         data = file.read(MAX_BYTES + 1)

@@ -3,14 +3,14 @@
 from collections import Counter
 
 from neuralode.tables.cells import Row, as_text, readings
-from neuralode.tables.options import Options
+from neuralode.tables.options import TableOptions
 from neuralode.tables.vocabulary import UNIT, in_one_series
 
 
 class Survey:
     """The columns that hold mostly numbers, in the rows that hold any."""
 
-    def __init__(self, rows: list[Row], options: Options) -> None:
+    def __init__(self, rows: list[Row], options: TableOptions) -> None:
         self.options = options
         balance: Counter[int] = Counter()
         for row in filter(Row.has_numbers, rows):

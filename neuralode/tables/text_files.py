@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from neuralode.tables.cells import Cell, Row, TableError, readings
-from neuralode.tables.options import Options
+from neuralode.tables.options import TableOptions
 
 COMMENT = re.compile(r"\s*(#(?!N/A|NV\b|[A-Z/0]+[!?])|%\s|//)")
 _QUOTED = re.compile(r'"[^"]*"')
@@ -25,7 +25,7 @@ class Sheet(NamedTuple):
     delimiter: str | None
 
 
-def split(numbered_lines: dict[int, str], options: Options) -> Sheet:
+def split(numbered_lines: dict[int, str], options: TableOptions) -> Sheet:
     """The rows on the given lines, which are keyed by their numbers from 1."""
     lines = {n: line for n, line in numbered_lines.items() if n > options.skip}
     delimiter = options.delimiter
