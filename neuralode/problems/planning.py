@@ -10,7 +10,14 @@ from neuralode.problems.definitions import Event
 from neuralode.problems.failures import inside_a_solve, may_warn
 from neuralode.problems.normalising import NormalisedProblem, NormalisedTimedEvent
 from neuralode.problems.times import END, SINGLE_EPSILON
-from neuralode.problems.traced_functions import FunctionSpec, GraphFunction, Prepare, trace
+from neuralode.problems.traced_functions import (
+    FunctionSpec,
+    GraphFunction,
+    Prepare,
+    Prepared,
+    require_no_memory,
+    trace,
+)
 from neuralode.problems.values import Settled, any_on_gpu, is_known, settled, to_real
 from neuralode.solvers.integrate.system import Inputs, Placed, Plan, Trigger
 from neuralode.solvers.interface import Solver
@@ -34,6 +41,8 @@ def plan_solve(problem: NormalisedProblem, prepare: Prepare, compiled: bool) -> 
         found.trigger(event) if isinstance(event, Event) else found.timed_trigger(event)
         for event in problem.events
     ]
+    with inside_a_solve():
+        require_no_memory(found.prepared)
     solver = _with_mass_matrix(problem.solver, problem.mass_matrix, problem.u0)
     problem.sensealg.check(solver)
     if isinstance(solver, ImplicitSolver):
@@ -68,12 +77,14 @@ class _Collector:
     def __init__(self, problem: NormalisedProblem, prepare: Prepare) -> None:
         self.problem, self.prepare = problem, prepare
         self.theta: list[Tracer] = []
+        self.prepared: list[Prepared] = []
         self.stops = [problem.tstops]
 
     def place(self, spec: FunctionSpec) -> Placed:
         spec = spec._replace(by_columns=not self.problem.sensealg.reverses)
         with inside_a_solve():
-            function, theta, kinks = self.prepare(spec, self.problem.span.given[0])
+            self.prepared.append(self.prepare(spec, self.problem.span.given[0]))
+        function, theta, kinks, _ = self.prepared[-1]
         start = len(self.theta)
         self.theta += theta
         self.stops += [forcing.kinks() for forcing in kinks]
@@ -147,7 +158,7 @@ def _fitted(
     function, theta = rhs.function, theta[rhs.start : rhs.stop]
     if f.u.size > LARGEST_UNSEEN and not isinstance(function, GraphFunction):
         with suppress(Exception):  # an f that cannot be traced has a dense Jacobian
-            function, theta, _ = trace(f)
+            function, theta, *_ = trace(f)
     graph = function.graph if isinstance(function, GraphFunction) else None
     solver = solver.for_problem(graph, theta, to_real(f.u), member)
     if compiled and solver.structure and solver.structure.eager:
