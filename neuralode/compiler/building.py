@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuralode.compiler.codegen.render import is_threaded, render
+from neuralode.compiler.codegen.metering import is_metered
+from neuralode.compiler.codegen.render import render
 from neuralode.compiler.cpu.composites import for_cpu
 from neuralode.compiler.cpu.lowering import CpuBuilder
 from neuralode.compiler.graph.expanding import expand
@@ -45,7 +46,7 @@ class LaunchPlan(NamedTuple):
     memory: Memory
     constants: list[np.ndarray]
     stacks: list[HeapOutput]
-    threads: int  # of a GPU block; on the CPU, 0 if the pool is not needed
+    threads: int  # of a GPU block; on the CPU, 0 if pool.c is not needed
     blocks: int  # the most GPU blocks that can be kept busy
     nodes: list[steps.Node] | None = None  # if the program is many kernels
 
@@ -72,7 +73,7 @@ def generate(
         memory,
         program.constants,
         _stacks(program, graph),
-        team.threads if team.on_gpu else int(is_threaded(program)),
+        team.threads if team.on_gpu else int(is_metered(program)),
         _useful_blocks(program, team),
     )
     return render(program, needs, register_bytes), plan

@@ -6,6 +6,7 @@ Traced programs travel as graphs, and each worker compiles them for its own proc
 
 import io
 import pickle
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from functools import cache, partial
@@ -16,6 +17,7 @@ from neuralode.autodiff.tape import Tape
 from neuralode.tracing.ir import Op, Primitive, Value, Var
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import ROOT, running_in
+from neuralode.work import waiting_for, working_on
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -89,8 +91,9 @@ def loads(payload: bytes, watched: Sequence[Value] = ()) -> Any:
     return Unpickler(io.BytesIO(payload)).load()
 
 
-def _work(function: bytes, item: bytes) -> bytes:
-    with running_in(ROOT):  # a forked worker inherits the trace that was open at the fork
+def _work(job: str, function: bytes, item: bytes) -> bytes:
+    # A forked worker inherits the trace that was open at the fork.
+    with running_in(ROOT), working_on(job):
         return dumps(loads(function)(loads(item)))[0]
 
 
@@ -103,11 +106,12 @@ def map_on(executor: Executor | None, function: Callable[[T], R], items: Iterabl
             "executor must be a concurrent.futures.Executor, such as ProcessPoolExecutor() or a "
             f"Dask client's get_executor(), not {executor!r}."
         )
-    payload, futures = dumps(function)[0], []
-    try:
-        for item in items:
-            futures.append(executor.submit(_work, payload, dumps(item)[0]))
-        return [loads(future.result()) for future in futures]
-    finally:
-        for future in futures:
-            future.cancel()
+    job, payload, futures = uuid.uuid4().hex, dumps(function)[0], []
+    with waiting_for(job):
+        try:
+            for item in items:
+                futures.append(executor.submit(_work, job, payload, dumps(item)[0]))
+            return [loads(future.result()) for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()

@@ -57,14 +57,14 @@ INLINE void grid_barrier(i32 *status) {
 #define NOT_A_NUMBER __builtin_nan("")
 #define IO(type, k) ((type *)io[k])
 #define CONTEXT \
-  void *const *restrict io, char *restrict frame, char *heap, i32 capacity, i32 *status, Pool pool
-#define PASS(frame, heap) io, frame, heap, capacity, status, pool
-#define CONTEXT_FIELDS void *const *io; char *frame, *heap; i32 capacity, *status; Pool pool;
+  void *const *restrict io, char *restrict frame, char *heap, i32 capacity, i32 *status, Meter *meter
+#define PASS(frame, heap) io, frame, heap, capacity, status, meter
+#define CONTEXT_FIELDS void *const *io; char *frame, *heap; i32 capacity, *status;
+#define CONTEXT_VALUES io, frame, heap, capacity, status
 #define UNPACK_CONTEXT(data) \
   void *const *restrict io = data->io; \
   char *restrict frame = data->frame, *heap = data->heap; \
-  i32 capacity = data->capacity, *status = data->status; \
-  Pool pool = data->pool;
+  i32 capacity = data->capacity, *status = data->status;
 
 #ifdef __clang__
 #define SHUFFLE(index_type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -72,9 +72,18 @@ INLINE void grid_barrier(i32 *status) {
 #define SHUFFLE(index_type, a, b, ...) __builtin_shuffle(a, b, (index_type){__VA_ARGS__})
 #endif
 
-/* Runs task(data, i, thread) for each i below `tasks`. */
-typedef void (*Task)(const void *data, i32 index, i32 thread);
-typedef void (*Pool)(Task task, const void *data, i32 tasks);
+/* What a thread has from pool.c. Neither function returns if the program is to stop. */
+typedef struct Meter Meter;
+typedef void (*Task)(const void *data, i32 index, i32 thread, Meter *meter);
+struct Meter {
+  i64 fuel;
+  void (*refuel)(Meter *meter);
+  void (*share)(Meter *meter, Task task, const void *data, i32 tasks); /* among the threads */
+};
+
+INLINE void pay(Meter *meter, i64 work) {
+  if (__builtin_expect((meter->fuel -= work) < 0, 0)) meter->refuel(meter);
+}
 
 static void raise_to(i32 *word, i32 value) {
   i32 seen = __atomic_load_n(word, __ATOMIC_RELAXED);

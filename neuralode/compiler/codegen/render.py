@@ -6,7 +6,7 @@ from functools import cache
 from importlib import resources
 from math import prod
 
-from neuralode.compiler.codegen import cooperative, gpu_products, nests
+from neuralode.compiler.codegen import cooperative, gpu_products, metering, nests
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES, Code
 from neuralode.compiler.codegen.vectors import Vectors
@@ -18,8 +18,7 @@ from neuralode.compiler.loops.memory import Needs, in_total
 from neuralode.compiler.loops.teams import WARP, Team
 from neuralode.tracing.ir import BOOL, INT32
 
-THREADED_WORK = 200_000  # below this, waking other threads costs more than they save
-LOOP_TASKS = 16
+LOOP_TASKS, MOST_TASK_WORK = 16, 2**27
 FILE_BYTES, MAX_FILES = 40_000, 4
 
 
@@ -60,19 +59,14 @@ def _balanced(definitions: list[str]) -> list[list[str]]:
     return [group for group in groups if group]
 
 
-def is_threaded(program: ir.Program) -> bool:
-    """Whether a CPU program may use other threads."""
-    return any(
-        isinstance(s, ir.Map) or _is_worth_threads(s)
-        for team, s in program.walk()
-        if not team.member
-    )
+def _is_worth_threads(s: ir.Loop | ir.LineTransform) -> bool:
+    """Whether a large statement can be shared out. Waking threads costs more than a small one."""
+    return isinstance(s, ir.LineTransform) or (not s.ordered and max(s.shape, default=1) > 1)
 
 
-def _is_worth_threads(s: ir.Statement) -> bool:
-    if isinstance(s, ir.Loop):
-        return not s.ordered and s.work >= THREADED_WORK and max(s.shape, default=1) > 1
-    return isinstance(s, ir.LineTransform) and s.work >= THREADED_WORK
+def _tasks(work: int) -> int:
+    """A power of two. A program stops only between tasks, so none may take long."""
+    return max(LOOP_TASKS, 1 << (work // MOST_TASK_WORK).bit_length())
 
 
 class Unit:
@@ -83,6 +77,7 @@ class Unit:
         self.declarations: list[str] = []
         self.definitions: list[str] = []
         self.outlined = 0
+        self.prices = metering.Prices()
 
     def start(self, on_gpu: bool) -> str:
         """What must precede the declarations and definitions so far."""
@@ -194,14 +189,33 @@ class Writer(Expressions):
         self._shared(job, lambda writer, share: fourier.write(writer, job, share))
 
     def _shared(
-        self, statement: ir.Statement, write: Callable[["Writer", nests.Share | None], None]
+        self,
+        statement: ir.Loop | ir.LineTransform,
+        write: Callable[["Writer", nests.Share | None], None],
     ) -> None:
         """Write a statement, in shares for the CPU's threads if it is large."""
-        if self.team.kind == "vector" and not self.team.member and _is_worth_threads(statement):
-            share = "task", LOOP_TASKS
-            self._in_threads([statement], self.team, LOOP_TASKS, lambda w: write(w, share))
-        else:
+        if self.team.on_gpu or not metering.is_large(statement):
             write(self, None)
+        elif self.team.kind == "vector" and not self.team.member and _is_worth_threads(statement):
+            tasks = _tasks(statement.work)
+
+            def write_share(writer: Writer) -> None:
+                writer._pay(statement.work // tasks)
+                write(writer, ("task", tasks))
+
+            self._in_threads([statement], self.team, tasks, write_share)
+        else:
+            self._pay(statement.work)
+            write(self, None)
+
+    def _pay(self, work: int) -> None:
+        self.code.line(f"pay(meter, {work});")
+
+    def _turn(self, body: Block) -> None:
+        """The body of a loop that may run for long."""
+        if not self.team.on_gpu:
+            self._pay(self.unit.prices.of(body))
+        self.block(body)
 
     def _write_serial(self, serial: ir.Serial) -> None:
         alone = Writer(self.unit, Team("thread"), self.code, self.inside_map)
@@ -254,7 +268,7 @@ class Writer(Expressions):
 
     def _write_while(self, loop: ir.While) -> None:
         with self._while("for (;;)", lambda: self.value(loop.flag, Point())):
-            self.block(loop.body)
+            self._turn(loop.body)
 
     def _write_call(self, call: ir.Call) -> None:
         function = call.function
@@ -325,7 +339,7 @@ class Writer(Expressions):
                 last = Text(str(map.members - 1), INT32)
                 number = self.operation("minimum", [number, last], INT32)
             code.line(f"{self.unit.declaration(map.member)} = {number.code};")
-            self.block(map.body)
+            self._turn(map.body)
 
     def _in_a_function(self, loop: ir.Loop) -> None:
         """Beside a barrier of the whole GPU a call costs nothing, and small functions compile
@@ -349,15 +363,15 @@ class Writer(Expressions):
         name, free = f"task{self.unit.outlined}", _free_variables(block)
         fields = " ".join(self.unit.declaration(x) + ";" for x in free)
         self.unit.declarations.append(f"typedef struct {{ CONTEXT_FIELDS {fields} }} {name}_data;")
-        header = f"CALLED void {name}(const void *given, i32 task, i32 thread)"
+        header = f"CALLED void {name}(const void *given, i32 task, i32 thread, Meter *meter)"
         with self.unit.definition(header, team, team.member) as writer:
             writer.code.line(f"const {name}_data *data = given;")
             writer.code.line("UNPACK_CONTEXT(data)")
             for x in free:
                 writer.code.line(f"{self.unit.declaration(x, 'restrict ')} = data->{x.name};")
             write(writer)
-        values = ", ".join(["PASS(frame, heap)", *(x.name for x in free)])
-        self.code.line(f"pool({name}, &({name}_data){{{values}}}, {tasks});")
+        values = ", ".join(["CONTEXT_VALUES", *(x.name for x in free)])
+        self.code.line(f"meter->share(meter, {name}, &({name}_data){{{values}}}, {tasks});")
 
 
 def _free_variables(block: Block) -> list[Buffer | Scalar]:

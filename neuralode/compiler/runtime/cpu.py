@@ -2,12 +2,14 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
 import numpy as np
 
+from neuralode import work
 from neuralode.compiler import building
 from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.loops.memory import MARGIN
@@ -16,10 +18,21 @@ from neuralode.compiler.runtime import toolchain
 from neuralode.compiler.runtime.executable import STATUS_WORDS, Arena, Executable, aligned_bytes
 from neuralode.tracing.ir import Value
 
-_pool: list[tuple[ctypes.c_void_p, int]] = []
+
+class _Launch(ctypes.Structure):
+    """As `Launch` in pool.c."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("run", "io", "frame", "heap", "status")),
+        ("capacity", ctypes.c_int),
+    )
 
 
-def _thread_pool() -> tuple[ctypes.c_void_p, int]:
+_Launcher = Callable[[_Launch, work.Tally], int]
+_pool: list[tuple[_Launcher, int]] = []
+
+
+def _thread_pool() -> tuple[_Launcher, int]:
     """The pool's entry point, and its size."""
     if not _pool:
         tools, source = (
@@ -30,9 +43,15 @@ def _thread_pool() -> tuple[ctypes.c_void_p, int]:
         binary = disk.read(key)
         if binary is None:
             disk.write(key, binary := toolchain.build([source], tools))
-        library = toolchain.load(binary)
-        size = library.configure(toolchain.thread_count())
-        _pool.append((ctypes.cast(library.run_tasks, ctypes.c_void_p), size))
+        library, api = toolchain.load(binary), ctypes.pythonapi
+        size = library.configure(
+            toolchain.thread_count(),
+            ctypes.c_void_p(threading.main_thread().ident),
+            *(api.PyEval_SaveThread, api.PyEval_RestoreThread, api.PyErr_CheckSignals),
+        )
+        # Called as Python's own functions are: with the GIL, and raising the error that it leaves.
+        kind = ctypes.PYFUNCTYPE(ctypes.c_int, *map(ctypes.POINTER, (_Launch, work.Tally)))
+        _pool.append((kind(("launch", library)), size))
     return _pool[0]
 
 
@@ -49,16 +68,18 @@ class CpuExecutable(Executable):
         super().__init__(prepared, plan)
         self.function = toolchain.load(binary).run
         self.function.restype = None
-        self.pool, self.threads = _thread_pool() if plan.threads else (ctypes.c_void_p(), 1)
+        self.pool, self.threads = _thread_pool() if plan.threads else (None, 1)
 
     def free_bytes(self) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2  # as a rule
 
     def new_workspace(self) -> "_CpuWorkspace":
-        return _CpuWorkspace(self)
+        return _CpuWorkspace(self) if self.pool is None else _MeteredWorkspace(self, self.pool)
 
 
 class _CpuWorkspace:
+    """Calls the program directly, which suits one too short to need stopping."""
+
     def __init__(self, program: CpuExecutable) -> None:
         self.function, self.pool, self.plan = program.function, program.pool, program.plan
         self.output_types, self.first_output = program.output_types, program.first_output
@@ -116,3 +137,22 @@ class _CpuWorkspace:
             shape = (self.capacity, *row)
             outputs[position] = np.ndarray(shape, dtype, self.heap, offset * self.capacity, steps)
         return [x if x.base is None else x.copy() if x.shape else x[()] for x in outputs[first:]]
+
+
+class _MeteredWorkspace(_CpuWorkspace):
+    """Calls the program through pool.c, which stops it at Ctrl-C or at the limit on its work."""
+
+    def __init__(self, program: CpuExecutable, launch: _Launcher) -> None:
+        super().__init__(program)
+        self._launch = launch
+
+    def grow(self, capacity: int) -> None:
+        super().grow(capacity)
+        arrays = (x.ctypes.data for x in (self.arena.bytes, self.frame, self.heap, self.status))
+        self.job = _Launch(ctypes.cast(self.function, ctypes.c_void_p), *arrays, capacity)
+
+    def launch(self) -> list[int]:
+        self.status.fill(0)
+        if self._launch(self.job, work.tally()):
+            raise work.OverLimit
+        return self.status.tolist()[:3]

@@ -1,7 +1,13 @@
-/* The threads that all compiled programs of a process share. */
+/* Runs compiled programs on the threads that they all share, and stops them when it must.
+
+Generated code holds no resource, so it is left by longjmp. No signal handler is installed: Python's
+own notes a signal, and the main thread runs the user's handlers from here, as the interpreter would.
+*/
 #include <pthread.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <time.h>
 
 #define MAX_THREADS 64
 #define SPINS 4000 /* some tens of microseconds, which bridges the gap between two loops */
@@ -12,24 +18,107 @@
 #define RELAX() __asm__ volatile("" ::: "memory")
 #endif
 
-typedef void (*Task)(const void *data, int index, int thread);
+#define FUEL (1 << 18) /* work between two looks at the limit and the clock */
+#define SIGNAL_NS 100000000 /* between two looks for signals, each of which may wait for the GIL */
+#define WAIT_NS 20000000
+
+typedef long long i64;
+typedef struct Meter Meter;
+typedef void (*Task)(const void *data, int index, int thread, Meter *meter);
+typedef struct { _Atomic i64 done, limit; } Tally; /* as in work.py */
+
+/* One call of a program. */
+typedef struct {
+  Tally *tally;
+  atomic_int stopped;
+  void *python; /* the caller's thread state */
+  i64 next_look;
+  _Atomic i64 done;
+} Call;
+
+/* One thread's part in a call. Generated code knows the first three fields, from prelude.h. */
+struct Meter {
+  i64 fuel;
+  void (*refuel)(Meter *meter);
+  void (*share)(Meter *meter, Task task, const void *data, int tasks);
+  Call *call;
+  int hears_signals;
+  jmp_buf *exit;
+};
+
+/* As `_Launch` in cpu.py. */
+typedef struct {
+  void (*run)(void *io, void *frame, void *heap, int capacity, void *status, Meter *meter);
+  void *io, *frame, *heap;
+  int *status; /* the first word is set if a stack was too short */
+  int capacity;
+} Launch;
+
+static void *(*release_gil)(void);
+static void (*take_gil)(void *python);
+static int (*run_handlers)(void);
+static pthread_t main_thread;
 
 /* Each thread starts on its own range of tasks, whose data its cache holds, then helps others. */
 static struct { _Alignas(64) atomic_int next; int end; } ranges[MAX_THREADS];
 static Task task;
 static const void *data;
+static Call *sharing;
 static int wanted = 1, started = 1;
 static atomic_int owned, accepting, inside, sleepers;
 static atomic_uint job;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t posted = PTHREAD_COND_INITIALIZER, left = PTHREAD_COND_INITIALIZER;
 
-static void work(int thread) {
+static i64 nanoseconds(clockid_t clock) {
+  struct timespec now;
+  clock_gettime(clock, &now);
+  return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+static int is_over_limit(Call *call) { return call->tally->done + call->done > call->tally->limit; }
+
+static void settle(Meter *meter) {
+  meter->call->done += FUEL - meter->fuel;
+  meter->fuel = FUEL;
+}
+
+/* What a handler raises stays set, and Python finds it when `launch` returns. */
+static void hear_signals(Meter *meter) {
+  Call *call = meter->call;
+  if (!meter->hears_signals || call->stopped) return;
+  const i64 now = nanoseconds(CLOCK_MONOTONIC);
+  if (call->next_look && now < call->next_look) return;
+  if (call->next_look) {
+    take_gil(call->python);
+    if (run_handlers()) call->stopped = 1;
+    release_gil();
+  }
+  call->next_look = now + SIGNAL_NS;
+}
+
+static void refuel(Meter *meter) {
+  Call *call = meter->call;
+  settle(meter);
+  if (is_over_limit(call)) call->stopped = 1;
+  hear_signals(meter);
+  if (call->stopped) _longjmp(*meter->exit, 1);
+}
+
+static void take_tasks(int thread, Meter *meter) {
   for (int k = 0; k < started; k++) {
     const int range = (thread + k) % started;
     for (int i; (i = atomic_fetch_add(&ranges[range].next, 1)) < ranges[range].end;)
-      task(data, i, thread);
+      task(data, i, thread, meter);
   }
+}
+
+/* It returns even if the call is stopped, since the threads must leave the pool in order. */
+static void work(int thread, Meter *meter) {
+  jmp_buf here, *const outer = meter->exit;
+  meter->exit = &here;
+  if (!_setjmp(here)) take_tasks(thread, meter);
+  meter->exit = outer;
 }
 
 static void wake(pthread_cond_t *condition) {
@@ -50,13 +139,18 @@ static void *serve(void *number) {
     }
     seen = job;
     inside++;
-    if (accepting) work((int)(long)number);
+    if (accepting) {
+      Meter meter = {FUEL, refuel, 0, sharing}; /* a task shares out nothing */
+      work((int)(long)number, &meter);
+      settle(&meter);
+    }
     if (--inside == 0 && owned == 2) wake(&left);
   }
   return 0;
 }
 
 static void after_fork(void) {
+  main_thread = pthread_self();
   started = 1;
   owned = accepting = inside = sleepers = 0;
   lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
@@ -77,37 +171,70 @@ static void start_threads(void) {
   pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
-/* Call once. Returns how many threads may run tasks. */
-int configure(int threads) {
-  pthread_atfork(0, 0, after_fork);
-  return wanted = threads < MAX_THREADS ? threads : MAX_THREADS;
+/* The last task may be the longest, so the caller goes on listening. */
+static void wait_for_others(Meter *meter) {
+  for (int spin = 0; spin < SPINS && inside; spin++) RELAX();
+  while (inside) {
+    const i64 end = nanoseconds(CLOCK_REALTIME) + WAIT_NS;
+    const struct timespec until = {end / 1000000000, end % 1000000000};
+    pthread_mutex_lock(&lock);
+    owned = 2;
+    if (inside) pthread_cond_timedwait(&left, &lock, &until);
+    pthread_mutex_unlock(&lock);
+    hear_signals(meter);
+  }
 }
 
 /* A caller that finds the pool in use runs its tasks itself. */
-void run_tasks(Task new_task, const void *new_data, int tasks) {
+static void share(Meter *meter, Task new_task, const void *new_data, int tasks) {
   int idle = 0;
   if (tasks == 1 || !atomic_compare_exchange_strong(&owned, &idle, 1)) {
-    for (int i = 0; i < tasks; i++) new_task(new_data, i, 0);
+    for (int i = 0; i < tasks; i++) new_task(new_data, i, 0, meter);
     return;
   }
   if (started < wanted) start_threads();
   task = new_task;
   data = new_data;
+  sharing = meter->call;
   for (int k = 0; k < started; k++) {
-    ranges[k].next = (int)((long long)tasks * k / started);
-    ranges[k].end = (int)((long long)tasks * (k + 1) / started);
+    ranges[k].next = (int)((i64)tasks * k / started);
+    ranges[k].end = (int)((i64)tasks * (k + 1) / started);
   }
   accepting = 1;
   job++;
   if (sleepers) wake(&posted);
-  work(0);
+  work(0, meter);
   accepting = 0;
-  for (int spin = 0; spin < SPINS && inside; spin++) RELAX();
-  if (inside) {
-    pthread_mutex_lock(&lock);
-    owned = 2;
-    while (inside) pthread_cond_wait(&left, &lock);
-    pthread_mutex_unlock(&lock);
-  }
+  wait_for_others(meter);
   owned = 0;
+  if (meter->call->stopped) _longjmp(*meter->exit, 1);
+}
+
+static __attribute__((noinline)) void run_until_stopped(const Launch *job, Meter *meter) {
+  jmp_buf here;
+  meter->exit = &here;
+  if (!_setjmp(here)) job->run(job->io, job->frame, job->heap, job->capacity, job->status, meter);
+}
+
+/* Call with the GIL. Returns whether the program was stopped, or else passed its limit. */
+int launch(const Launch *job, Tally *tally) {
+  Call call = {tally, 0, release_gil(), 0};
+  Meter meter = {FUEL, refuel, share, &call, pthread_equal(pthread_self(), main_thread)};
+  run_until_stopped(job, &meter);
+  settle(&meter);
+  const int stopped = call.stopped || is_over_limit(&call);
+  /* A run on short stacks is repeated. Counting both would make work depend on earlier calls. */
+  if (stopped || !job->status[0]) tally->done += call.done;
+  take_gil(call.python);
+  return stopped;
+}
+
+/* Call once, with Python's main thread and functions. Returns how many threads may run tasks. */
+int configure(int threads, pthread_t python_main, void *save, void *restore, void *check_signals) {
+  main_thread = python_main;
+  release_gil = save;
+  take_gil = restore;
+  run_handlers = check_signals;
+  pthread_atfork(0, 0, after_fork);
+  return wanted = threads < MAX_THREADS ? threads : MAX_THREADS;
 }

@@ -7,11 +7,12 @@ import platform
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -59,7 +60,7 @@ def _find(chosen: str) -> Toolchain | None:
         targeted = any(flag.startswith(("-march", "-mcpu")) for flag in command)
         for attempt in [command] if targeted else [[*command, native], command]:
             try:
-                result = _call([*attempt, "-dM", "-E", "-x", "c", os.devnull])
+                (result,) = _call([*attempt, "-dM", "-E", "-x", "c", os.devnull])
             except OSError:
                 break
             if result.returncode == 0:
@@ -79,31 +80,61 @@ def thread_count() -> int:
     return min(int(asked), available) if asked.isdigit() and int(asked) > 0 else available
 
 
-def _call(command: list[str]) -> "subprocess.CompletedProcess[str]":
-    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+def _call(*commands: list[str]) -> "list[subprocess.CompletedProcess[str]]":
+    """Run the commands at the same time.
+
+    Each has a process group of its own. Ctrl-C then reaches only Python, whose handler decides,
+    and if that raises, a compiler is ended together with the passes that it started.
+    """
+    with ExitStack() as stack:
+        running = []
+        for command in commands:
+            out, err = (
+                stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in "12"
+            )
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, process_group=0
+            )
+            stack.callback(_end, process)
+            running.append((process, out, err))
+        results = []
+        for process, out, err in running:
+            code = process.wait()
+            out.seek(0)
+            err.seek(0)
+            results.append(subprocess.CompletedProcess(process.args, code, out.read(), err.read()))
+        return results
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    if process.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)  # at which it removes its temporary files
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(0.2)
 
 
 def build(sources: Sequence[str], toolchain: Toolchain) -> bytes:
     """The shared library of `sources`, which are compiled at the same time."""
 
-    def compile(*arguments: str) -> None:
-        result = _call([*toolchain.command, *FLAGS, *arguments])
-        if result.returncode != 0:
-            raise CompileError(
-                f"{toolchain.command[0]} could not build the generated code. Try another compiler "
-                f"through NEURALODE_CC, or compile=False. It said:\n{result.stderr[-2000:]}"
-            )
+    def compile(*jobs: list[str]) -> None:
+        for result in _call(*([*toolchain.command, *FLAGS, *job] for job in jobs)):
+            if result.returncode != 0:
+                raise CompileError(
+                    f"{toolchain.command[0]} could not build the generated code. Try another "
+                    "compiler through NEURALODE_CC, or compile=False. It said:\n"
+                    + result.stderr[-2000:]
+                )
 
-    with tempfile.TemporaryDirectory(prefix="neuralode-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="neuralode-", ignore_cleanup_errors=True) as scratch:
         files = [os.path.join(scratch, f"part{k}.c") for k in range(len(sources))]
         for file, source in zip(files, sources):
             Path(file).write_text(source)
         if len(files) > 1:
-            with ThreadPoolExecutor(len(files)) as pool:
-                list(pool.map(lambda file: compile("-c", file, "-o", f"{file}.o"), files))
+            compile(*(["-c", file, "-o", f"{file}.o"] for file in files))
             files = [f"{file}.o" for file in files]
         library = Path(scratch, "program.so")
-        compile("-shared", *files, "-o", str(library), "-lm", "-pthread")
+        compile(["-shared", *files, "-o", str(library), "-lm", "-pthread"])
         return library.read_bytes()
 
 

@@ -11,6 +11,7 @@ from neuralode.tracing.packing import Layout, Slot, pack, unpack
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import Operand, Tracer, lift
 from neuralode.tracing.traces import bind, concrete, current, interpret, on_host, stage
+from neuralode.work import count_eager_turn
 
 Tree = trees.Tree
 T = TypeVar("T")
@@ -35,6 +36,7 @@ def _while(*args: Value, body: Graph) -> list[Value]:
     count = len(body.outputs)
     fixed, state = args[:-count], list(args[-count:])
     while concrete(state[0]):
+        count_eager_turn()
         state = interpret(body, [*fixed, *state])
     return state
 
@@ -136,6 +138,7 @@ def while_loop(condition: Callable[[T], Operand], body: Callable[[T], T], state:
         values = bind(WHILE, *captured, *values, body=graph)
     else:
         while concrete(values[0]):
+            count_eager_turn()
             values = advance(*values)
     return unpack(layout, values[1:])
 
