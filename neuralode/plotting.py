@@ -5,6 +5,7 @@ Further keywords go to Matplotlib. Calls on the same axes add to them.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -194,23 +195,32 @@ def plot_breakthrough(
     if residuals:
         t, c = _along(t, c)
         errors = measured.ravel() - np.interp(times, t, c[:, 0], left=np.nan, right=np.nan)
-        strip = _residual_strip(ax) if residuals is True else residuals
+        strip = (_strip_of(ax) or _new_strip(ax)) if residuals is True else residuals
         strip.axhline(0, color="0.6", linewidth=0.8)
         strip.plot(times, errors, **_DATA_STYLE | {"color": colour})
         _finish(strip, "time", "residual")
-    return _finish(ax, "" if ax.child_axes else "time", "concentration")
+    return _finish(ax, "time", "concentration")
 
 
-def _residual_strip(ax: "Axes") -> "Axes":
+def _strip_of(ax: "Axes") -> "Axes | None":
     children: list[Any] = ax.child_axes
-    for child in children:
-        if child.get_label() == "residuals":
-            return child
-    strip = ax.inset_axes((0, -0.3, 1, 0.25), sharex=ax, label="residuals")
-    strip.set_xlabel(ax.get_xlabel())
+    return next((child for child in children if child.get_label() == "residuals"), None)
+
+
+def _new_strip(ax: "Axes") -> "Axes":
+    label = ax.get_xlabel()
     ax.set_xlabel("")
+    strip = ax.inset_axes((0, -0.3, 1, 0.25), sharex=ax, label="residuals", xlabel=label)
     ax.tick_params(labelbottom=False)
+    for name in ("set_xlabel", "get_xlabel"):
+        setattr(ax, name, partial(_on_bottom_axis, ax, name))
     return strip
+
+
+def _on_bottom_axis(ax: "Axes", method: str, *args: object, **options: object) -> object:
+    """The strip covers the place of the label of `ax`, so it takes that label's calls."""
+    bottom = _strip_of(ax) or ax  # which has none after `ax.clear()`
+    return getattr(type(bottom), method)(bottom, *args, **options)
 
 
 def plot_function(

@@ -1,13 +1,16 @@
 """Ranking models: fits by AIC and held-out error, and named formulas against a learned term."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import combinations, pairwise
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from neuralode.errors import user_stacklevel
 from neuralode.inference.formulas import Term, samples
 from neuralode.inference.least_squares import LeastSquaresResult, least_squares, quietly
 from neuralode.inference.residuals import on_host
@@ -67,6 +70,8 @@ def compare_fits(
 ) -> Ranking:
     """Rank least-squares fits to the same data by AIC.
 
+    Fits may differ in the `sigma` of their experiments. Other signs of unlike data draw a warning.
+
     `held_out` gives, under the same names, functions from the parameters to the residuals on data
     that the fits have not seen.
     """
@@ -80,17 +85,70 @@ def compare_fits(
         )
     if held_out is not None and not (isinstance(held_out, Mapping) and set(held_out) == set(fits)):
         raise ValueError(f"held_out must be a dict with a function for each of {list(fits)}.")
-    lowest = min(fit.aic for fit in given)
+    units = _units(fits)
+    aic = {name: fit.aic + 2 * counts[name] * np.log(units[name]) for name, fit in fits.items()}
+    ranked = sorted(fits, key=aic.__getitem__)
+    _warn_of_other_units(fits, units, ranked)
     return Ranking(
         [
             replace(
-                _score(name, fit),
-                delta_aic=0.0 if fit.aic == lowest else fit.aic - lowest,
-                held_out=None if held_out is None else _rms(held_out[name](fit.minimizer)),
+                _score(name, fits[name]),
+                delta_aic=0.0 if aic[name] == aic[ranked[0]] else float(aic[name] - aic[ranked[0]]),
+                held_out=None if held_out is None else _rms(held_out[name](fits[name].minimizer)),
             )
-            for name, fit in sorted(fits.items(), key=lambda item: item[1].aic)
+            for name in ranked
         ]
     )
+
+
+def _warn(finding: str) -> None:
+    warnings.warn(
+        f"{finding}, so their AICs cannot be compared. Fit every model to the same measurements, "
+        "in the same units and with the same sigma.",
+        stacklevel=user_stacklevel(),
+    )
+
+
+def _units(fits: Mapping[str, LeastSquaresResult]) -> dict[str, float]:
+    """The geometric mean of each fit's sigma, or 1 for all if that is unknown or makes no odds.
+
+    Dividing by sigma changes the likelihood of the data by this factor for each residual.
+    """
+    same = dict.fromkeys(fits, 1.0)
+    known = {name: w for name, fit in fits.items() if (w := fit._problem.weighing) is not None}
+    for (first, a), (second, b) in pairwise(known.items()):
+        if a.measured.shape != b.measured.shape or not np.allclose(a.measured, b.measured, 1e-6, 0):
+            _warn(f"{first!r} and {second!r} were fitted to different measurements")
+            return same
+    for (first, a), (second, b) in pairwise(known.items()):
+        if not np.array_equal(a.sigma, b.sigma):
+            if len(known) == len(fits) and len(a.sigma) == len(fits[first].residuals):
+                return {name: float(np.exp(np.mean(np.log(w.sigma)))) for name, w in known.items()}
+            _warn(f"{first!r} and {second!r} weigh their measurements by different sigmas")
+            return same
+    return same
+
+
+def _warn_of_other_units(
+    fits: Mapping[str, LeastSquaresResult], units: dict[str, float], ranked: list[str]
+) -> None:
+    """Look for a factor that the residual functions brought in themselves.
+
+    Fits to the same data share its noise, so their residuals differ by a misfit, not by a factor.
+    """
+    for first, second in combinations(ranked, 2):
+        a, b = (fits[name]._end.residuals * units[name] for name in (first, second))
+        freedom = min(fits[name]._linearised.dof for name in (first, second))
+        if freedom < 3 or not a @ a:
+            continue
+        factor = abs(a @ b) / (a @ a)
+        unshared = max(b @ b - factor**2 * (a @ a), 0)
+        error = np.sqrt(unshared / freedom / (a @ a))
+        if unshared < 0.2 * (b @ b) and abs(factor - 1) > max(6 * error, 0.05):
+            return _warn(
+                f"The residuals of {second!r} are nearly {factor:.3g} times those of {first!r}. "
+                "They seem to be in other units"
+            )
 
 
 def rank_candidates(

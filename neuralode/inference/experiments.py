@@ -1,7 +1,8 @@
 """Several sets of measurements, each with its own set-up, times and gaps, as one misfit."""
 
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +12,9 @@ from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.packing import as_array, on_device
 from neuralode.tracing.tracer import lift
+
+R = TypeVar("R")
+_weighed: ContextVar["list[Experiment] | None"] = ContextVar("weighed", default=None)
 
 
 def host_array(values: npt.ArrayLike, name: str) -> np.ndarray:
@@ -73,10 +77,39 @@ class Experiment:
                 f"The model predicts shape {model.shape}, but what was measured has shape "
                 f"{self.measured.shape}."
             )
+        if (weighed := _weighed.get()) is not None:
+            weighed.append(self)
         present = np.flatnonzero(~np.isnan(self.measured))
         measured, sigma = (lift(x.ravel()[present]) for x in (self.measured, self.sigma))
         residuals = (model.reshape(-1)[present] - measured) / sigma
         return as_array(residuals, on_device(model.parts))
+
+
+class Weighing(NamedTuple):
+    """The real numbers that were measured, in rising order, and the sigma of each."""
+
+    measured: np.ndarray
+    sigma: np.ndarray
+
+
+def weighing(call: Callable[[], R]) -> tuple[R, Weighing | None]:
+    """The result of `call`, and what it weighed if it took the residuals of any `Experiment`."""
+    token = _weighed.set(weighed := list[Experiment]())
+    try:
+        result = call()
+    finally:
+        _weighed.reset(token)
+    pairs = [
+        (part[present], e.sigma[present])
+        for e in weighed
+        for present in [~np.isnan(e.measured)]
+        for part in (e.measured.real, e.measured.imag)[: 1 + np.iscomplexobj(e.measured)]
+    ]
+    if not pairs:
+        return result, None
+    measured, sigma = (np.concatenate(column, dtype=float) for column in zip(*pairs))
+    order = np.lexsort((sigma, measured))
+    return result, Weighing(measured[order], sigma[order])
 
 
 def misfit(

@@ -25,6 +25,7 @@ from neuralode.training.objective import Evaluation, NotFinite
 from neuralode.training.parameters import Parameters
 from neuralode.training.results import FitResult, TrainState
 from neuralode.training.train import _check_arguments, _is_true
+from neuralode.work import measured
 
 DEFAULT_MAXITERS = 200
 FTOL = 1e-11
@@ -187,7 +188,7 @@ def least_squares(
 
 def first_iterate(problem: Residuals, x: np.ndarray) -> Iterate:
     """The residuals and Jacobian at a start, where they must be finite."""
-    values = problem.values(x)
+    values, work = measured(lambda: problem.values(x))
     for k in np.flatnonzero(~np.isfinite(values))[:1]:
         raise NotFinite(
             f"Residual {k} of {len(values)} is {values[k]} at p0. If the data have gaps, leave "
@@ -199,7 +200,7 @@ def first_iterate(problem: Residuals, x: np.ndarray) -> Iterate:
             f"The derivative in {problem.parameters.names()[k]} is not finite at p0. Look for a "
             "logarithm, a root or a division at zero; or start elsewhere."
         )
-    return Iterate(x, values, slopes)
+    return Iterate(x, values, slopes, work)
 
 
 def result_of(search: TrustRegion, converged: bool, message: str) -> LeastSquaresResult:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -186,7 +187,7 @@ def bootstrap(
     signs = np.random.default_rng(seed).choice([-1.0, 1.0], (count, -(-len(noise) // block)))
     offsets = signs.repeat(block, axis=1)[:, : len(noise)] * noise - residuals
     parameters = fit._problem.parameters
-    origins = [parameters.start] if starts is None else _vectors(parameters, starts)
+    origins = [parameters.start] if starts is None else _vectors(parameters, islice(starts, count))
     items = [(offset, origins[k % len(origins)]) for k, offset in enumerate(offsets)]
     return _replicates(partial(_refit, fit, limit), items, executor)
 
@@ -214,16 +215,16 @@ def _refit(
         TrustRegion(fit._problem, start, maxiters, _REPLICATE_FTOL, offset)
         for start in (first_iterate(fit._problem, x), fit._end)
     )
-    ending = search.run()
+    ending = search.run(past_kinks=False)  # it stops short of the minimum by design
     # One that stalls would widen the band with curves that the data rule out.
     if search.best.squares > from_fit.best.squares:
-        search, ending = from_fit, from_fit.run()
+        search, ending = from_fit, from_fit.run(past_kinks=False)
     return result_of(search, *ending)
 
 
 def _check_unchanged(fit: LeastSquaresResult) -> None:
     """Workers trace the function anew, and eager code reruns it, with what it captures now."""
-    x, residuals, jacobian = fit._end
+    x, residuals, jacobian, _ = fit._end
     drift = np.linalg.norm(fit._problem.values(x) - residuals)
     # Another processor rounds differently, and so may take other steps.
     rounding = 100 * fit._problem.eps * np.linalg.norm(jacobian * x)

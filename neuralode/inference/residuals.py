@@ -1,17 +1,19 @@
 """The user's residuals and their Jacobian, as compiled functions of one host vector."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from neuralode.autodiff.jacobians import jacobian
-from neuralode.compiler.jit import jit_loss
+from neuralode.inference.experiments import Weighing, weighing
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import is_device_array, to_device, to_host
 from neuralode.tracing.packing import as_array, pack
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.training.parameters import Parameters
+from neuralode.training.compiling import CompiledForFit
+from neuralode.training.parameters import Frozens, Parameters
 
 
 def as_vector(tree: trees.Tree) -> Tracer:
@@ -34,19 +36,23 @@ class Residuals:
         self, function: Callable[..., trees.Tree], parameters: Parameters, compile: bool | str
     ) -> None:
         self.function, self.parameters, self.compile = function, parameters, compile
-        self._compiled = jit_loss(self._evaluate, compile)
+        self._compiled = CompiledForFit(self._evaluate, parameters, compile)
+        self.weighing: Weighing | None = None  # known once the function has run
         self.eps = float(np.finfo(float).eps)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Residuals, (self.function, self.parameters, self.compile), {"eps": self.eps}
+        learned = {"eps": self.eps, "weighing": self.weighing}
+        return Residuals, (self.function, self.parameters, self.compile), learned
 
-    def _vector(self, x: Tracer) -> Tracer:
-        return as_vector(adapt(self.function)(self.parameters.tree(x)))
+    def _vector(self, frozen: Frozens, x: Tracer) -> Tracer:
+        call = partial(adapt(self.function), self.parameters.tree(x, frozen))
+        residuals, self.weighing = weighing(call)
+        return as_vector(residuals)
 
-    def _evaluate(self, x: np.ndarray, wanted: str) -> np.ndarray:
+    def _evaluate(self, frozen: Frozens, x: np.ndarray, wanted: str) -> np.ndarray:
         if wanted == "jacobian":
-            return jacobian(self._vector)(x)
-        return as_array(self._vector(lift(x, weak=False)), is_device_array(x))
+            return jacobian(partial(self._vector, frozen))(x)
+        return as_array(self._vector(frozen, lift(x, weak=False)), is_device_array(x))
 
     def _call(self, x: np.ndarray, wanted: str) -> np.ndarray:
         with np.errstate(all="ignore"):

@@ -1,12 +1,16 @@
 """SciPy's trust-region solver, kept well scaled and away from points where a solve fails."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from neuralode.inference.residuals import Residuals
 from neuralode.problems.failures import SolverError
+from neuralode.training.allowance import Allowance, TooCostly
+from neuralode.training.kinks import NEGLIGIBLE, STALLED, look_past_kink
+from neuralode.training.objective import Evaluation
 from neuralode.training.optimizer import Stop
 
 BLOCKED = "Every better point that was tried failed."
@@ -19,6 +23,7 @@ class Iterate(NamedTuple):
     x: np.ndarray
     residuals: np.ndarray
     jacobian: np.ndarray
+    work: int  # of the residuals alone
 
     @property
     def squares(self) -> float:
@@ -47,12 +52,14 @@ class TrustRegion:
         )
         self.lower, self.upper = bounds
         self.failure = ""  # why a trial of the latest round failed
+        self.allowance = Allowance()
+        self.held_back = False  # by cost alone: no later trial of that round was worse, or failed
 
-    def run(self) -> tuple[bool, str]:
+    def run(self, past_kinks: bool = True) -> tuple[bool, str]:
         """Whether it converged, and why it ended."""
         try:
             self._check_limit()
-            while not self._settled():
+            while not self._settled() or (past_kinks and self._passed_a_kink()):
                 pass
         except Stop as stop:
             return False, stop.message
@@ -67,10 +74,42 @@ class TrustRegion:
             return True
         before = self.best.squares  # caution may have held back a parameter that must grow vastly
         self._round(cautious=False)
+        if self.held_back:
+            self.allowance.waived = True
+            self._round(cautious=True)
         return self.best.squares >= before * (1 - max(self.ftol, 1e-6))
 
+    def _passed_a_kink(self) -> bool:
+        """Whether it had stalled on a kink, and has now moved along it."""
+        if self.failure or self._stationary():
+            return False
+        lengths = np.linalg.norm(self.best.jacobian, axis=0)
+        modest = np.maximum(abs(self.best.x), 1)
+        unit = np.minimum(np.sqrt(self.best.squares) / np.maximum(lengths, 1e-150), modest)
+        origin, parameters = self.best.x, self.residuals.parameters
+
+        def scaled(point: Iterate) -> Evaluation:
+            gradient = 2 * point.jacobian.T @ point.residuals * unit
+            return Evaluation(1 + (point.x - origin) / unit, point.squares, gradient, (point,))
+
+        def probe(z: np.ndarray) -> Evaluation | None:
+            x = parameters.clip(origin + (z - 1) * unit)
+            try:
+                return scaled(self._iterate(x, *self._values(x)))
+            except (SolverError, FloatingPointError, TooCostly):
+                return None
+
+        lower, undecided = look_past_kink(
+            probe, lambda _, direction: parameters.blocked(origin, direction), scaled(self.best)
+        )
+        if undecided:
+            raise Stop(STALLED)
+        if lower is not None:
+            self._accept(cast(Iterate, lower.extras[0]))
+        return lower is not None
+
     def _stationary(self) -> bool:
-        x, residuals, jacobian = self.best
+        x, residuals, jacobian, _ = self.best
         slope, lengths = jacobian.T @ residuals, np.linalg.norm(jacobian, axis=0)
         room = np.where(slope > 0, x - self.lower, self.upper - x)
         least = _ORTHOGONAL * np.linalg.norm(residuals)
@@ -90,7 +129,7 @@ class TrustRegion:
         unit = np.divide(size, lengths, out=modest.copy(), where=lengths > 0)
         unit = np.minimum(unit, modest) if cautious else unit
         start = np.full(len(origin), len(origin) ** -0.5)  # its norm is SciPy's first radius
-        self.failure, calls = "", iter([self.best.residuals])
+        self.failure, self.held_back, calls = "", False, iter([self.best.residuals])
 
         def scaled(z: np.ndarray) -> np.ndarray:
             known = next(calls, None)
@@ -117,19 +156,34 @@ class TrustRegion:
     def _trial(self, x: np.ndarray) -> np.ndarray:
         """The residuals at `x`, which is accepted if it is better. From NaN, SciPy backs away."""
         try:
-            values = _finite(self.residuals.values(x) + self.offset, "A residual")
+            values, work = self._values(x)
             if not values @ values < self.best.squares:
+                self.held_back &= bool(values @ values <= (1 + NEGLIGIBLE) * self.best.squares)
                 return values
-            better = Iterate(x, values, _finite(self.residuals.jacobian(x), "A derivative"))
+            better = self._iterate(x, values, work)
+        except TooCostly:
+            self.held_back = True
         except (SolverError, FloatingPointError) as error:
-            self.failure = str(error)
-            return np.full(len(self.best.residuals), np.nan)
+            self.failure, self.held_back = str(error), False
+        else:
+            self._accept(better)
+            return values
+        return np.full(len(self.best.residuals), np.nan)
+
+    def _values(self, x: np.ndarray) -> tuple[np.ndarray, int]:
+        values, work = self.allowance.attempt(partial(self.residuals.values, x), self.best.work)
+        return _finite(values + self.offset, "A residual"), work
+
+    def _iterate(self, x: np.ndarray, values: np.ndarray, work: int) -> Iterate:
+        return Iterate(x, values, _finite(self.residuals.jacobian(x), "A derivative"), work)
+
+    def _accept(self, better: Iterate) -> None:
         self.history.append(better.squares)
         self.best = better
+        self.allowance.advance()
         if self.callback is not None and self.callback(better, len(self.history) - 1):
             raise Stop("The callback asked to stop.")
         self._check_limit()
-        return values
 
     def _check_limit(self) -> None:
         if len(self.history) > self.maxiters:

@@ -51,7 +51,9 @@ class _FirstOrder(Optimizer[_Moments]):
             require_number(f"lr({done})", rate, zero=True)
         direction, memory = self.direction(point, memory, done + 1)
         for halvings in range(_MOST_HALVINGS):
-            found = objective.trial(objective.clip(point.x - rate * 0.5**halvings * direction))
+            found = objective.trial(
+                objective.parameters.clip(point.x - rate * 0.5**halvings * direction)
+            )
             if found is not None:
                 return found, memory | {"count": done + 1}
         raise Stuck(f"Even the shortest step fails. {objective.failure}.")

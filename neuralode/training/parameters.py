@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from neuralode.tracing.tracer import Tracer, lift
 from neuralode.training.constraints import Constraint, Frozen
 
 Tree = trees.Tree
+Frozens = tuple[np.ndarray, ...]
+# Larger frozen arrays stay constants, so that what follows from them alone is computed only once.
+_MOST_FROZEN_NUMBERS = 64
 
 
 class Segment(NamedTuple):
@@ -122,13 +126,44 @@ class Parameters:
                 ) from None
         return side
 
-    def tree(self, vector: Any) -> Tree:
-        """The parameters for a vector, which may be traced."""
+    def clip(self, x: np.ndarray) -> np.ndarray:
+        """The nearest vector within the bounds."""
+        return x if self.bounds is None else x.clip(*self.bounds)
+
+    def blocked(self, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        """Which entries of `x` lie on a bound that `direction` points out of."""
+        lower, upper = self.bounds or (-np.inf, np.inf)
+        return ((x <= lower) & (direction < 0)) | ((x >= upper) & (direction > 0))
+
+    @cached_property
+    def _small_frozen(self) -> dict[int, Tracer]:
+        fitted = {segment.leaf for segment in self.segments}
+        others = {
+            index: lift(leaf, weak=False)
+            for index, leaf in enumerate(self._leaves)
+            if index not in fitted and is_numeric(leaf)
+        }
+        return {
+            index: x
+            for index, x in others.items()
+            if x.dtype.kind in "fc" and 0 < x.size <= _MOST_FROZEN_NUMBERS
+        }
+
+    def frozen_numbers(self) -> Frozens:
+        """The small frozen leaves, as real arrays. On the GPU they stay constants."""
+        leaves = () if self.gpu else self._small_frozen.values()
+        return tuple(np.array(to_host(part)) for x in leaves for part in x.parts)
+
+    def tree(self, vector: Any, frozen: Frozens = ()) -> Tree:
+        """The parameters for a vector, which may be traced, and then the `frozen_numbers` too."""
+        leaves, supply = list(self._leaves), iter(frozen)
+        for index, like in self._small_frozen.items() if frozen else ():
+            leaves[index] = Tracer(*[lift(next(supply)).value for _ in like.parts], weak=like.weak)
 
         def value(constraint: Constraint | None, span: slice) -> np.ndarray:
             return constraint.value(vector[span]) if constraint else vector[span]
 
-        return self._assemble(list(self._leaves), value, isinstance(vector, Tracer))
+        return self._assemble(leaves, value, isinstance(vector, Tracer))
 
     def gradient_tree(self, vector: np.ndarray, gradient: np.ndarray) -> Tree:
         """A gradient in the vector as one in the parameters, `None` for those not fitted."""

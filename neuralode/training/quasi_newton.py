@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import TypedDict
 
 import numpy as np
 
 from neuralode.tracing.devices import on_one_device
+from neuralode.training.kinks import NEGLIGIBLE, STALLED, look_past_kink
 from neuralode.training.line_search import wolfe_search
 from neuralode.training.objective import Evaluation, Objective
 from neuralode.training.optimizer import (
@@ -20,7 +22,6 @@ from neuralode.training.optimizer import (
 LARGEST_DENSE = 16_384  # parameters: BFGS's matrix then takes 2 GiB
 _FIRST_STEP = 0.1
 _MOST_PENDING = 32
-_NEGLIGIBLE = 1e-5  # a relative change that a solve's error or single precision may hide
 
 
 class _Estimate(TypedDict, total=False):
@@ -65,7 +66,7 @@ class _QuasiNewton(Optimizer[_Estimate]):
         if memory:
             direction = self.inverse_hessian_times(memory, downhill)
             if objective.parameters.bounds is not None:
-                held = objective.blocked(point.x, -point.grad)
+                held = objective.parameters.blocked(point.x, -point.grad)
                 direction = objective.feasible(point.x, direction * ~held)
             found = wolfe_search(objective, point, direction)
         if found is None:
@@ -74,11 +75,16 @@ class _QuasiNewton(Optimizer[_Estimate]):
             found = wolfe_search(objective, point, cautious)
             if found is None:
                 newton = direction if memory else _secant_step(objective, point, 1e-3 * cautious)
-                raise self._verdict(objective, point, newton)
+                verdict = self._verdict(objective, point, newton)
+                probe = partial(objective.probe, point)
+                lower, undecided = look_past_kink(probe, objective.parameters.blocked, point)
+                if lower is not None:
+                    return lower, {}
+                raise Stop(STALLED) if undecided and verdict.converged else verdict
             memory = {}
         s, y = found.x - point.x, found.grad - point.grad
         if objective.parameters.bounds is not None:
-            y = y * ~objective.blocked(point.x, -point.grad)
+            y = y * ~objective.parameters.blocked(point.x, -point.grad)
         curvature = float(s @ y)
         if curvature > 1e-12 * math.sqrt(s @ s) * math.sqrt(y @ y) > 1e-150:
             memory = self.updated(memory, s, y, curvature)
@@ -102,7 +108,7 @@ class _QuasiNewton(Optimizer[_Estimate]):
 
 def _secant_step(objective: Objective, point: Evaluation, probe: np.ndarray) -> np.ndarray | None:
     """The step to the minimum along `probe`, judged from the gradients; `None` if there is none."""
-    other = objective.trial(objective.clip(point.x + probe))
+    other = objective.probe(point, point.x + probe)
     if other is None:
         return None
     s = other.x - point.x
@@ -111,8 +117,8 @@ def _secant_step(objective: Objective, point: Evaluation, probe: np.ndarray) -> 
 
 
 def _is_negligible(point: Evaluation, step: np.ndarray) -> bool:
-    short = float(abs(step).max()) <= _NEGLIGIBLE * float(abs(point.x).max())
-    return short or -float(point.grad @ step) <= _NEGLIGIBLE * abs(point.value)
+    short = float(abs(step).max()) <= NEGLIGIBLE * float(abs(point.x).max())
+    return short or -float(point.grad @ step) <= NEGLIGIBLE * abs(point.value)
 
 
 @naming_unknown_settings

@@ -1,12 +1,16 @@
 """The methods of `scipy.optimize.minimize`, fed with compiled gradients."""
 
+import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
 
 from neuralode.tracing.devices import to_host
+from neuralode.training.allowance import TooCostly
+from neuralode.training.kinks import STALLED, look_past_kink
 from neuralode.training.objective import Evaluation, Objective
 from neuralode.training.optimizer import Memory, Optimizer, Stop
 
@@ -40,15 +44,27 @@ class SciPy(Optimizer[Memory]):
         memory: Memory,
         accept: Callable[[Evaluation, Memory], None],
     ) -> NoReturn:
+        bridge = _Bridge(objective, point, accept)
+        ending = self._run(objective, bridge)
+        if bridge.held_back:
+            bridge = _Bridge(objective, bridge.accepted, accept, limited=False)
+            ending = self._run(objective, bridge)
+        if ending.converged:
+            probe = partial(objective.probe, bridge.accepted)
+            lower, undecided = look_past_kink(probe, objective.parameters.blocked, bridge.accepted)
+            if lower is not None or undecided:
+                raise Stop(STALLED)
+        raise ending
+
+    def _run(self, objective: Objective, bridge: "_Bridge") -> Stop:
         from scipy.optimize import OptimizeWarning, minimize
 
-        bridge = _Bridge(objective, point, accept)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Unknown solver options", OptimizeWarning)
             try:
                 result = minimize(
                     bridge.value,
-                    np.array(to_host(point.x)),
+                    np.array(to_host(bridge.accepted.x)),
                     callback=bridge.report,
                     **self._arguments(objective, bridge),
                 )
@@ -56,7 +72,7 @@ class SciPy(Optimizer[Memory]):
                 raise TypeError(f"SciPy's {self.method}: {unknown}.") from None
         if not np.array_equal(result.x, to_host(bridge.accepted.x)):
             bridge.report(result.x)
-        raise Stop(f"SciPy's {self.method}: {result.message}", bool(result.success))
+        return Stop(f"SciPy's {self.method}: {result.message}", bool(result.success))
 
     def _arguments(self, objective: Objective, bridge: "_Bridge") -> dict[str, object]:
         # The training loop counts the iterations, so SciPy's own limit is put out of the way.
@@ -80,17 +96,31 @@ class _Bridge:
     """The objective as the functions of host vectors that SciPy calls."""
 
     def __init__(
-        self, objective: Objective, start: Evaluation, accept: Callable[[Evaluation, Memory], None]
+        self,
+        objective: Objective,
+        start: Evaluation,
+        accept: Callable[[Evaluation, Memory], None],
+        limited: bool = True,
     ) -> None:
         self._objective, self._accept, self.accepted = objective, accept, start
         self._latest: tuple[bytes, Evaluation | None] = to_host(start.x).tobytes(), start
         # SciPy's line searches give up at infinity or NaN, but back away from a high value.
         self._high = start.value + (abs(start.value) or 1.0)
+        self._limited, self._since_refusal = limited, math.inf
+
+    @property
+    def held_back(self) -> bool:
+        """Whether the latest steps were cut short for their cost, which SciPy takes for a wall."""
+        return self._since_refusal <= 2
 
     def _at(self, x: np.ndarray) -> Evaluation | None:
         if x.tobytes() != self._latest[0]:
-            inside = self._objective.clip(self._objective.place(x.copy()))
-            self._latest = x.tobytes(), self._objective.trial(inside)
+            inside = self._objective.parameters.clip(self._objective.place(x.copy()))
+            try:
+                point = self._objective.trial(inside, self.accepted if self._limited else None)
+            except TooCostly:
+                point, self._since_refusal = None, 0
+            self._latest = x.tobytes(), point
         return self._latest[1]
 
     def value(self, x: np.ndarray) -> float:
@@ -103,5 +133,5 @@ class _Bridge:
 
     def report(self, x: np.ndarray, *_: object) -> None:
         if (point := self._at(x)) is not None:
-            self.accepted = point
+            self.accepted, self._since_refusal = point, self._since_refusal + 1
             self._accept(point, {})

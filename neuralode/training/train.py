@@ -61,7 +61,7 @@ def sciml_train(
         loss: Returns the objective, or a tuple of it and extras for the callback.
         p0: The starting parameters, on the device where the work is to run.
         opt: The optimiser. By default Adam, then BFGS; with `data`, Adam alone.
-        data: A re-iterable of batches, or a function from the epoch to its batches.
+        data: The batches, which may be endless, or a function from the epoch to its batches.
         maxiters: The most updates, for each optimiser. By default 1000, or no limit with `epochs`.
         epochs: The most passes over `data`.
         callback: Called as `callback(state, value, *extras)` after each update; `True` stops.
@@ -88,7 +88,10 @@ def sciml_train(
         parameters.bounds = trees.map_leaves(objective.place, parameters.bounds)
     run = _Run(objective, stages, callback, save_best and data is None)
     if data is not None:
-        run.batches, run.epochs = Batches(data, epochs), math.inf if epochs is None else epochs
+        run.batches, run.epochs = (
+            Batches(data, epochs, maxiters),
+            math.inf if epochs is None else epochs,
+        )
     if checkpoint is not None:
         optimizers = [stage.optimizer for stage in stages]
         run.checkpoint = Checkpoint(checkpoint, optimizers, parameters.describe())
@@ -150,6 +153,7 @@ class _Progress(NamedTuple):
     stage: int = 0
     stage_began: int = 0
     position: Position = (0, 0)  # of the batch on which `point` was evaluated
+    wasted: int = 0  # of the objective's allowance
 
 
 class _Run:
@@ -241,12 +245,13 @@ class _Run:
         self.history = saved.pop("history").tolist()
         saved = trees.map_leaves(place, saved)
         # Evaluated again, so that no stale value survives a change in the loss or its data.
-        x, best_x = (self.objective.clip(saved.pop(name)) for name in ("x", "best_x"))
+        x, best_x = (self.objective.parameters.clip(saved.pop(name)) for name in ("x", "best_x"))
         point = self.objective.at(x)
         best = self.objective.at(best_x) if self.batches is None else point
         if self.batches is not None:  # with more epochs, another batch may now come next
             self.history[-1] = point.value
         self.state = _Progress(point, best, **saved)
+        self.objective.allowance.wasted = self.state.wasted
 
     def _save(self) -> None:
         if self.checkpoint is None:
@@ -285,10 +290,20 @@ class _Run:
         self._next_batch()
 
     def _accept(self, point: Evaluation, memory: Memory) -> None:
-        _, best, _, iteration, stage, began, _ = self.state
+        _, best, _, iteration, stage, began, *_ = self.state
+        self.objective.allowance.advance()
         self.history.append(point.value)
         best = point if point.value <= best.value else best
-        self.state = _Progress(point, best, memory, iteration + 1, stage, began, self.position)
+        self.state = _Progress(
+            point,
+            best,
+            memory,
+            iteration + 1,
+            stage,
+            began,
+            self.position,
+            self.objective.allowance.wasted,
+        )
         if self.bar is not None:
             self.bar.set_postfix_str(f"loss={point.value:.4e}", refresh=False)
             self.bar.update()
@@ -303,7 +318,7 @@ class _Run:
 
     def _mean_loss(self, batches: Batches) -> float:
         values = []
-        for batch in batches.of_epoch(self.state.position[0]):
+        for batch in batches.closing(self.state.position[0], self.state.iteration):
             self.objective.batch = batch
             point = self.objective.trial(self.state.point.x)
             values.append(math.nan if point is None else point.value)

@@ -89,3 +89,24 @@ def test_successive_fits_join_and_a_negative_loss_is_not_logarithmic():
     ax = plotting.plot_loss([SimpleNamespace(history=[4, 3, 2]), SimpleNamespace(history=[2, 1])])
     assert ax.lines[1].get_xdata().tolist() == [2, 3] and ax.get_yscale() == "log"
     assert plotting.plot_loss([1.0, -1.0]).get_yscale() == "linear"
+
+
+@pytest.mark.parametrize(
+    "relabel",
+    [
+        lambda ax: ax.set_xlabel("pore volumes"),
+        lambda ax: ax.set(xlabel="pore volumes"),
+        lambda ax: plt.xlabel("pore volumes"),
+        lambda ax: ax.child_axes[0].set_xlabel("pore volumes"),
+    ],
+)
+def test_the_label_under_a_strip_of_residuals_is_that_of_the_axes(relabel):
+    ax = plotting.plot_breakthrough(T, T, data=(T, T), residuals=True)
+    relabel(ax)
+    plotting.plot_breakthrough(T, 2 * T, ax, data=(T, T), residuals=True)
+    ax.figure.canvas.draw()
+    texts = [x for x in ax.figure.findobj(plt.Text) if x.get_text() in ("time", "pore volumes")]
+    assert [x.get_text() for x in texts] == [ax.get_xlabel()] == ["pore volumes"]
+    assert 0 < texts[0].get_window_extent().y1 < ax.child_axes[0].get_window_extent().y0
+    ax.clear()
+    assert plotting.plot_breakthrough(T, T, ax).xaxis.label.get_text() == "time"

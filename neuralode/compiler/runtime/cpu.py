@@ -68,6 +68,7 @@ class CpuExecutable(Executable):
         super().__init__(prepared, plan)
         self.function = toolchain.load(binary).run
         self.function.restype = None
+        self.pool: _Launcher | None
         self.pool, self.threads = _thread_pool() if plan.threads else (None, 1)
 
     def free_bytes(self) -> int:

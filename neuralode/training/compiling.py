@@ -1,0 +1,33 @@
+"""Compiling a function of the parameters once for all values of the frozen ones."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from neuralode.compiler.jit import jit_loss
+from neuralode.problems.failures import SolverError
+from neuralode.training.parameters import Frozens, Parameters
+
+R = TypeVar("R")
+
+
+class CompiledForFit(Generic[R]):
+    """Calls `f(frozen, *args)`, which hands `frozen` on to `Parameters.tree`.
+
+    A number that is traced as a constant becomes part of the program, so the frozen ones are its
+    arguments. If `f` needs their values, as for a size or a key, they are constants after all.
+    """
+
+    def __init__(self, f: Callable[..., R], parameters: Parameters, compile: bool | str) -> None:
+        self._with_constants = jit_loss(f, compile)
+        self._with_arguments = jit_loss(f, True)
+        self._frozen: Frozens = parameters.frozen_numbers() if compile else ()
+
+    def __call__(self, *args: object) -> R:
+        if self._frozen:
+            try:
+                return self._with_arguments(self._frozen, *args)
+            except SolverError:
+                raise
+            except Exception:  # an error with another cause comes again below
+                self._frozen = ()
+        return self._with_constants((), *args)
