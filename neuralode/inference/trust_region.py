@@ -9,8 +9,8 @@ import numpy as np
 from neuralode.inference.residuals import Residuals
 from neuralode.problems.failures import SolverError
 from neuralode.training.allowance import Allowance, TooCostly
-from neuralode.training.kinks import NEGLIGIBLE, STALLED, look_past_kink
-from neuralode.training.objective import Evaluation
+from neuralode.training.kinks import STALLED, look_past_kink
+from neuralode.training.objective import NEGLIGIBLE, Evaluation
 from neuralode.training.optimizer import Stop
 
 BLOCKED = "Every better point that was tried failed."
@@ -53,13 +53,12 @@ class TrustRegion:
         self.lower, self.upper = bounds
         self.failure = ""  # why a trial of the latest round failed
         self.allowance = Allowance()
-        self.held_back = False  # by cost alone: no later trial of that round was worse, or failed
 
     def run(self, past_kinks: bool = True) -> tuple[bool, str]:
         """Whether it converged, and why it ended."""
         try:
             self._check_limit()
-            while not self._settled() or (past_kinks and self._passed_a_kink()):
+            while not self._settled() or (past_kinks and self._followed_a_kink()):
                 pass
         except Stop as stop:
             return False, stop.message
@@ -74,15 +73,18 @@ class TrustRegion:
             return True
         before = self.best.squares  # caution may have held back a parameter that must grow vastly
         self._round(cautious=False)
-        if self.held_back:
-            self.allowance.waived = True
-            self._round(cautious=True)
-        return self.best.squares >= before * (1 - max(self.ftol, 1e-6))
+        return not self.allowance.held_back and self.best.squares >= before * (
+            1 - max(self.ftol, 1e-6)
+        )
 
-    def _passed_a_kink(self) -> bool:
-        """Whether it had stalled on a kink, and has now moved along it."""
-        if self.failure or self._stationary():
-            return False
+    def _followed_a_kink(self) -> bool:
+        """Whether it had stalled on a kink, and has now gone down along it."""
+        before = self.best
+        while not (self.failure or self._stationary()) and (lower := self._lower_on_kink()):
+            self._accept(lower)
+        return self.best is not before
+
+    def _lower_on_kink(self) -> Iterate | None:
         lengths = np.linalg.norm(self.best.jacobian, axis=0)
         modest = np.maximum(abs(self.best.x), 1)
         unit = np.minimum(np.sqrt(self.best.squares) / np.maximum(lengths, 1e-150), modest)
@@ -104,9 +106,7 @@ class TrustRegion:
         )
         if undecided:
             raise Stop(STALLED)
-        if lower is not None:
-            self._accept(cast(Iterate, lower.extras[0]))
-        return lower is not None
+        return None if lower is None else cast(Iterate, lower.extras[0])
 
     def _stationary(self) -> bool:
         x, residuals, jacobian, _ = self.best
@@ -129,7 +129,8 @@ class TrustRegion:
         unit = np.divide(size, lengths, out=modest.copy(), where=lengths > 0)
         unit = np.minimum(unit, modest) if cautious else unit
         start = np.full(len(origin), len(origin) ** -0.5)  # its norm is SciPy's first radius
-        self.failure, self.held_back, calls = "", False, iter([self.best.residuals])
+        self.failure, calls = "", iter([self.best.residuals])
+        self.allowance.held_back = False
 
         def scaled(z: np.ndarray) -> np.ndarray:
             known = next(calls, None)
@@ -158,13 +159,14 @@ class TrustRegion:
         try:
             values, work = self._values(x)
             if not values @ values < self.best.squares:
-                self.held_back &= bool(values @ values <= (1 + NEGLIGIBLE) * self.best.squares)
+                if values @ values > (1 + NEGLIGIBLE) * self.best.squares:
+                    self.allowance.held_back = False
                 return values
             better = self._iterate(x, values, work)
         except TooCostly:
-            self.held_back = True
+            pass
         except (SolverError, FloatingPointError) as error:
-            self.failure, self.held_back = str(error), False
+            self.failure, self.allowance.held_back = str(error), False
         else:
             self._accept(better)
             return values

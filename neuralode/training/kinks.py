@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.tracing.devices import is_device_array, to_device, to_host
-from neuralode.training.objective import Evaluation
+from neuralode.training.objective import NEGLIGIBLE, Evaluation
 
-NEGLIGIBLE = 1e-5  # a relative change that a solve's error or single precision may hide
 STALLED = (
     "The fit has stalled on a kink of the loss, and may not be at a minimum. Smooth the kink, as "
     "softplus does relu's, or go on with Adam."

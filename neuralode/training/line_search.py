@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.training.allowance import TooCostly
-from neuralode.training.kinks import NEGLIGIBLE
 from neuralode.training.objective import Evaluation, Objective
 
 SUFFICIENT_DECREASE = 1e-4
@@ -36,11 +35,9 @@ def wolfe_search(
     slope = float(start.grad @ direction)
     # `low` is the lowest acceptable trial. Once there is a `high`, a Wolfe point lies between.
     low, high, step = _Trial(0.0, start.value, slope, start), None, 1.0
-    held_back = False  # by cost alone: no shorter trial has shown that the loss turns or fails
+    objective.allowance.held_back = False
     for _ in range(_MOST_TRIALS if slope < 0 else 0):
         trial, predicted = _evaluate(objective, start, direction, step, slope, low.point)
-        may_fall = trial.slope < 0 and trial.value <= start.value + NEGLIGIBLE * abs(start.value)
-        held_back = trial.too_costly or (held_back and may_fall)
         if trial.value > start.value + SUFFICIENT_DECREASE * predicted or trial.value >= low.value:
             high = trial
         elif abs(trial.slope) <= -CURVATURE * slope:
@@ -56,8 +53,7 @@ def wolfe_search(
         if width < 0.01 * low.step or width * -slope < _ROUNDING * abs(start.value):
             break
         step = low.step + _fraction(low, high) * (high.step - low.step)
-    if held_back and not low.step:
-        objective.allowance.waived = True
+    if objective.allowance.held_back and not low.step:
         return wolfe_search(objective, start, direction)
     return low.point if low.step else None
 

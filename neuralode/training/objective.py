@@ -23,6 +23,7 @@ from neuralode.work import measured
 # Up to this length, an optimiser's arithmetic costs less on the host, with one transfer each
 # way, than the dozen kernel launches and the synchronisations that it needs on the GPU.
 LONGEST_ON_HOST = 32_768
+NEGLIGIBLE = 1e-5  # a relative change that a solve's error or single precision may hide
 _BATCHES = (
     "After p it gets the items of one batch. data lists the batches, so a single one is [(x, y)]; "
     "or leave data out, and let the loss capture its arrays."
@@ -101,10 +102,14 @@ class Objective:
     def trial(self, x: np.ndarray, beside: Evaluation | None = None) -> Evaluation | None:
         """The point at `x`, or `None` if a solve fails there or the loss is not finite."""
         try:
-            return self.at(x, beside)
+            point = self.at(x, beside)
         except (SolverError, NotFinite) as error:
-            self.failure = str(error).rstrip(".")
+            self.failure, self.allowance.held_back = str(error).rstrip("."), False
             return None
+        if beside is not None and self.allowance.held_back:
+            higher = point.value > beside.value + NEGLIGIBLE * abs(beside.value)
+            self.allowance.held_back = not higher and float(point.grad @ (x - beside.x)) <= 0
+        return point
 
     def probe(self, beside: Evaluation, x: np.ndarray) -> Evaluation | None:
         """A `trial` within the bounds that is not worth insisting on."""

@@ -8,9 +8,9 @@ from typing import TypedDict
 import numpy as np
 
 from neuralode.tracing.devices import on_one_device
-from neuralode.training.kinks import NEGLIGIBLE, STALLED, look_past_kink
+from neuralode.training.kinks import STALLED, look_past_kink
 from neuralode.training.line_search import wolfe_search
-from neuralode.training.objective import Evaluation, Objective
+from neuralode.training.objective import NEGLIGIBLE, Evaluation, Objective
 from neuralode.training.optimizer import (
     Optimizer,
     Stop,

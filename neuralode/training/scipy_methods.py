@@ -1,6 +1,5 @@
 """The methods of `scipy.optimize.minimize`, fed with compiled gradients."""
 
-import math
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -46,8 +45,7 @@ class SciPy(Optimizer[Memory]):
     ) -> NoReturn:
         bridge = _Bridge(objective, point, accept)
         ending = self._run(objective, bridge)
-        if bridge.held_back:
-            bridge = _Bridge(objective, bridge.accepted, accept, limited=False)
+        while objective.allowance.held_back:  # SciPy took the refusals for a wall
             ending = self._run(objective, bridge)
         if ending.converged:
             probe = partial(objective.probe, bridge.accepted)
@@ -59,6 +57,7 @@ class SciPy(Optimizer[Memory]):
     def _run(self, objective: Objective, bridge: "_Bridge") -> Stop:
         from scipy.optimize import OptimizeWarning, minimize
 
+        objective.allowance.held_back = False
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Unknown solver options", OptimizeWarning)
             try:
@@ -96,30 +95,23 @@ class _Bridge:
     """The objective as the functions of host vectors that SciPy calls."""
 
     def __init__(
-        self,
-        objective: Objective,
-        start: Evaluation,
-        accept: Callable[[Evaluation, Memory], None],
-        limited: bool = True,
+        self, objective: Objective, start: Evaluation, accept: Callable[[Evaluation, Memory], None]
     ) -> None:
         self._objective, self._accept, self.accepted = objective, accept, start
         self._latest: tuple[bytes, Evaluation | None] = to_host(start.x).tobytes(), start
         # SciPy's line searches give up at infinity or NaN, but back away from a high value.
         self._high = start.value + (abs(start.value) or 1.0)
-        self._limited, self._since_refusal = limited, math.inf
-
-    @property
-    def held_back(self) -> bool:
-        """Whether the latest steps were cut short for their cost, which SciPy takes for a wall."""
-        return self._since_refusal <= 2
+        self._lowest = start
 
     def _at(self, x: np.ndarray) -> Evaluation | None:
         if x.tobytes() != self._latest[0]:
             inside = self._objective.parameters.clip(self._objective.place(x.copy()))
             try:
-                point = self._objective.trial(inside, self.accepted if self._limited else None)
+                point = self._objective.trial(inside, self._lowest)
             except TooCostly:
-                point, self._since_refusal = None, 0
+                point = None
+            if point is not None and point.value < self._lowest.value:
+                self._lowest = point
             self._latest = x.tobytes(), point
         return self._latest[1]
 
@@ -133,5 +125,5 @@ class _Bridge:
 
     def report(self, x: np.ndarray, *_: object) -> None:
         if (point := self._at(x)) is not None:
-            self.accepted, self._since_refusal = point, self._since_refusal + 1
+            self.accepted = point
             self._accept(point, {})

@@ -75,11 +75,18 @@ def test_an_optimum_that_is_far_costlier_is_reached(method, start, monkeypatch):
     assert found.converged and found.minimizer == pytest.approx(2, rel=1e-6)
 
 
-@pytest.mark.parametrize("method", ["BFGS", "least_squares"])
-def test_it_is_reached_even_if_the_allowance_never_grows(method, monkeypatch):
+@each_method
+def test_a_wall_of_cost_across_one_parameter_does_not_stop_the_others(method, monkeypatch):
     monkeypatch.setattr(allowance, "LEAST", 0)
-    monkeypatch.setattr(allowance.Allowance, "wasted", property(lambda _: 0, lambda *_: None))
-    assert fit(method, beyond_a_wall, 1.0).minimizer == pytest.approx(2, rel=1e-6)
+
+    def residuals(p):
+        return np.stack([beyond_a_wall(p[0]), 3 * (p[1] - p[0] ** 2)])
+
+    if method == "least_squares":
+        found = node.least_squares(lambda p: np.tile(residuals(p), 2), np.zeros(2))
+    else:
+        found = node.sciml_train(lambda p: np.sum(residuals(p) ** 2), np.zeros(2), METHODS[method])
+    np.testing.assert_allclose(found.minimizer, [2, 4], rtol=1e-4)
 
 
 def test_a_fit_resumed_among_refusals_ends_on_the_same_bits(tmp_path, monkeypatch):
