@@ -48,7 +48,10 @@ def look_past_kink(probe: Probe, blocked: Blocked, point: Evaluation) -> Finding
         return Finding()
     sides, enough = [point.grad], point.value - NEGLIGIBLE * abs(point.value)
     while len(sides) <= _MOST_SIDES and radius < max(size, 1) / NEGLIGIBLE:
-        direction = _down_on_all([side * free for side in sides])
+        try:
+            direction = _down_on_all([side * free for side in sides])
+        except (RuntimeError, np.linalg.LinAlgError):  # SciPy's, for nearly dependent gradients
+            break
         if direction is None:
             return Finding()
         if (outward := blocked(point.x, direction)).any():
@@ -101,10 +104,7 @@ def _down_on_all(gradients: list[np.ndarray]) -> np.ndarray | None:
     units = np.stack([to_host(g) / length for g, length in zip(gradients, lengths)], axis=1)
     # Scaled to add up to one, these weights give the point of the hull that is nearest to zero.
     system = np.vstack([np.linalg.qr(units, mode="r"), np.ones(len(gradients))])
-    try:
-        weights = nnls(system, np.eye(len(system))[-1], maxiter=100 * len(gradients))[0]
-    except (RuntimeError, np.linalg.LinAlgError):  # the gradients are dependent, up to rounding
-        weights = np.ones(len(gradients))
+    weights = nnls(system, np.eye(len(system))[-1], maxiter=100 * len(gradients))[0]
     nearest = units @ weights / weights.sum()
     if (length := _length(nearest)) < _RESOLVED:
         return None
