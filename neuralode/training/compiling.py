@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from neuralode.compiler.jit import jit_loss
+from neuralode.errors import NeedsValues
 from neuralode.problems.failures import SolverError
+from neuralode.tracing.branching import path_condition
 from neuralode.training.parameters import Frozens, Parameters
 
 R = TypeVar("R")
@@ -14,12 +16,19 @@ class CompiledForFit(Generic[R]):
     """Calls `f(frozen, *args)`, which hands `frozen` on to `Parameters.tree`.
 
     A number that is traced as a constant becomes part of the program, so the frozen ones are its
-    arguments. If `f` needs their values, as for a size or a key, they are constants after all.
+    arguments. If `f` needs their values, as for a size, a key or an `if`, they are constants
+    after all.
     """
 
     def __init__(self, f: Callable[..., R], parameters: Parameters, compile: bool | str) -> None:
+        def without_branches(*args: object) -> R:
+            result = f(*args)
+            if path_condition() is not True:  # every branch would run, even a frozen switch's
+                raise NeedsValues("A Python `if` may depend on a frozen parameter.")
+            return result
+
         self._with_constants = jit_loss(f, compile)
-        self._with_arguments = jit_loss(f, True)
+        self._with_arguments = jit_loss(without_branches, True)
         self._frozen: Frozens = parameters.frozen_numbers() if compile else ()
 
     def __call__(self, *args: object) -> R:

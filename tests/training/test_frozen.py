@@ -21,6 +21,11 @@ def of_members(p):
     return p["a"] * node.solve(members, saveat=T).u[0] - np.exp(-T)
 
 
+def blowing_up(rate):
+    problem = node.ODEProblem(lambda u, p, t: p * u * u, 1.0, (0.0, 1.0), rate)
+    return node.solve(problem, saveat=[1.0]).u_final
+
+
 def squares(residuals, p0, **options):
     return node.sciml_train(lambda p: np.sum(residuals(p) ** 2), p0, node.BFGS(), **options)
 
@@ -50,7 +55,7 @@ def test_a_profile_compiles_once(fitter, residuals, leaf):
         lambda k: np.sum(np.ones(int(k))),
         lambda k: float(f"{k:.1f}"),
         lambda k: 2.0 if isinstance(k, float) else 7.0,
-        lambda k: 2.0 if k > 1 else 7.0,
+        lambda k: 2.0 if k > 1 else blowing_up(k),
     ],
 )
 def test_a_frozen_number_still_serves_where_its_value_is_needed(use):
