@@ -2,11 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
 
 from neuralode.tracing.devices import to_host
+from neuralode.training.allowance import TooCostly
+from neuralode.training.kinks import STALLED, look_past_kink
 from neuralode.training.objective import Evaluation, Objective
 from neuralode.training.optimizer import Memory, Optimizer, Stop
 
@@ -40,15 +43,27 @@ class SciPy(Optimizer[Memory]):
         memory: Memory,
         accept: Callable[[Evaluation, Memory], None],
     ) -> NoReturn:
+        bridge = _Bridge(objective, point, accept)
+        ending = self._run(objective, bridge)
+        while objective.allowance.held_back:  # SciPy took the refusals for a wall
+            ending = self._run(objective, bridge)
+        if ending.converged:
+            probe = partial(objective.probe, bridge.accepted)
+            lower, undecided = look_past_kink(probe, objective.parameters.blocked, bridge.accepted)
+            if lower is not None or undecided:
+                raise Stop(STALLED)
+        raise ending
+
+    def _run(self, objective: Objective, bridge: "_Bridge") -> Stop:
         from scipy.optimize import OptimizeWarning, minimize
 
-        bridge = _Bridge(objective, point, accept)
+        objective.allowance.held_back = False
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Unknown solver options", OptimizeWarning)
             try:
                 result = minimize(
                     bridge.value,
-                    np.array(to_host(point.x)),
+                    np.array(to_host(bridge.accepted.x)),
                     callback=bridge.report,
                     **self._arguments(objective, bridge),
                 )
@@ -56,7 +71,7 @@ class SciPy(Optimizer[Memory]):
                 raise TypeError(f"SciPy's {self.method}: {unknown}.") from None
         if not np.array_equal(result.x, to_host(bridge.accepted.x)):
             bridge.report(result.x)
-        raise Stop(f"SciPy's {self.method}: {result.message}", bool(result.success))
+        return Stop(f"SciPy's {self.method}: {result.message}", bool(result.success))
 
     def _arguments(self, objective: Objective, bridge: "_Bridge") -> dict[str, object]:
         # The training loop counts the iterations, so SciPy's own limit is put out of the way.
@@ -86,11 +101,18 @@ class _Bridge:
         self._latest: tuple[bytes, Evaluation | None] = to_host(start.x).tobytes(), start
         # SciPy's line searches give up at infinity or NaN, but back away from a high value.
         self._high = start.value + (abs(start.value) or 1.0)
+        self._lowest = start
 
     def _at(self, x: np.ndarray) -> Evaluation | None:
         if x.tobytes() != self._latest[0]:
-            inside = self._objective.clip(self._objective.place(x.copy()))
-            self._latest = x.tobytes(), self._objective.trial(inside)
+            inside = self._objective.parameters.clip(self._objective.place(x.copy()))
+            try:
+                point = self._objective.trial(inside, self._lowest)
+            except TooCostly:
+                point = None
+            if point is not None and point.value < self._lowest.value:
+                self._lowest = point
+            self._latest = x.tobytes(), point
         return self._latest[1]
 
     def value(self, x: np.ndarray) -> float:
