@@ -149,6 +149,6 @@ def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]
     return compiled
 
 
-def jit_loss(f: Callable[..., R], compile: bool | str) -> Callable[..., R]:
+def jit_loss(f: Callable[..., R], compile: bool | str) -> CompiledOrEager[R]:
     """`f` under a fit's `compile` option, by which even code that cannot be traced may run."""
     return CompiledOrEager(jit(f, eager_fallback=False), f, compile)

@@ -183,9 +183,20 @@ class CompiledOrEager(Generic[R]):
             obstacle = error
         self._call = self._eager
         result = self._call(*args)  # first, since code that fails here too needs no warning
+        self.abandon(obstacle)
+        return result
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._call is not self._eager
+
+    def abandon(self, obstacle: Exception) -> None:
+        """Run eagerly from now on, unless that is forbidden."""
+        if self._strict:
+            raise obstacle
+        self._call = self._eager
         _warn(
             f"The loss cannot be compiled whole, so it runs eagerly. {obstacle}\n"
             "  Pass compile=False to accept this.",
             key=object(),
         )
-        return result

@@ -99,9 +99,11 @@ def weighing(call: Callable[[], R]) -> tuple[R, Weighing | None]:
         result = call()
     finally:
         _weighed.reset(token)
+    # Tracing runs a function once for each path, and again to check it.
+    distinct = {(e.measured.tobytes(), e.sigma.tobytes()): e for e in weighed}
     pairs = [
         (part[present], e.sigma[present])
-        for e in weighed
+        for e in distinct.values()
         for present in [~np.isnan(e.measured)]
         for part in (e.measured.real, e.measured.imag)[: 1 + np.iscomplexobj(e.measured)]
     ]

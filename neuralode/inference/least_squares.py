@@ -172,6 +172,7 @@ def least_squares(
         return callback is not None and _is_true(callback(state, point.squares))
 
     problem = Residuals(residuals, parameters, compile)
+    callback = callback and problem.program.heeding(callback, residuals)
     search = TrustRegion(
         problem, first_iterate(problem, parameters.start), maxiters, FTOL, 0.0, report
     )

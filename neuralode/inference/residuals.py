@@ -37,7 +37,7 @@ class Residuals:
         self, function: Callable[..., trees.Tree], parameters: Parameters, compile: bool | str
     ) -> None:
         self.function, self.parameters, self.compile = function, parameters, compile
-        self._compiled = CompiledForFit(self._evaluate, parameters, compile)
+        self.program = CompiledForFit(self._evaluate, parameters, compile)
         self.weighing: Weighing | None = None  # known once the function has run
         self.eps = float(np.finfo(float).eps)
 
@@ -58,7 +58,7 @@ class Residuals:
 
     def _call(self, x: np.ndarray, wanted: str) -> np.ndarray:
         with np.errstate(all="ignore"):
-            result = self._compiled(to_device(x) if self.parameters.gpu else x, wanted)
+            result = self.program(to_device(x) if self.parameters.gpu else x, wanted)
         self.parameters.gpu = is_device_array(result)  # the function may bring device arrays too
         return to_host(result)
 

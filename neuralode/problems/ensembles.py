@@ -97,8 +97,7 @@ def warn_of_misreadings(ensemble: EnsembleProblem, options: Options) -> None:
     if isinstance(own, dict) and isinstance(shared, dict) and (new := _new_keys(shared, own)):
         functions = [x for event in options.events for x in vars(event).values() if callable(x)]
         reach = Reach(ensemble.problem.f, *functions)
-        names = reach.names.union(*[code.co_varnames for code in reach.codes])  # for `g(**p)`
-        if names.isdisjoint(("values", "items")) and (unread := [k for k in new if k not in names]):
+        if unread := [key for key in new if not reach.may_read(key)]:
             warnings.warn(
                 f"The members' p has {', '.join(map(repr, unread))}, which f does not name. The "
                 f"shared p has {', '.join(map(repr, shared))}. If that is no slip, "

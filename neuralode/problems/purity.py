@@ -13,6 +13,7 @@ from neuralode.errors import defined_at
 from neuralode.tracing import trees
 from neuralode.tracing.adapting.draws import NO_NOISE
 from neuralode.tracing.adapting.reach import Reach
+from neuralode.tracing.adapting.rehearsal import silenced
 from neuralode.tracing.adapting.states import MANY, State
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.packing import is_numeric
@@ -106,7 +107,7 @@ class Monitor:
         scale = max(np.max(abs(x), initial=0, where=np.isfinite(x)) for _, x in calls)
         for args, expected in calls:
             try:
-                with np.errstate(all="ignore"):
+                with np.errstate(all="ignore"), silenced():
                     found = np.asarray(to_host(evaluate(args).known()))
                 has_drawn = state.drawn()
             finally:

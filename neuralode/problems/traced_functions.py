@@ -15,6 +15,7 @@ from neuralode.solvers.integrate.system import UserFunction
 from neuralode.solvers.integrate.thresholds import find_thresholds
 from neuralode.tracing import memory, trees
 from neuralode.tracing.adapting.functions import Calls, adapt
+from neuralode.tracing.adapting.rehearsal import silenced
 from neuralode.tracing.branching import Traced, trace_function
 from neuralode.tracing.ir import FLOAT64, Graph, Op, Type, Value, Var
 from neuralode.tracing.packing import Layout, Slot
@@ -197,7 +198,8 @@ def trace(spec: FunctionSpec, t0: Tracer | None = None) -> Prepared:
         memory.undo(calls.changes)  # so that it counts and logs as one tracing does
         kinks, examples = [], (to_real(u), t0, *spec.extra)
         checked = partial(again, kinks=kinks, examples=examples)
-        (graph, captured, _), calls = memory.watched(checked, checks=True)
+        with silenced():
+            (graph, captured, _), calls = memory.watched(checked, checks=True)
         key = frozenset(calls.code), graph.fingerprint
         _passed(key).add("values")
     for state, _ in reversed(calls.changes):

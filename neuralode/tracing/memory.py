@@ -12,6 +12,7 @@ import numpy as np
 
 from neuralode.errors import TraceError
 from neuralode.tracing.adapting.functions import Calls, watching
+from neuralode.tracing.adapting.rehearsal import silenced
 from neuralode.tracing.adapting.sessions import Level
 from neuralode.tracing.adapting.states import State
 from neuralode.tracing.branching import Traced
@@ -89,7 +90,7 @@ def remembers(functions: Sequence[tuple[Retrace, Calls]]) -> bool | None:
     starts: list[_Change | None] = [] if any(map(_is_set_up, changes)) else [None]
     starts += changes[:: -(-len(changes) // MOST_STATES)]
     try:
-        with watching(checks=False):
+        with watching(checks=False), silenced():
             for retrace, _ in functions:
                 first, *others = [retrace(partial(enter, change)) for change in starts]
                 if any(type(old) is type(new) is int for _, old, new in _edits(changes[0])):

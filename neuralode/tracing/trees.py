@@ -196,7 +196,8 @@ def without_labels(tree: T, keep_names: bool = False) -> T:
         return kind, keys, tuple(map(bare, children)), details
 
     found, structure = flatten(tree)
-    return unflatten(bare(structure), found)
+    plain = bare(structure)
+    return tree if plain == structure else unflatten(plain, found)
 
 
 def paths(structure: TreeDef, prefix: str = "") -> list[str]:

@@ -5,6 +5,8 @@ from itertools import chain, count, islice
 from operator import length_hint
 from typing import Any
 
+from neuralode.tracing.trees import without_labels
+
 Batch = tuple[object, ...]
 Position = tuple[int, int]  # an epoch, and the number of a batch in it
 
@@ -43,7 +45,9 @@ class Batches:
         """The arguments for each call of the loss."""
         empty = True
         for batch in source:
-            empty, self._latest = False, tuple(batch) if isinstance(batch, tuple) else (batch,)
+            items = tuple(batch) if isinstance(batch, tuple) else (batch,)
+            # Row numbers differ from batch to batch, and each set would be a program of its own.
+            empty, self._latest = False, without_labels(items, keep_names=True)
             yield self._latest
         if empty:
             raise ValueError(

@@ -1,11 +1,14 @@
 """Compiling a function of the parameters once for all values of the frozen ones."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Generic, TypeVar
 
 from neuralode.compiler.jit import jit_loss
-from neuralode.errors import NeedsValues
+from neuralode.errors import NeedsValues, Unrepeatable, defined_at
 from neuralode.problems.failures import SolverError
+from neuralode.tracing.adapting.reach import Reach
+from neuralode.tracing.adapting.states import State
 from neuralode.tracing.branching import path_condition
 from neuralode.training.parameters import Frozens, Parameters
 
@@ -40,3 +43,21 @@ class CompiledForFit(Generic[R]):
             except Exception:  # an error with another cause comes again below
                 self._frozen = ()
         return self._with_constants((), *args)
+
+    def heeding(self, callback: Callable[..., object], loss: object) -> Callable[..., object]:
+        """The `callback`. If it changes what the user's `loss` reads, compiling is given up."""
+        reach = Reach(loss)
+
+        @wraps(callback)
+        def heeded(*args: object) -> object:
+            if not self._with_constants.is_compiled:
+                return callback(*args)
+            before = State(reach, again=True)
+            answer = callback(*args)
+            if before.has_new_numbers():
+                cause = "The callback changes a value that the loss reads, which compiling froze."
+                self._frozen = ()
+                self._with_constants.abandon(Unrepeatable(cause, "", defined_at(callback).strip()))
+            return answer
+
+        return heeded

@@ -77,7 +77,7 @@ class Objective:
             summary = np.stack([value.astype(float), np.sum(gradient - gradient)])
             return np.concatenate([summary, gradient]), rest
 
-        self._evaluate = CompiledForFit(evaluate, parameters, compile)
+        self.program = CompiledForFit(evaluate, parameters, compile)
 
     def place(self, array: np.ndarray) -> np.ndarray:
         """`array`, where the optimiser keeps its vectors."""
@@ -86,7 +86,7 @@ class Objective:
     def at(self, x: np.ndarray, beside: Evaluation | None = None) -> Evaluation:
         """The point at `x`. Raises `SolverError` or `NotFinite` where there is none, and
         `TooCostly` if it takes far more work than the point `beside`."""
-        call = partial(self._evaluate, to_device(x) if self.parameters.gpu else x, *self.batch)
+        call = partial(self.program, to_device(x) if self.parameters.gpu else x, *self.batch)
         with np.errstate(all="ignore"):
             (packed, extras), work = (
                 measured(call) if beside is None else self.allowance.attempt(call, beside.work)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuralode.autodiff.transforms import warn_of_derived
 from neuralode.errors import user_stacklevel
 from neuralode.tracing import trees
 from neuralode.tracing.devices import any_on_device, is_device_array, to_device, to_host
@@ -40,6 +41,7 @@ class Parameters:
     def __init__(self, p0: Tree, bounds: object = None, constraints: Tree = None) -> None:
         self._leaves, self._structure = trees.flatten(p0)
         self._paths = trees.paths(self._structure, "p0")
+        warn_of_derived(self._structure)
         self.gpu = any_on_device(self._leaves)
         self.segments: list[Segment] = []
         self.size = 0

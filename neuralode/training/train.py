@@ -86,6 +86,7 @@ def sciml_train(
     objective = Objective(loss, parameters, compile, extras=callback is not None)
     if parameters.bounds is not None:
         parameters.bounds = trees.map_leaves(objective.place, parameters.bounds)
+    callback = callback and objective.program.heeding(callback, loss)
     run = _Run(objective, stages, callback, save_best and data is None)
     if data is not None:
         run.batches, run.epochs = (
@@ -230,7 +231,7 @@ class _Run:
         if self.callback is not None:
             passed = ["state", "value", *[f"extras[{k}]" for k in range(len(point.extras))]]
             remedy = "The extras are what the loss returns after its value; state.p is the iterate."
-            require_signature(self.callback, "callback", passed, remedy)
+            require_signature(vars(self.callback)["__wrapped__"], "callback", passed, remedy)
         if not self.objective.depends_on_p:
             warnings.warn(
                 "The loss does not depend on its first argument, so its gradient is zero. If it "

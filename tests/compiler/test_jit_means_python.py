@@ -10,6 +10,7 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 from numpy.random import normal
@@ -105,6 +106,47 @@ def test_a_noisy_fit_has_the_history_of_an_eager_one():
         ).history
 
     np.testing.assert_allclose(losses(True), losses(False), rtol=1e-12)
+
+
+def test_a_callback_may_change_what_the_loss_reads():
+    def history(compile):
+        schedule = types.SimpleNamespace(target=1.0, seen=[])
+
+        def callback(state, value):
+            schedule.seen.append(value)
+            schedule.target = 1.0 + (state.iteration >= 3)
+
+        def loss(p):
+            return (p - schedule.target) ** 2 + 0 * len(schedule.seen)
+
+        options = {"maxiters": 6, "callback": callback, "compile": compile}
+        return node.sciml_train(loss, 0.0, node.Adam(0.1), **options).history
+
+    with pytest.warns(EagerWarning, match="callback changes"):
+        np.testing.assert_allclose(history("auto"), history(False))
+    with pytest.raises(TraceError, match="callback changes"):
+        history(True)
+
+
+def test_batches_of_a_shuffled_table_share_a_program():
+    rows, traced = pd.Series(DATA).sample(frac=1, random_state=0), []
+
+    def loss(p, y):
+        traced.append(None)
+        return np.mean((p - y) ** 2)
+
+    batches = [rows.iloc[k : k + 5] for k in range(0, 20, 5)]
+    node.sciml_train(loss, 0.0, node.Adam(), data=batches, epochs=1, compile=True)
+    assert len(traced) == 1
+
+
+def test_a_frozen_number_is_a_float():
+    def loss(p):
+        return (p["a"] - (p["k"] if type(p["k"]) is float else 0)) ** 2
+
+    p0, frozen = {"a": 0.0, "k": 2.0}, {"k": node.Frozen()}
+    result = node.sciml_train(loss, p0, node.BFGS(), constraints=frozen, compile=True)
+    assert result.minimizer["a"] == pytest.approx(2)
 
 
 def with_memory(kind):

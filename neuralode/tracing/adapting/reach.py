@@ -147,6 +147,13 @@ class Reach:
         """Whether a call may take items from an iterator, which cannot be put back."""
         return any(type(x) is not itertools.count for x in self.iterators)
 
+    def may_read(self, key: Hashable) -> bool:
+        """Whether the code names this key, or may come upon it."""
+        if not isinstance(key, str) or key == "cell_contents":
+            return True
+        arguments = [code.co_varnames for code in self.codes]  # for `g(**options)`
+        return not self.names.union(*arguments).isdisjoint({key, "values", "items", *_BY_ANY_NAME})
+
     def _follow_names(self) -> None:
         # All are read again only if there are new names to read them by.
         start = self._followed[1] if self._followed[0] == (len(self.names), len(self.codes)) else 0

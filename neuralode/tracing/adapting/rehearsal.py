@@ -65,18 +65,28 @@ def solved(problem: trees.Tree, run: Callable[[], R]) -> R:
     return result
 
 
-def _muted(function: Callable[..., object]) -> Callable[..., object]:
-    return lambda *args, **options: None if is_rehearsing() else function(*args, **options)
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop what this thread prints and logs, for calls that the user did not ask for."""
+    thread = threading.get_ident()
+
+    def muted(store: Store, name: str) -> tuple[Store, str, object]:
+        function: Any = store.get(name)
+
+        def substitute(*args: object, **options: object) -> object:
+            is_ours = threading.get_ident() == thread and bindings.are_in_place
+            return None if is_ours else function(*args, **options)
+
+        return store, name, substitute
+
+    outputs = muted(Store(vars(builtins)), "print"), muted(ClassStore(logging.Logger), "handle")
+    with Bindings(outputs) as bindings:
+        yield
 
 
 @contextmanager
 def _as_plain_python() -> Iterator[None]:
-    outputs: list[tuple[Any, str]] = [
-        (Store(vars(builtins)), "print"),
-        (ClassStore(logging.Logger), "handle"),
-    ]
-    silence = Bindings((store, key, _muted(store.get(key))) for store, key in outputs)
-    with suspended(data_too=True), silence, running_in(ROOT), np.errstate(all="ignore"):
+    with suspended(data_too=True), silenced(), running_in(ROOT), np.errstate(all="ignore"):
         yield
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.tracing.adapting.reach import Reach
+from neuralode.tracing.adapting.stores import MISSING
 from neuralode.tracing.tracer import Tracer, ViewBase
 
 # The most elements of an array whose contents are kept: at every call, and where time is no object.
@@ -67,6 +68,18 @@ class State:
         for store, contents in self.contents.items():
             found += [(id(store.holder), key) for key in store.changes(contents)]
         return found
+
+    def has_new_numbers(self) -> bool:
+        """Whether something held has been given another value since. A log only grows."""
+        if any(x.tobytes() != data for x, data in self._arrays):
+            return True
+        for store, contents in self.contents.items():
+            for key in store.changes(contents):
+                old, new = contents.get(key, MISSING), store.get(key)
+                is_equal = type(old) is type(new) and np.isscalar(old) and old == new
+                if not (is_equal or old is MISSING or new is MISSING) and self.reach.may_read(key):
+                    return True
+        return False
 
     def drawn(self) -> bool:
         """Whether a generator has moved on since."""
