@@ -12,7 +12,7 @@ from neuralode.autodiff.alarms import check_pulled, check_pushed
 from neuralode.autodiff.tape import Tape
 from neuralode.errors import defined_at, user_stacklevel
 from neuralode.tracing import trees
-from neuralode.tracing.adapting import adapt
+from neuralode.tracing.adapting.functions import adapt, releasing
 from neuralode.tracing.adapting.sessions import as_writable
 from neuralode.tracing.devices import any_on_device, is_device_array
 from neuralode.tracing.packing import export, on_device, pack, unpack
@@ -60,7 +60,7 @@ def warn_of_constants(primals: Sequence[Tree]) -> None:
 def warn_of_derived(structure: trees.TreeDef) -> None:
     if derived := trees.derived_extras(structure):
         warnings.warn(
-            f"{', '.join(derived)}, set in __post_init__, is held constant while the fields vary. "
+            f"{', '.join(derived)}, set in __post_init__, does not follow the fields as they vary. "
             "Make it a property if it depends on them.",
             stacklevel=user_stacklevel(),
         )
@@ -74,7 +74,7 @@ def record(
     f: Function, primals: Sequence[Tree], reverse: bool
 ) -> tuple[Tape, tuple[Tree, ...], Tree, bool]:
     """The tape of `f(*primals)`, its inputs and its result, and whether it touched the GPU."""
-    with Tape(reverse) as tape:
+    with releasing(), Tape(reverse) as tape:
         inputs = tape.watch(tuple(primals))
         given = trees.map_leaves(_unless_discrete, fresh(inputs), tuple(primals))
         result = fresh(adapt(f)(*given))

@@ -1,5 +1,6 @@
 """What is to be solved: an initial value problem or many of one form, and their events."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral, Real
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.arguments import refusing_unknown, require_signature
-from neuralode.errors import defined_at
+from neuralode.errors import defined_at, user_stacklevel
 from neuralode.tracing.trees import Tree
 
 _OTHER_NAMES = {"y0": "u0", "t_span": "tspan", "args": "p", "params": "p", "fun": "f"}
@@ -134,6 +135,12 @@ class Event:
             check_arguments(self.affect, "affect")
         if self.direction not in (-1, 0, 1):
             raise ValueError(f"direction must be -1, 0 or 1, not {self.direction!r}.")
+        for name in ("terminal", "direction"):
+            if getattr(self.condition, name, 0) and not getattr(self, name):
+                warnings.warn(
+                    f"condition.{name} is not read, as SciPy would. Pass Event(..., {name}=...).",
+                    stacklevel=user_stacklevel(),
+                )
         limit = self.max_firings
         if limit is not None and (not isinstance(limit, Integral) or limit < 1):
             raise ValueError(f"max_firings must be a positive integer or None, not {limit!r}.")

@@ -80,10 +80,11 @@ class _Collector:
         self.prepared: list[Prepared] = []
         self.stops = [problem.tstops]
 
-    def place(self, spec: FunctionSpec) -> Placed:
+    def place(self, spec: FunctionSpec, t: Tracer | None = None) -> Placed:
+        """Prepare a function, which may be tried at the time `t`, by default the first."""
         spec = spec._replace(by_columns=not self.problem.sensealg.reverses)
         with inside_a_solve():
-            self.prepared.append(self.prepare(spec, self.problem.span.given[0]))
+            self.prepared.append(self.prepare(spec, self.problem.span.given[0] if t is None else t))
         function, theta, kinks, _ = self.prepared[-1]
         start = len(self.theta)
         self.theta += theta
@@ -110,8 +111,9 @@ class _Collector:
     def timed_trigger(self, event: NormalisedTimedEvent) -> Trigger:
         problem, (affect, times, values, _) = self.problem, event
         extra = () if values is None else (values[0],)
+        spec = FunctionSpec("affect", affect, problem.p, problem.u0, extra=extra)
         return Trigger(
-            affect=self.place(FunctionSpec("affect", affect, problem.p, problem.u0, extra=extra)),
+            affect=self.place(spec, lift(times, weak=False)[0] if len(times) else None),
             capacity=len(times),
             times=self._add(problem.span.mirrored(times)),
             values=None if values is None else self._add(values),

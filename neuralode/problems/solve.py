@@ -11,12 +11,13 @@ from numpy.typing import ArrayLike
 from neuralode.adjoints.base import FiniteDiffVJP, Sensealg, VectorizedVJP
 from neuralode.arguments import refusing_unknown
 from neuralode.compiler.modes import Mode, check_compile_option, in_best_mode
+from neuralode.errors import EagerRequested
 from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
 from neuralode.problems.dense_solutions import DenseSolution, Steps, keep_steps
 from neuralode.problems.driver import Driver
 from neuralode.problems.eager_functions import finding_captures
 from neuralode.problems.ensembles import Members, solve_members, warn_of_misreadings
-from neuralode.problems.failures import Circumstances, guard_derivatives
+from neuralode.problems.failures import Circumstances, SolverError, guard_derivatives
 from neuralode.problems.normalising import NormalisedProblem, Options, check_options, normalise
 from neuralode.problems.solution import Solution, SolveFailure
 from neuralode.problems.traced_functions import Prepare, prepare_traced
@@ -25,6 +26,7 @@ from neuralode.solvers import status
 from neuralode.solvers.interface import Solver
 from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.tracing import trees
+from neuralode.tracing.adapting.failures import is_awaited
 from neuralode.tracing.adapting.rehearsal import solved
 from neuralode.tracing.packing import export, on_device, pack
 from neuralode.tracing.primitives.control import report
@@ -199,6 +201,11 @@ def _delivered(
     if options.throw and current().staging:
         values, layout = pack(solution)
         failed = np.any(status.failed(solution._status))
+        if is_awaited(SolverError):
+            raise EagerRequested(
+                "An `except` waits for a SolverError, which compiled code raises too late.",
+                "Pass throw=False, and choose with np.where(sol.success, ..., ...).",
+            )
         report(failed, SolveFailure(layout, circumstances), *map(Tracer, values))
     elif options.throw and status.failed(solution._status.known()).any():
         values, layout = pack(whole)

@@ -16,6 +16,7 @@ from neuralode.solvers.integrate.thresholds import find_thresholds
 from neuralode.tracing import memory, trees
 from neuralode.tracing.adapting.functions import Calls, adapt
 from neuralode.tracing.adapting.rehearsal import silenced
+from neuralode.tracing.adapting.stores import forkable_lock
 from neuralode.tracing.branching import Traced, trace_function
 from neuralode.tracing.ir import FLOAT64, Graph, Op, Type, Value, Var
 from neuralode.tracing.packing import Layout, Slot
@@ -23,6 +24,9 @@ from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.primitives.elementwise import PARTIALS
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import current, interpret
+
+# Threads may share a model, whose buffers hold tracers while it is traced.
+_one_at_a_time = forkable_lock()
 
 
 class FunctionSpec(NamedTuple):
@@ -145,7 +149,8 @@ class Tracing(NamedTuple):
 def prepare_traced(spec: FunctionSpec, t0: Tracer) -> Prepared:
     """`trace`, with its errors marked as those that an eager solve may not meet."""
     try:
-        return trace(spec, t0)
+        with _one_at_a_time:
+            return trace(spec, t0)
     except Impure:
         raise
     except Exception as error:
@@ -164,7 +169,8 @@ def require_no_memory(prepared: Sequence[Prepared]) -> None:
     if not any(x.calls.changes for x in tracings):
         return
     if "memory" not in (passed := _passed(tuple(x.key for x in tracings))):
-        verdict = memory.remembers([(x.again, x.calls) for x in tracings])
+        with _one_at_a_time:
+            verdict = memory.remembers([(x.again, x.calls) for x in tracings])
         if verdict is not False:
             memory.undo([change for x in tracings for change in x.calls.changes])
             error = has_memory("f", next(x.spec.function for x in tracings if x.calls.changes))

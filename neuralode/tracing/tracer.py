@@ -3,6 +3,7 @@
 Operators and NumPy functions are looked up in `HANDLERS`, which `numpy_api` fills.
 """
 
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from math import prod
@@ -22,7 +23,7 @@ from typing import (
 import numpy as np
 from numpy.typing import DTypeLike
 
-from neuralode.errors import NeedsValues, TraceError
+from neuralode.errors import NeedsValues, TraceError, is_users_file
 from neuralode.tracing.devices import is_device_array, on_one_device, to_host
 from neuralode.tracing.ir import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, Shape, Value, Var
 from neuralode.tracing.primitives import arrays
@@ -78,21 +79,36 @@ def dispatch(key: Hashable, /, *args: object, **options: object) -> Any:
     return HANDLERS["foreign"](key, args, options)
 
 
+def _apply(function: np.ufunc, *operands: Any) -> "Tracer":
+    """An operator, which for pandas and for Python's own numbers is more than the ufunc."""
+    is_python = True
+    for x in operands:
+        if type(x) is Tracer:
+            is_python &= x.is_python
+        elif type(x) not in _PYTHON_DTYPES:
+            if hasattr(type(x), "__pandas_priority__"):
+                return HANDLERS["labelled"](function, *operands)
+            is_python = False
+    if is_python and is_users_file(sys._getframe(2).f_code.co_filename):
+        return HANDLERS["python"](function, *operands)
+    return HANDLERS[function](*operands)
+
+
 def _operator(
     function: np.ufunc, reflected: bool = False
 ) -> Callable[["Tracer", Operand], "Tracer"]:
     if reflected:
-        return lambda self, other: HANDLERS[function](other, self)
-    return lambda self, other: HANDLERS[function](self, other)
+        return lambda self, other: _apply(function, other, self)
+    return lambda self, other: _apply(function, self, other)
 
 
 def _unary(function: np.ufunc) -> Callable[["Tracer"], "Tracer"]:
-    return lambda self: HANDLERS[function](self)
+    return lambda self: _apply(function, self)
 
 
 def _in_place(function: np.ufunc) -> Callable[["Tracer", Operand], "Tracer"]:
     def method(self: "Tracer", other: Operand) -> "Tracer":
-        result = HANDLERS[function](self, other)
+        result = _apply(function, self, other)
         # A scalar is immutable, like NumPy's, unless it is a view of an array's element.
         is_array = self.shape or (self.shared is not None and self.shared.base.shape)
         return HANDLERS["out"](self, result) if is_array else result
@@ -129,15 +145,21 @@ class Tracer:
     A `weak` tracer (a constant, or the time) takes the precision of the arrays that it meets.
     """
 
-    __slots__ = ("_adopted", "_parts", "_seen", "shared", "weak")
+    __slots__ = ("_adopted", "_parts", "_seen", "is_python", "shared", "weak")
     __array_priority__ = 1000
     __pandas_priority__ = 5000  # so that `series * tracer` is left to us
-    __hash__ = None  # type: ignore[assignment]
     _seen: Parts
 
     def __init__(self, *parts: Value, weak: bool = False) -> None:
         self._parts, self.weak, self._adopted = parts, weak, False
         self.shared: View | None = None
+        self.is_python = False  # whether plain code would have a float, an int or a bool here
+
+    def as_python(self) -> "Tracer":
+        """The same scalar, standing for one of Python's own numbers."""
+        result = Tracer(*self.parts, weak=self.weak)
+        result.is_python = not self.shape
+        return result
 
     @property
     def parts(self) -> Parts:
@@ -232,6 +254,8 @@ class Tracer:
         self, ufunc: np.ufunc, method: str, *operands: object, **options: object
     ) -> object:
         if method == "__call__" and not options and ufunc in HANDLERS:
+            if "pandas" in sys.modules:
+                return HANDLERS["labelled"](ufunc, *operands)
             return HANDLERS[ufunc](*operands)
         return HANDLERS["ufunc"](ufunc, method, *operands, **options)
 
@@ -331,6 +355,16 @@ class Tracer:
 
     def __int__(self) -> int:
         return self.stepped(int(self._number(False)))
+
+    def __hash__(self) -> int:
+        if self.shape:
+            raise TypeError("An array cannot be hashed.")
+        if not self.is_constant:
+            raise NeedsValues(
+                "A traced value is used as the key of a dict, a set or a cache.",
+                "Look it up in an array, with np.interp or an integer index.",
+            )
+        return hash(self._number(False))
 
     def __round__(self, ndigits: int | None = None) -> "Tracer":
         return HANDLERS[np.rint](self).astype(int) if ndigits is None else self.round(ndigits)
@@ -445,6 +479,8 @@ def lift(x: object, weak: bool = True) -> Tracer:
         return Tracer(np.float64(x), weak=True)
     if kind in _PYTHON_DTYPES:
         return Tracer(_PYTHON_DTYPES[kind](x), weak=True)
+    if hasattr(kind, "__pandas_priority__") and type(values := HANDLERS["series"](x)) is Tracer:
+        return values
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("Masked arrays lose their mask here. Use np.where(mask, 0, x.data).")
     if is_device_array(x):
@@ -468,6 +504,8 @@ def holds_arrays(items: Iterable[object]) -> bool:
     return any(
         holds_arrays(x)
         if isinstance(x, (list, tuple))
-        else type(x) is Tracer or is_device_array(x) or (type(x) is np.ndarray and x.dtype == "O")
+        else getattr(type(x), "__pandas_priority__", 0) >= Tracer.__pandas_priority__  # or a Series
+        or is_device_array(x)
+        or (type(x) is np.ndarray and x.dtype == "O")
         for x in items
     )

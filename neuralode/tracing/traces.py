@@ -40,7 +40,7 @@ class Trace:
         """Hear that integers were worked out from a variable's contents, by no primitive."""
 
     def __enter__(self) -> Self:
-        self.parent, self.active = current(), True
+        self.parent, self.active, self.thread = current(), True, threading.get_ident()
         self.staging = type(self).staging or self.parent.staging
         self.provenance = None if self.staging else self.parent.provenance
         _state.trace = self
@@ -106,6 +106,11 @@ def concrete(value: Value) -> Concrete | None:
     """The array behind `value`, or `None` if it is being staged."""
     found: Value | None = value
     while type(found) is Var:
+        if found.trace.active and found.trace.thread != threading.get_ident():
+            raise TraceError(
+                "A traced array was handed to another thread, where no derivative can follow it.",
+                "Solve in a plain loop, or solve an EnsembleProblem with executor=.",
+            )
         found = found.value
     return found
 

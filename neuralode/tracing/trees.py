@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
-from neuralode.tracing.series import Labels, labelled_values, labels_of
+from neuralode.tracing.series import Labels, TracedSeries, labels_of, leaf_of
 from neuralode.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -30,7 +30,9 @@ def _fingerprint(value: object) -> Hashable:
     if isinstance(value, (list, tuple, dict)):
         items = value.items() if isinstance(value, dict) else value
         return type(value), *map(_fingerprint, items)
-    return type(value), value if isinstance(value, Hashable) else id(value)
+    return type(value), value if type(value) is not Tracer and isinstance(value, Hashable) else id(
+        value
+    )
 
 
 class Extras:
@@ -93,8 +95,10 @@ def _flatten(tree: Tree, found: list[object]) -> TreeDef:
             children = tuple([_flatten(getattr(tree, name), found) for name in names])
             return type(tree), names, children, _extras(tree, names)
         if (labels := labels_of(tree)) is not None:
-            found.append(labelled_values(tree))
+            found.append(leaf_of(tree))
             return Labels, None, (None,), labels
+        if type(tree) is TracedSeries:
+            tree = tree.values
     found.append(tree)
     return None
 
@@ -214,18 +218,17 @@ def paths(structure: TreeDef, prefix: str = "") -> list[str]:
 
 
 def derived_extras(structure: TreeDef) -> list[str]:
-    """Attributes that are no fields, and that `__post_init__` may have computed from fields."""
+    """Attributes that `__post_init__` may have computed from the fields."""
     if structure is None:
         return []
     kind, _, children, details = structure
     found = [name for child in children for name in derived_extras(child)]
-    if isinstance(details, Extras) and (setup := getattr(kind, "__post_init__", None)):
+    if dataclasses.is_dataclass(kind) and (setup := getattr(kind, "__post_init__", None)):
+        extras = details.attributes if details else {}
+        names = [k for k, x in extras.items() if isinstance(x, (float, np.ndarray, np.floating))]
+        names += [field.name for field in dataclasses.fields(kind) if not field.init]
         named = {*setup.__code__.co_names, *setup.__code__.co_consts}
-        found += [
-            f"{kind.__name__}.{name}"
-            for name, value in details.attributes.items()
-            if name in named and isinstance(value, (float, np.ndarray, np.floating))
-        ]
+        found += [f"{kind.__name__}.{name}" for name in names if name in named]
     return found
 
 

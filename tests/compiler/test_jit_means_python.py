@@ -221,6 +221,59 @@ def test_rounding_is_no_difference(dtype):
     assert node.jit(f, eager_fallback=False)(x)[1] == pytest.approx(1.55, abs=0.2)
 
 
+def best_so_far():
+    best = {"value": np.inf}
+
+    def loss(x):
+        if x**2 < best["value"]:
+            best["value"] = x**2
+        return x**2
+
+    return loss, best
+
+
+def test_an_eager_loss_may_keep_its_best():
+    loss, best = best_so_far()
+    result = node.sciml_train(loss, 1.0, node.Adam(0.1), maxiters=5, compile=False)
+    assert best["value"] == result.minimum
+
+
+def test_no_made_up_result_stays_in_a_table_or_a_long_log():
+    table, log = pd.DataFrame({"t": [0.0, 1.0]}), [0.0] * 2000
+    problem = node.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 1))
+
+    def loss(p):
+        u = node.solve(problem, p=p, saveat=[0.0, 1.0]).u
+        table["model"] = u
+        log.append(u[1])
+        return u[1]
+
+    node.jit(loss)(1.0)
+    assert not any(isinstance(x, float) for x in [*table.model, *log[2000:]])
+
+
+def guarded(x):
+    try:
+        with np.errstate(all="raise"):
+            return np.log(8 - x)
+    except FloatingPointError:
+        return -100.0
+
+
+def has_failed(k):
+    problem = node.ODEProblem(lambda u, k, t: k * u * u, 1.0, (0, 1), k / 4.5)
+    solution = node.solve(problem, throw=False)
+    return -100.0 if solution.success is False else solution.u_final
+
+
+@pytest.mark.parametrize("f", [guarded, has_failed, lambda x: {9: -100}.get(int(x), x)])
+def test_what_only_python_can_tell_runs_eagerly(f):
+    compiled = node.jit(f)
+    with pytest.warns(EagerWarning):
+        assert compiled(np.float64(1)) == pytest.approx(f(np.float64(1)))
+    assert compiled(np.float64(9)) == -100
+
+
 def test_a_while_loop_runs_eagerly():
     def halved(x):
         while x > 1e-3:

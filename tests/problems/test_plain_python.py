@@ -9,6 +9,7 @@ import random
 import sys
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -454,3 +455,82 @@ def test_fsolve_runs_eagerly_and_quietly(capfd):
 def test_an_eager_strategy_cannot_be_compiled():
     with pytest.raises(TraceError, match="compile=True cannot be met"):
         final(Decay().rhs, 1.0, compile=True, **WAYS["tape"])
+
+
+@each_mode
+def test_pythons_own_numbers_keep_their_rules(compile):
+    def f(u, p, t):
+        try:
+            rate = min(1 / max(0.0, 0.5 - float(t)), 1.0)
+        except ZeroDivisionError:
+            rate = 0.0
+        day = math.floor(4 * t)
+        return rate + (day > 0) + (day > 1) + 2**-day + day**40 / 3**40
+
+    found = final(f, u0=0.0, tstops=[0.25, 0.5, 0.75], compile=compile)
+    assert found == pytest.approx(0.5 + 1.25 + 1.875 / 4 + 0.25, rel=1e-5)
+
+
+def test_an_affect_is_tried_only_at_its_own_times():
+    doses = {0.25: 1.0, 0.5: 2.0}
+    events = node.TimedEvent(list(doses), lambda u, p, t: u + doses[t])
+    with pytest.warns(EagerWarning, match="key of a dict"):
+        assert final(lambda u, p, t: 0 * u, events=events) == 4
+
+
+def test_scipys_attributes_of_an_event_are_pointed_out():
+    def condition(u, p, t):
+        return u
+
+    condition.terminal = True
+    with pytest.warns(UserWarning, match="terminal="):
+        node.Event(condition)
+
+
+def test_an_except_gets_its_solver_error():
+    def loss(k):
+        try:
+            return (final(lambda u, k, t: k * u * u, k, rtol=1e-4) - 2) ** 2
+        except node.SolverError:
+            return 1e6 + k
+
+    with pytest.warns(EagerWarning, match="throw=False"):
+        assert node.jit(loss)(2.0) == 1e6 + 2
+
+
+def test_a_solve_that_is_kept_for_the_same_point_is_refused():
+    class Objective:
+        k = None
+
+        def __call__(self, k):
+            if self.k is None or k != self.k:
+                self.k, self.u = k, final(Decay().rhs, k)
+            return self.u + k
+
+    loss = Objective()
+    assert node.grad(loss)(1.0) == pytest.approx(1 - E)
+    assert type(loss.u) is np.float64
+    with pytest.raises(TraceError, match="skips a solve"):
+        node.grad(loss)(1.0)
+
+
+def test_a_traced_value_cannot_change_threads():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(TraceError, match="another thread"):
+        node.grad(lambda k: pool.submit(final, Decay().rhs, k).result())(1.0)
+
+
+def test_threads_may_share_a_buffer_and_a_log():
+    du, log = np.zeros(1), []
+
+    def f(u, p, t):
+        du[0] = -p * u[0]
+        log.append(None)
+        return du
+
+    def work(k):
+        log.append(final(f, k, np.ones(1))[0])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, np.linspace(0, 1, 100)))
+    assert sorted(filter(None, log)) == pytest.approx(np.exp(np.linspace(-1, 0, 100)))
+    assert type(du) is np.ndarray

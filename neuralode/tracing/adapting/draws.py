@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from neuralode.errors import NeedsValues, Unrepeatable, is_users_file
+from neuralode.errors import NeedsValues, TraceError, Unrepeatable, is_users_file
 from neuralode.tracing import trees
 from neuralode.tracing.adapting.states import State, set_state, state_of
 from neuralode.tracing.devices import to_host
@@ -140,7 +140,7 @@ def drawn(method: Any, args: tuple[object, ...], options: dict[str, object]) -> 
     return draws.record(method, args, options)
 
 
-def require_recorded(before: State, position: int) -> None:
+def require_recorded(before: State, position: int, line: str) -> None:
     """Refuse draws since `before`, when the recorder was at `position`, that it has not seen."""
     expected = {id(generator): state for generator, state in before.generators}
     draws, is_explained = recorder(), True
@@ -151,5 +151,14 @@ def require_recorded(before: State, position: int) -> None:
         raise Unrepeatable(
             "The function draws random numbers where compiled code cannot draw them afresh: "
             "inside a solve, or through another library.",
-            NO_NOISE,
+            _REMEDY if draws else NO_NOISE,
+            line,
         )
+
+
+def blamed(error: Exception) -> Exception:
+    """`error`, or if a traced draw may have caused it, one by which the code runs eagerly."""
+    draws = recorder()
+    if isinstance(error, TraceError) or draws is None or not draws.position:
+        return error
+    return NeedsValues(f"With its random draws traced, the function raises {error!r}.")

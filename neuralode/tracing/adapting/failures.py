@@ -128,17 +128,28 @@ def swallowed(raised: list[TraceError]) -> TraceError | None:
     return None
 
 
-def raise_where(condition: Callable[[], Tracer], kind: type[Exception], message: str) -> None:
-    """Raise, as plain Python would, if an `except` of the user's is waiting for it.
-
-    Whether one is shows only by trying: `is_uncaught` then rules this site out.
-    """
+def _users_frames() -> list[FrameType]:
+    """Those of the innermost adapted call, if any of them has a `try` or a `with`."""
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and _module_of(frame) != "neuralode.tracing.adapting.functions":
         frames += [frame] * is_users_file(frame.f_code.co_filename)
         frame = frame.f_back
-    if frame is None or not any(x.f_code.co_exceptiontable for x in frames):
+    return frames if frame is not None and any(x.f_code.co_exceptiontable for x in frames) else []
+
+
+def is_awaited(kind: type[Exception]) -> bool:
+    """Whether the user's running code names this very exception, and has a `try`."""
+    codes = [frame.f_code for frame in _users_frames()]
+    return any(code.co_exceptiontable and kind.__name__ in code.co_names for code in codes)
+
+
+def raise_where(condition: Callable[[], Tracer], kind: type[Exception], message: str) -> None:
+    """Raise, as plain Python would, if an `except` of the user's is waiting for it.
+
+    Whether one is shows only by trying: `is_uncaught` then rules this site out.
+    """
+    if not (frames := _users_frames()):
         return
     site = ((kind, 0), *[(x.f_code, x.f_lineno) for x in frames])
     if site not in _uncaught and condition():

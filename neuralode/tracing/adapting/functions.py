@@ -6,14 +6,23 @@ library's function, a generator or a buffer hold substitutes, until the call ret
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial, update_wrapper
 from types import CodeType
 from typing import Any
 
-from neuralode.errors import Diverges, TraceError, Unrepeatable, defined_at, listing_trace_errors
+import numpy as np
+
+from neuralode.errors import (
+    Diverges,
+    NeedsValues,
+    TraceError,
+    Unrepeatable,
+    defined_at,
+    listing_trace_errors,
+)
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import draws, failures
 from neuralode.tracing.adapting.reach import Reach, runs_users_code
@@ -23,6 +32,7 @@ from neuralode.tracing.adapting.states import FEW, MANY, State
 from neuralode.tracing.adapting.stores import replaced
 from neuralode.tracing.adapting.substitutes import original_of, substitute
 from neuralode.tracing.decisions import bookmark, explorers
+from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import ROOT, current
 
@@ -34,7 +44,9 @@ class Acquaintance:
     """What is known of some code from earlier calls."""
 
     level: Level = Level.NAMES
-    is_checked: bool = False  # eagerly; staged calls are checked graph by graph
+    # The kinds of arguments at which it was checked eagerly. Staged calls go graph by graph.
+    checked: set[Hashable] = field(default_factory=set)
+    keeps_values: bool = False  # whether it has stored a traced value for later
 
 
 @lru_cache(maxsize=4096)
@@ -68,11 +80,11 @@ def watching(checks: bool) -> Iterator[Calls]:
         _watching.calls = outer
 
 
-def _is_to_check(reach: Reach, known: Acquaintance) -> bool:
+def _is_to_check(reach: Reach, known: Acquaintance, kinds: Hashable) -> bool:
     if current().staging:
         is_due = _watching.calls is not None and _watching.calls.checks
     else:
-        is_due = not (known.is_checked or reach.iterators or current().provenance)
+        is_due = not (kinds in known.checked or reach.iterators or current().provenance)
     return is_due and not is_rehearsing() and reach.names.isdisjoint(IRREVERSIBLE)
 
 
@@ -95,9 +107,12 @@ def _tidy(call: Call, before: State, session: Session) -> State:
     return State(Reach(*call), before.largest)
 
 
-def _attempt(call: Call, before: State, level: Level, checks: bool) -> object:
+def _attempt(call: Call, before: State, level: Level, checks: bool, known: Acquaintance) -> object:
     session, recorder = Session(before.reach, level), draws.recorder()
-    session.solves = [] if checks else None
+    may_reuse = (
+        known.keeps_values and not current().staging and _is_to_check(before.reach, known, None)
+    )
+    session.solves = [] if checks or may_reuse else None
     substitute(session)
     position = recorder.position if recorder else 0
     with suspended(), session, listing_trace_errors() as raised:
@@ -105,9 +120,11 @@ def _attempt(call: Call, before: State, level: Level, checks: bool) -> object:
     if (error := failures.swallowed(raised)) is not None:
         raise error
     if before.generators and current().staging and "seed" not in before.reach.names:
-        draws.require_recorded(before, position)
+        draws.require_recorded(before, position, defined_at(call.function).strip())
     after = _tidy(call, before, session) if before.changes() else None
-    if checks:
+    stored = after and {id(x) for x in after.reach.tracers} - set(map(id, before.reach.tracers))
+    known.keeps_values |= bool(stored and session.has_solved)
+    if checks or (may_reuse and not stored):
         rehearse(call, before, session, result)
     calls = _watching.calls
     if after is not None and calls is not None and calls.session is session.outer:
@@ -115,26 +132,42 @@ def _attempt(call: Call, before: State, level: Level, checks: bool) -> object:
     return result
 
 
+def _require_compilable(function: Function, reach: Reach) -> None:
+    """Refuse, before it runs, what tracing would get wrong without failing."""
+    if reach.consumes:
+        raise Unrepeatable(
+            "The function reads an iterator, whose items compiled code would freeze.",
+            "Pass each item as an argument: sciml_train takes batches as data=.",
+            defined_at(function).strip(),
+        )
+    if "FloatingPointError" in reach.names and "raise" in reach.names:
+        raise NeedsValues(
+            "The function waits for NumPy's FloatingPointError, which compiled code never raises.",
+            "Test the result with np.isfinite.",
+            defined_at(function).strip(),
+        )
+
+
 def _enter(function: Function, args: Sequence[object], options: dict[str, object]) -> object:
-    if current() is ROOT and Tracer not in map(type, trees.leaves((args, options))):
+    tracers = [x for x in trees.leaves((args, options)) if type(x) is Tracer]
+    if current() is ROOT and not tracers:
         return function(*args, **options)
+    for x in tracers:
+        x.is_python |= x.weak and not x.shape
+    kinds = tuple([(x.is_constant, x.ndim, x.real_dtype) for x in tracers])
     call, ambient = Call(function, list(args), options), sys.exception()
     reach = Reach(*call)
     known = _acquaintance(frozenset(reach.codes))
-    checks, level = _is_to_check(reach, known), known.level
+    checks, level = _is_to_check(reach, known, kinds), known.level
+    if current().staging:
+        _require_compilable(function, reach)
     if reach.consumes:
-        if current().staging:
-            raise Unrepeatable(
-                "The function reads an iterator, whose items compiled code would freeze.",
-                "Pass each item as an argument: sciml_train takes batches as data=.",
-                defined_at(function).strip(),
-            )
         level = max(level, Level.WRITING)  # a second attempt would lose items
     divergence: Exception | None = None
     while True:
         before, rewind = State(reach, MANY if checks else FEW), _bookmark()
         try:
-            result = _attempt(call, before, level, checks)
+            result = _attempt(call, before, level, checks, known)
             break
         except Exception as raised:
             error = failures.explained(raised, ambient)
@@ -145,7 +178,7 @@ def _enter(function: Function, args: Sequence[object], options: dict[str, object
             elif not divergence and level < Level.THOROUGH and failures.needs_more_tracers(error):
                 level = Level(level + 1)
             else:
-                error = divergence or error
+                error = divergence or draws.blamed(error)
                 if isinstance(error, TraceError):
                     error.is_final = True
                     error.announce()  # to the function around this one, which may catch it
@@ -156,7 +189,9 @@ def _enter(function: Function, args: Sequence[object], options: dict[str, object
         rewind()
         before.restore()
         reach = Reach(*call)  # with any module that the attempt imported
-    known.level, known.is_checked = level, known.is_checked or (checks and not current().staging)
+    known.level = level
+    if checks and not current().staging:
+        known.checked.add(kinds)
     if _watching.calls is not None:
         _watching.calls.code.add(known)
     return result
@@ -178,6 +213,27 @@ def _bookmark() -> Callable[[], None]:
             recorder.rewind(position)
 
     return both
+
+
+@contextmanager
+def releasing() -> Iterator[None]:
+    """Around an eager derivative: the tracers that its function has stored become arrays."""
+    if current() is not ROOT:
+        yield
+        return
+    with watching(checks=False) as calls:
+        yield
+
+    def released(x: object) -> object:
+        is_plain = type(x) is Tracer and x.known() is not None and not on_device(x.parts)
+        return np.array(x.known())[()] if is_plain else x  # type: ignore[attr-defined]
+
+    for before, after in calls.changes:
+        old = set(map(id, before.reach.tracers))
+        for store, key, value in after.reach.places:
+            is_stored = id(value) not in old and store.get(key) is value
+            if is_stored and (found := replaced(value, released)) is not value:
+                store.put(key, found)
 
 
 def _call(function: Function, /, *args: object, **options: object) -> object:

@@ -30,6 +30,7 @@ from neuralode.tracing.adapting.stores import (
     SlotStore,
     Store,
 )
+from neuralode.tracing.series import TracedSeries
 from neuralode.tracing.tracer import Tracer
 
 LARGEST_CONTAINER = 1000  # a longer one holds data, and is not looked into
@@ -55,6 +56,14 @@ _WRAPPED = {
 _INNER = ("func", "pyfunc", "__wrapped__")  # of partialmethod, cached_property, np.vectorize
 _NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _FIXED = 1 << 8  # the flag of a class that an extension made, and that cannot be changed
+_DRAWING = (
+    "random",
+    "numpy.random",
+    "rvs",
+    "sample",
+    "shuffle",
+    "resample",
+)  # by default, globally
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
@@ -124,6 +133,7 @@ class Reach:
         self.arrays: list[np.ndarray] = []
         self.tracers: list[Tracer] = []
         self.generators: list[Any] = []
+        self.long_lists: list[list[object]] = []
         self.iterators: list[object] = []
         self._seen: dict[int, object] = {}
         self._named: list[Store] = []  # those that show more as more names turn up
@@ -165,7 +175,7 @@ class Reach:
             self._read(store)
         imported = [sys.modules[name] for name in sys.modules.keys() & self.names]
         self._add([m for m in imported if type(m) is ModuleType and _is_users_module(m)])
-        if not self.names.isdisjoint(("random", "numpy.random", "rvs")):
+        if not self.names.isdisjoint(_DRAWING):
             self._add([np.random.rand.__self__, random.random.__self__])  # type: ignore[attr-defined]
 
     def _add(self, values: Any) -> None:
@@ -182,6 +192,8 @@ class Reach:
         self._seen[id(value)] = value
         if kind is Tracer:
             self.tracers.append(value)
+        elif kind is TracedSeries:
+            self._add([value.values])
         elif kind is np.ndarray:
             self.arrays.append(value)
         elif kind is FunctionType:
@@ -235,6 +247,8 @@ class Reach:
                     self._add(value)
                 else:
                     self._read((Store if issubclass(kind, dict) else SequenceStore)(value))
+            elif issubclass(kind, list):
+                self.long_lists.append(value)
             if kind in (tuple, list, dict):
                 return
         elif issubclass(kind, partial):

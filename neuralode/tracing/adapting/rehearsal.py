@@ -10,6 +10,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,16 +21,18 @@ from neuralode.tracing.adapting.reach import Reach
 from neuralode.tracing.adapting.samples import MOST_WORK, Inconclusive, Sample
 from neuralode.tracing.adapting.sessions import Session, open_sessions, suspended
 from neuralode.tracing.adapting.states import MANY, State
-from neuralode.tracing.adapting.stores import Bindings, ClassStore, Store, replaced
+from neuralode.tracing.adapting.stores import Bindings, ClassStore, Store, may_remove, replaced
 from neuralode.tracing.adapting.substitutes import original_of
 from neuralode.tracing.decisions import explorers
 from neuralode.tracing.devices import is_device_array, to_host
 from neuralode.tracing.ir import Value, Var
 from neuralode.tracing.packing import is_numeric
+from neuralode.tracing.series import TracedSeries
 from neuralode.tracing.tracer import Tracer, join_parts, lift
 from neuralode.tracing.traces import ROOT, current, running_in
 
 R = TypeVar("R")
+_Jitter = Callable[[tuple[int, ...]], np.ndarray | float]  # relative changes, for a shape
 SHIFTS = (0.0, 0.4, -0.9, -2.0)  # the example itself, larger, smaller, and of the other sign
 # Code that mentions one of these may do what cannot be taken back, so it is not called again.
 IRREVERSIBLE = frozenset(
@@ -57,11 +60,12 @@ def solved(problem: trees.Tree, run: Callable[[], R]) -> R:
     """`run()`, the solve of a `problem`, which a rehearsal does not repeat."""
     if _rehearsing.answer is not None:
         return _rehearsing.answer(problem)
-    lists = [session.solves for session in open_sessions() if session.solves is not None]
     with suspended():
         result = run()
-    for solves in lists:
-        solves.append(_held((problem, result)))
+    for session in open_sessions():
+        session.has_solved = True
+        if session.solves is not None:
+            session.solves.append(_held((problem, result)))
     return result
 
 
@@ -110,6 +114,10 @@ def _is_live(x: Tracer) -> bool:
     return all(type(part) is not Var or part.trace.active for part in x._parts)
 
 
+class _FurtherSolve(Inconclusive):
+    """The plain function solves where the traced one did not."""
+
+
 class Call(NamedTuple):
     """A function and its arguments, which lie in containers so that they can be substituted."""
 
@@ -154,13 +162,17 @@ class _Rehearsal:
             self._note(np.asarray(to_host(x)))
         return _vector(found)
 
-    def plain(self, sample: Sample, jitter: np.random.Generator | None = None) -> np.ndarray:
-        """What the function gives. `jitter` moves its inputs by some hundred roundings."""
+    def plain(self, sample: Sample, jitter: _Jitter | None = None) -> np.ndarray:
+        """What the function gives, with its inputs moved by any `jitter`."""
         arrays: dict[int, object] = {}
 
         def concrete(x: Any) -> object:
             if is_device_array(x):
                 return to_host(x) if x.size <= MOST_WORK else x
+            if type(x) is TracedSeries:
+                return x.places().__class__(concrete(x.values), x.index, name=x.name)
+            if type(x).__module__.startswith("pandas") and getattr(x, "size", np.inf) <= MOST_WORK:
+                return arrays.setdefault(id(x), x.copy())  # so that no made-up column stays in it
             if type(x) is not Tracer:
                 return original_of(x)
             if id(x) not in arrays and _is_live(x):
@@ -170,8 +182,10 @@ class _Rehearsal:
         supply, problems = iter(self.solves), []
 
         def answer(problem: trees.Tree) -> object:
-            if current() is not ROOT or (solve := next(supply, None)) is None:
+            if current() is not ROOT:
                 raise Inconclusive
+            if (solve := next(supply, None)) is None:
+                raise _FurtherSolve
             problems.append([np.array(to_host(x)) for x in _numbers(problem)])
             return trees.map_leaves(concrete, solve[1])
 
@@ -187,13 +201,13 @@ class _Rehearsal:
         finally:
             _rehearsing.answer = None
 
-    def _array(self, x: Tracer, sample: Sample, jitter: np.random.Generator | None) -> object:
+    def _array(self, x: Tracer, sample: Sample, jitter: _Jitter | None) -> object:
         array = np.array(join_parts([sample[part] for part in x.parts]))
         self._note(array)
         if array.dtype.kind in "fc":
             self.scale = max(self.scale, float(np.max(abs(array), initial=0, where=array < np.inf)))
             if jitter is not None:
-                array *= 1 + 100 * self.eps * jitter.uniform(-1, 1, array.shape)
+                array *= 1 + jitter(array.shape)
         return array.item() if x.weak and not x.shape else array[()]
 
     def _apart(self, ours: np.ndarray, theirs: np.ndarray, spread: np.ndarray | float = 0) -> bool:
@@ -205,7 +219,7 @@ class _Rehearsal:
         is_lost = np.isnan(ours) & np.isfinite(theirs) & np.isreal(theirs) & (self.eps < 1e-10)
         return bool(np.any(is_lost | np.isfinite(ours) & (abs(ours - theirs) > allowed)))
 
-    def _alone(self, sample: Sample, jitter: np.random.Generator | None = None) -> np.ndarray:
+    def _alone(self, sample: Sample, jitter: _Jitter | None = None) -> np.ndarray:
         self.before.restore()
         return self.plain(sample, jitter)
 
@@ -222,13 +236,33 @@ class _Rehearsal:
             if self._apart(self.plain(sample), theirs[sample]):
                 return _unrepeatable(self.call.function) if staging else None
         for sample in [x for x in ours if x in theirs and self._apart(ours[x], theirs[x])]:
-            alone, jitter = self._alone(sample), np.random.default_rng(0)
+            alone, size = self._alone(sample), 100 * self.eps
+            jitter = partial(np.random.default_rng(0).uniform, -size, size)
             if self._apart(alone, theirs[sample]):
                 return _unrepeatable(self.call.function) if staging else None
             spread = np.max([abs(self._alone(sample, jitter) - alone) for _ in range(4)], axis=0)
             if self._apart(ours[sample], alone, spread):
                 return _diverges(self.call.function)
+        if not staging and all(self._solves_more(samples[0][0], x) for x in (1e-4, -1e-4)):
+            return _reuses(self.call.function)
         return None
+
+    def _solves_more(self, sample: Sample, shift: float) -> bool:
+        """Whether it would solve beside the sample, where at the sample it did not."""
+        try:
+            self._alone(sample, lambda shape: shift)
+        except _FurtherSolve:
+            return True
+        return False
+
+
+def _reuses(function: Callable[..., object]) -> Unrepeatable:
+    return Unrepeatable(
+        "The function skips a solve at exactly these arguments, as when it keeps the last result, "
+        "so the derivative of that solve would be lost.",
+        "Solve at every call: value_and_grad gives both from one solve.",
+        defined_at(function).strip(),
+    )
 
 
 def _unrepeatable(function: Callable[..., object]) -> Unrepeatable:
@@ -242,8 +276,8 @@ def _unrepeatable(function: Callable[..., object]) -> Unrepeatable:
 def _diverges(function: Callable[..., object]) -> Diverges:
     return Diverges(
         "The function gives another result on traced arrays than on plain ones.",
-        "Look for a test of an array's type or identity, such as `type(u) is np.ndarray`, or for "
-        "a write to an array that shares its memory.",
+        "Look for arithmetic with a DataFrame (use .to_numpy()), a test of type or identity such "
+        "as `type(u) is np.ndarray`, numbers too small for float32, or a write to shared memory.",
         defined_at(function).strip(),
     )
 
@@ -251,6 +285,8 @@ def _diverges(function: Callable[..., object]) -> Diverges:
 def rehearse(call: Call, before: State, session: Session, result: trees.Tree) -> None:
     """Raise unless the `result` of the `session`, begun in the state `before`, is Python's."""
     if any(outer.hides_arrays for outer in open_sessions()):
+        return
+    if not may_remove() and before.has_grown():
         return
     after, staging = State(Reach(*call), MANY), current().staging
     error = None

@@ -82,7 +82,9 @@ class Sample:
             return
         is_float = var.dtype.kind == "f"
         if not sources:
-            value = self._random.uniform(0.5, 1.5, var.shape) * is_float
+            # One sample has integers other than zero, as a solve that failed does.
+            numbers = self._random.uniform(0.5, 1.5, var.shape)
+            value = numbers if is_float else np.full(var.shape, 2 * (self._shift < -1))
         elif is_float and self._shift and var in getattr(var.trace, "inputs", ()):
             value = np.asarray(sources[0])
             moves = self._shift * self._random.uniform(0.5, 1, var.shape)

@@ -78,6 +78,7 @@ class Session:
         self.data = self.libraries = Bindings(())
         self.allocated: list[Tracer] = []  # in place of new arrays
         self.solves: list[tuple[object, object]] | None = None  # if listed: the problem, the result
+        self.has_solved = False
         self._captured: dict[int, _Captured] = {}
         self._stand_ins: dict[int, Tracer] = {}
 

@@ -2,14 +2,14 @@
 
 import pickle
 import random
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from neuralode.tracing.adapting.reach import Reach
-from neuralode.tracing.adapting.stores import MISSING
+from neuralode.tracing.adapting.stores import MISSING, may_remove
 from neuralode.tracing.tracer import Tracer, ViewBase
 
 # The most elements of an array whose contents are kept: at every call, and where time is no object.
@@ -52,6 +52,7 @@ class State:
             if x.size <= largest and x.flags.writeable and not x.dtype.hasobject
         ]
         self._tracers = [(x, x.parts) for x in map(_owner, reach.tracers)]
+        self._lengths = [(x, len(x)) for x in reach.long_lists]
         self.generators = [(x, state_of(x)) for x in reach.generators]
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -68,6 +69,11 @@ class State:
         for store, contents in self.contents.items():
             found += [(id(store.holder), key) for key in store.changes(contents)]
         return found
+
+    def has_grown(self) -> bool:
+        """Whether a container has another number of items."""
+        sizes = [(s.holder, len(c)) for s, c in self.contents.items() if s.names is None]
+        return any(len(x) != n for x, n in sizes + self._lengths if isinstance(x, Sized))
 
     def has_new_numbers(self) -> bool:
         """Whether something held has been given another value since. A log only grows."""
@@ -97,6 +103,8 @@ class State:
     def restore_values(self) -> None:
         for store, contents in self.contents.items():
             store.reset(contents)
+        for items, length in self._lengths if may_remove() else ():
+            del items[length:]
         for array, data in self._arrays:
             if array.tobytes() != data:
                 array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, MutableMapping
+from contextlib import AbstractContextManager
 from functools import partial
 from operator import is_
 from typing import Any, NamedTuple, Self
@@ -20,9 +21,25 @@ class _Bound(NamedTuple):
 
 
 _bound: dict[int, dict[Hashable, _Bound]] = {}  # by the holder's id
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def forkable_lock() -> AbstractContextManager[object]:
+    """A lock that its holder may take again, and that is free in a child process."""
+    lock: Any = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: lock._is_owned() or lock._at_fork_reinit())
+    return lock
+
+
+_lock = forkable_lock()
+
+
+def may_remove() -> bool:
+    """Whether items that were added to a container can be taken for this thread's own.
+
+    Those of a pool's thread cannot: its siblings run the same code, and append to the same lists.
+    """
+    return threading.current_thread() is threading.main_thread()
 
 
 class Store:
@@ -73,7 +90,8 @@ class Store:
 
     def reset(self, contents: Contents) -> None:
         for key in self.changes(contents):
-            self.put(key, contents.get(key, MISSING))
+            if key in contents or self.names is not None or may_remove():
+                self.put(key, contents.get(key, MISSING))
 
 
 class SequenceStore(Store):
@@ -89,7 +107,10 @@ class SequenceStore(Store):
         return self.holder[key] if key < len(self.holder) else MISSING
 
     def reset(self, contents: Contents) -> None:
-        if self.changes(contents):
+        if not may_remove():
+            for key in contents.keys() & self.changes(contents) & self._read().keys():
+                self.put(key, contents[key])
+        elif self.changes(contents):
             self.holder.clear()
             self.holder.extend(contents.values())
 

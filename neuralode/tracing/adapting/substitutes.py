@@ -21,6 +21,7 @@ from neuralode.tracing.adapting.stores import Bindings, Store, replaced
 from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.numpy_api.arithmetic import is_python_type
 from neuralode.tracing.numpy_api.shapes import ShapeLike
+from neuralode.tracing.series import TracedSeries
 from neuralode.tracing.tracer import HANDLERS, Operand, Tracer, dispatch, holds_arrays, lift
 
 Function = Callable[..., object]
@@ -116,7 +117,7 @@ def _call_on_tracers(function: Function, args: tuple[Any, ...], options: dict[st
         return type(args[0]) is Tracer and not args[0].shape
     if function is np.full and holds_arrays([*args[1:2], options.get("fill_value")]):
         return _full(*args, **options)
-    if function not in HANDLERS or function in _TAKE_SEQUENCES:
+    if function not in HANDLERS or function in _TAKE_SEQUENCES or TracedSeries in map(type, args):
         return function(*args, **options)
     return dispatch(function, *[lift(x) if holds_arrays([x]) else x for x in args], **options)
 
@@ -154,7 +155,7 @@ def _call_math(traced: Function, function: Any, args: Any, options: dict[str, An
     if name in _PARTIAL:
         test = np.isnan if name == "pow" else lambda x: ~np.isfinite(x)
         raise_where(partial(has_failed, test), ValueError, "math domain error")  # type: ignore[arg-type]
-    return result
+    return result.as_python() if type(result) is Tracer else result
 
 
 def _logarithm(x: Operand, base: Operand | None = None) -> Tracer:
@@ -270,19 +271,21 @@ def _extreme(builtin: Function, beats: Function) -> Function:
         items = list(args[0]) if len(args) == 1 else args
         if "key" in options or Tracer not in map(type, items) or any(map(np.ndim, items)):
             return builtin(items, **options)
-        return reduce(lambda best, x: dispatch(np.where, beats(x, best), x, best), items)
+        found = reduce(lambda best, x: dispatch(np.where, beats(x, best), x, best), items)
+        is_python = all(getattr(x, "is_python", type(x) in (float, int)) for x in items)
+        return found.as_python() if is_python else found
 
     return substitute
 
 
 def _to_int(x: Tracer) -> Tracer | int:
-    return int(x) if x.known() is not None else x.reshape(()).astype(int)
+    return int(x) if x.known() is not None else x.reshape(()).astype(int).as_python()
 
 
 def _to_float(x: Tracer) -> Tracer | float:
     if x.is_constant:
         return float(x)
-    return x.reshape(()) if x.dtype.kind == "f" else x.reshape(()).astype(float)
+    return (x if x.dtype.kind == "f" else x.astype(float)).reshape(()).as_python()
 
 
 class _NumberType(type):
@@ -317,6 +320,8 @@ _complex = _number_type(complex, lambda real, imag=0: real + 1j * imag)
 
 
 def _isinstance(x: object, kinds: type | tuple[type, ...]) -> bool:
+    if type(x) is TracedSeries:
+        return isinstance(x.places(), kinds)
     if type(x) is not Tracer or isinstance(x, kinds):
         return isinstance(x, kinds)
     if x.shape:

@@ -6,5 +6,6 @@ from neuralode.tracing.numpy_api import (  # noqa: F401
     fourier,
     interpolants,
     products,
+    python_numbers,
     ufuncs,
 )

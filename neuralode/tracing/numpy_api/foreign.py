@@ -106,6 +106,7 @@ def _as_tracer(x: object, weak: bool) -> object:
     return lift(x, weak) if is_array else x
 
 
+@implements("known")
 def require_values(x: Tracer, what: str) -> np.ndarray:
     """The contents of `x`, for an operation whose result has no fixed shape without them."""
     if (contents := x.known()) is None:

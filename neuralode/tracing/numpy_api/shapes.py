@@ -206,11 +206,11 @@ def on_axis(a: ArrayLike, axis: int | None) -> tuple[Tracer, int]:
 @implements(".item")
 def _item(x: Tracer) -> Tracer | complex:
     scalar = reshape(x, ())
-    return scalar.known().item() if scalar.is_constant else scalar
+    return scalar.known().item() if scalar.is_constant else scalar.as_python()
 
 
 @implements(".tolist")
 def _tolist(x: Tracer) -> ArrayLike:
     if x.is_constant:
         return x.known().tolist()
-    return [_tolist(row) for row in x] if x.shape else x
+    return [_tolist(row) for row in x] if x.shape else x.as_python()
