@@ -149,10 +149,11 @@ def test_ctrl_c_ends_the_compiler_and_its_children(parts, tmp_path):
 
 
 def test_a_terminals_ctrl_c_spares_the_compiler_if_the_handler_raises_nothing(tmp_path):
-    script = f'kill -INT -$PPID; exec {shlex.join(toolchain.find().command)} "$@"'
+    script = f'kill -INT -${{GROUP:?}}; exec {shlex.join(toolchain.find().command)} "$@"'
     code = """
         import os, signal, neuralode as node
         os.setpgid(0, 0)
+        os.environ["GROUP"] = str(os.getpid())  # not $PPID, which is 1 for an orphan: all processes
         signal.signal(signal.SIGINT, lambda *_: None)
         print(node.jit(lambda x: x * x + 1, eager_fallback=False)(3.0))
     """
