@@ -183,7 +183,7 @@ MISTAKES = {
     "a loss that is no scalar": (lambda: train(squares, U0), "(2,)", "least_sq", "def squares("),
     "a loss without return": (lambda: train(forgetful, U0), "None", "return", "def forgetful("),
     "a loss without saveat": (
-        lambda: node.sciml_train(lambda p: np.sum(node.solve(problem(), p=p).u), 1.0),
+        lambda: node.sciml_train(lambda p: np.sum(node.solve(problem(), p=p).u), 1.0, compile=True),
         "in a compiled loss",
         "Pass saveat=times",
     ),

@@ -109,7 +109,8 @@ class Affine(Layer):
 
     def draw(self, rng: np.random.Generator) -> trees.Tree:
         limit = sqrt(6 / (prod(self.shape[:-2]) * sum(self.shape[-2:])))
-        return {"w": rng.uniform(-limit, limit, self.shape), "b": np.zeros(self.shape[-1])}
+        # Programs may unpack `.values()`, so the order of the keys must stay.
+        return {"b": np.zeros(self.shape[-1]), "w": rng.uniform(-limit, limit, self.shape)}
 
     def check(self, weights: trees.Tree, x: np.ndarray) -> None:
         """Raise unless the weights and the input fit this layer."""
@@ -207,7 +208,7 @@ class _RisingDense(Dense):
         # Terms of one sign add up, so they shrink with the fan-in itself. Biases that differ
         # keep the units from being copies of each other.
         matrix = rng.uniform(0.1, 2, self.shape) / self.shape[0]
-        return {"w": np.sqrt(matrix), "b": rng.uniform(-1, 1, self.shape[1])}
+        return {"b": rng.uniform(-1, 1, self.shape[1]), "w": np.sqrt(matrix)}
 
     def apply(self, weights: Weights, x: np.ndarray) -> np.ndarray:
         self.check(weights, x)

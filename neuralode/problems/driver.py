@@ -5,12 +5,12 @@ import numpy as np
 from neuralode.compiler.modes import Mode
 from neuralode.parallel.rows import over_rows
 from neuralode.problems.failures import voice_doubts
+from neuralode.problems.functions.traced import Prepare
 from neuralode.problems.normalising import NormalisedProblem
 from neuralode.problems.planning import plan_solve
 from neuralode.problems.solution import Rows, Solution
 from neuralode.problems.solve_rule import SolveRule, SolveSpec
 from neuralode.problems.times import Saves, take
-from neuralode.problems.traced_functions import Prepare
 from neuralode.problems.values import (
     Settled,
     any_on_gpu,

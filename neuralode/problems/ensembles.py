@@ -11,11 +11,11 @@ from neuralode.parallel.chunks import spread_rows
 from neuralode.parallel.rows import over_rows
 from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
 from neuralode.problems.driver import Driver
-from neuralode.problems.eager_functions import Captures
+from neuralode.problems.functions.eager import Captures
+from neuralode.problems.functions.traced import Prepare
 from neuralode.problems.normalising import Options, normalise
 from neuralode.problems.solution import Solution
 from neuralode.problems.times import stop_times
-from neuralode.problems.traced_functions import Prepare
 from neuralode.problems.values import is_watched, numbers
 from neuralode.tracing import trees
 from neuralode.tracing.adapting.reach import Reach

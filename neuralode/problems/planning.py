@@ -8,9 +8,7 @@ import numpy as np
 from neuralode.errors import NeedsEagerSteps
 from neuralode.problems.definitions import Event
 from neuralode.problems.failures import inside_a_solve, may_warn
-from neuralode.problems.normalising import NormalisedProblem, NormalisedTimedEvent
-from neuralode.problems.times import END, SINGLE_EPSILON
-from neuralode.problems.traced_functions import (
+from neuralode.problems.functions.traced import (
     FunctionSpec,
     GraphFunction,
     Prepare,
@@ -18,6 +16,8 @@ from neuralode.problems.traced_functions import (
     require_no_memory,
     trace,
 )
+from neuralode.problems.normalising import NormalisedProblem, NormalisedTimedEvent
+from neuralode.problems.times import END, SINGLE_EPSILON
 from neuralode.problems.values import Settled, any_on_gpu, is_known, settled, to_real
 from neuralode.solvers.integrate.system import Inputs, Placed, Plan, Trigger
 from neuralode.solvers.interface import Solver

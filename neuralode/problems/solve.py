@@ -15,12 +15,12 @@ from neuralode.errors import EagerRequested
 from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
 from neuralode.problems.dense_solutions import DenseSolution, Steps, keep_steps
 from neuralode.problems.driver import Driver
-from neuralode.problems.eager_functions import finding_captures
 from neuralode.problems.ensembles import Members, solve_members, warn_of_misreadings
 from neuralode.problems.failures import Circumstances, SolverError, guard_derivatives
+from neuralode.problems.functions.eager import finding_captures
+from neuralode.problems.functions.traced import Prepare, prepare_traced
 from neuralode.problems.normalising import NormalisedProblem, Options, check_options, normalise
 from neuralode.problems.solution import Solution, SolveFailure
-from neuralode.problems.traced_functions import Prepare, prepare_traced
 from neuralode.problems.values import Settled
 from neuralode.solvers import status
 from neuralode.solvers.interface import Solver

@@ -9,7 +9,7 @@ from neuralode.errors import TraceError
 from neuralode.linalg.interface import Structure
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Constant
-from neuralode.tracing.numpy_api.sparse import is_sparse, sparse_product
+from neuralode.tracing.numpy_api.scipy_objects.sparse import is_sparse, sparse_product
 from neuralode.tracing.tracer import Tracer, lift
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from scipy import sparse
 
 import neuralode as node
 from neuralode.autodiff.sparsity import colour_columns, jacobian_pattern
-from neuralode.problems.traced_functions import FunctionSpec, trace
+from neuralode.problems.functions.traced import FunctionSpec, trace
 from neuralode.tracing.tracer import lift
 
 N = 24
@@ -73,14 +73,14 @@ def traced(f, u, p=None):
 
 
 def pattern_of(f, u):
-    function, theta, _ = traced(f, u)
+    function, theta, *_ = traced(f, u)
     contents = [x.known() for x in theta]
     known = {k: x != 0 if x.dtype.kind == "f" else x for k, x in enumerate(contents)}
     return jacobian_pattern(function.graph, len(theta), known)
 
 
 def structure_of(f, u):
-    function, theta, _ = traced(f, u)
+    function, theta, *_ = traced(f, u)
     return node.Rodas5P().for_problem(function.graph, theta, lift(u, weak=False)).structure
 
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from scipy.special import cbrt
 
 import neuralode as node
+from neuralode.errors import EagerWarning
 from neuralode.parallel import chunks
 
 pytest.importorskip("cloudpickle")
@@ -115,7 +116,10 @@ def test_an_eager_solve_refuses_a_captured_derivative(pool):
 
 def test_misuse_is_explained(pool):
     with pytest.raises(node.TraceError, match="outside jit"):
-        node.jit(lambda k: decay(k, 0.3, STARTS, pool).u)(1.5)
+        node.jit(lambda k: decay(k, 0.3, STARTS, pool).u, eager_fallback=False)(1.5)
+    with pytest.warns(EagerWarning, match="outside jit"):
+        found = node.jit(lambda k: decay(k, 0.3, STARTS, pool).u)(1.5)
+    assert_allclose(found, exact(1.5, 0.3, STARTS), rtol=1e-6)
     with pytest.raises(TypeError, match="get_executor"):
         decay(1.5, 0.3, STARTS, 4)
     with pytest.raises(ValueError, match="EnsembleProblem"):

@@ -423,7 +423,9 @@ def test_interp1d_as_forcing(way):
     air = interp1d((0, 2, 5, 8, 12), (4, 9, 3, 7, 5))
 
     def loss(k):
-        return final(lambda u, k, t: k * (air(t) - u), k, 10.0, (0.0, 12.0), rtol=1e-9, **way)
+        # Run backward, errors grow 400-fold over the span: BacksolveAdjoint needs a save midway.
+        options = {"rtol": 1e-9, "saveat": [6.0], **way}
+        return final(lambda u, k, t: k * (air(t) - u), k, 10.0, (0.0, 12.0), **options)
 
     assert node.value_and_grad(loss)(0.5) == pytest.approx((5.671711269, -0.4587513075), rel=2e-4)
 

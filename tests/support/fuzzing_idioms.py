@@ -21,7 +21,7 @@ import numpy as np
 
 import neuralode as node
 from neuralode.errors import EagerWarning, TraceError
-from neuralode.problems.purity import Impure
+from neuralode.problems.functions.purity import Impure
 from neuralode.tracing.traces import interpret
 from support import idioms
 

@@ -26,7 +26,7 @@ from neuralode.errors import (
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import draws, failures
 from neuralode.tracing.adapting.reach import Reach, runs_users_code
-from neuralode.tracing.adapting.rehearsal import IRREVERSIBLE, Call, is_rehearsing, rehearse
+from neuralode.tracing.adapting.rehearsal import IRREVERSIBLE, Invocation, is_rehearsing, rehearse
 from neuralode.tracing.adapting.sessions import Level, Session, current_session, suspended
 from neuralode.tracing.adapting.states import FEW, MANY, State
 from neuralode.tracing.adapting.stores import replaced
@@ -88,7 +88,7 @@ def _is_to_check(reach: Reach, known: Acquaintance, kinds: Hashable) -> bool:
     return is_due and not is_rehearsing() and reach.names.isdisjoint(IRREVERSIBLE)
 
 
-def _tidy(call: Call, before: State, session: Session) -> State:
+def _tidy(call: Invocation, before: State, session: Session) -> State:
     """Take our substitutes out of what the call has stored. The state that is left."""
     old = set(map(id, before.reach.tracers))
 
@@ -98,16 +98,15 @@ def _tidy(call: Call, before: State, session: Session) -> State:
     # Those that an enclosing call holds in its own variables are still wanted.
     is_nested = session.outer is not None
     for store, key, value in Reach(*call).places:
-        was_there = is_nested and any(
-            s.holder is store.holder and contents.get(key) is value
-            for s, contents in before.contents.items()
-        )
+        was_there = is_nested and before.held(store, key, value)
         if not was_there and (found := replaced(value, original)) is not value:
             store.put(key, found)
     return State(Reach(*call), before.largest)
 
 
-def _attempt(call: Call, before: State, level: Level, checks: bool, known: Acquaintance) -> object:
+def _attempt(
+    call: Invocation, before: State, level: Level, checks: bool, known: Acquaintance
+) -> object:
     session, recorder = Session(before.reach, level), draws.recorder()
     may_reuse = (
         known.keeps_values and not current().staging and _is_to_check(before.reach, known, None)
@@ -155,7 +154,7 @@ def _enter(function: Function, args: Sequence[object], options: dict[str, object
     for x in tracers:
         x.is_python |= x.weak and not x.shape
     kinds = tuple([(x.is_constant, x.ndim, x.real_dtype) for x in tracers])
-    call, ambient = Call(function, list(args), options), sys.exception()
+    call, ambient = Invocation(function, list(args), options), sys.exception()
     reach = Reach(*call)
     known = _acquaintance(frozenset(reach.codes))
     checks, level = _is_to_check(reach, known, kinds), known.level
@@ -229,10 +228,13 @@ def releasing() -> Iterator[None]:
         return np.array(x.known())[()] if is_plain else x  # type: ignore[attr-defined]
 
     for before, after in calls.changes:
-        old = set(map(id, before.reach.tracers))
         for store, key, value in after.reach.places:
-            is_stored = id(value) not in old and store.get(key) is value
-            if is_stored and (found := replaced(value, released)) is not value:
+            found = replaced(value, released)
+            if (
+                found is not value
+                and store.get(key) is value
+                and not before.held(store, key, value)
+            ):
                 store.put(key, found)
 
 

@@ -25,10 +25,10 @@ from neuralode.errors import is_users_file
 from neuralode.tracing.adapting.stores import (
     ClassStore,
     Contents,
+    ObjectStore,
     PartialStore,
     SequenceStore,
     SlotStore,
-    Store,
 )
 from neuralode.tracing.series import TracedSeries
 from neuralode.tracing.tracer import Tracer
@@ -117,7 +117,7 @@ def runs_users_code(function: Any) -> bool:
 
 
 class Place(NamedTuple):
-    store: Store
+    store: ObjectStore
     key: Hashable
     value: object
 
@@ -128,15 +128,15 @@ class Reach:
     def __init__(self, *roots: object) -> None:
         self.names = set(_UNSAID)
         self.codes: list[CodeType] = []
-        self.globals: dict[int, Store] = {}
-        self.contents: dict[Store, Contents] = {}
+        self.globals: dict[int, ObjectStore] = {}
+        self.contents: dict[ObjectStore, Contents] = {}
         self.arrays: list[np.ndarray] = []
         self.tracers: list[Tracer] = []
         self.generators: list[Any] = []
         self.long_lists: list[list[object]] = []
         self.iterators: list[object] = []
         self._seen: dict[int, object] = {}
-        self._named: list[Store] = []  # those that show more as more names turn up
+        self._named: list[ObjectStore] = []  # those that show more as more names turn up
         self._followed = (0, 0), 0  # how many names and codes there were, and stores read by them
         self._pending = list(roots)
         while self._pending:
@@ -181,7 +181,7 @@ class Reach:
     def _add(self, values: Any) -> None:
         self._pending += [x for x in values if type(x) not in _ATOMS and id(x) not in self._seen]
 
-    def _read(self, store: Store) -> None:
+    def _read(self, store: ObjectStore) -> None:
         self.contents[store] = contents = store.contents()
         self._add(contents.values())
 
@@ -206,7 +206,7 @@ class Reach:
             if value.__name__ in ("random", "numpy.random"):
                 self.names.add("random")
             elif _is_users_module(value):
-                self._named.append(Store(vars(value), self.names))
+                self._named.append(ObjectStore(vars(value), self.names))
         elif issubclass(kind, type):
             self.names |= _CONSTRUCTORS if self._visit_classes(value) else set()
         else:
@@ -216,13 +216,15 @@ class Reach:
         code = function.__code__
         is_users = is_users_file(code.co_filename)
         if is_users or vars(function):
-            self._named.append(Store(vars(function), self.names))
+            self._named.append(ObjectStore(vars(function), self.names))
         if not is_users:
             return
         self.codes.append(code)
         self.names |= _mentioned(code)
         if (store := self.globals.get(id(function.__globals__))) is None:
-            store = self.globals[id(function.__globals__)] = Store(function.__globals__, set())
+            store = self.globals[id(function.__globals__)] = ObjectStore(
+                function.__globals__, set()
+            )
             self._named.append(store)
         store.names = _mentioned(code).union(store.names or ())
         for cell in function.__closure__ or ():
@@ -246,7 +248,7 @@ class Reach:
                 if issubclass(kind, tuple):
                     self._add(value)
                 else:
-                    self._read((Store if issubclass(kind, dict) else SequenceStore)(value))
+                    self._read((ObjectStore if issubclass(kind, dict) else SequenceStore)(value))
             elif issubclass(kind, list):
                 self.long_lists.append(value)
             if kind in (tuple, list, dict):
@@ -264,5 +266,5 @@ class Reach:
             attributes = object.__getattribute__(value, "__dict__")
             is_record = kind in _NAMESPACES or hasattr(kind, "__dataclass_fields__")
             if (bases or is_record) and attributes is not value:
-                self._named.append(Store(attributes, self.names))
+                self._named.append(ObjectStore(attributes, self.names))
             self._add([attributes.get(name) for name in _INNER if not bases])

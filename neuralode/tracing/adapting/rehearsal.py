@@ -21,7 +21,13 @@ from neuralode.tracing.adapting.reach import Reach
 from neuralode.tracing.adapting.samples import MOST_WORK, Inconclusive, Sample
 from neuralode.tracing.adapting.sessions import Session, open_sessions, suspended
 from neuralode.tracing.adapting.states import MANY, State
-from neuralode.tracing.adapting.stores import Bindings, ClassStore, Store, may_remove, replaced
+from neuralode.tracing.adapting.stores import (
+    Bindings,
+    ClassStore,
+    ObjectStore,
+    may_remove,
+    replaced,
+)
 from neuralode.tracing.adapting.substitutes import original_of
 from neuralode.tracing.decisions import explorers
 from neuralode.tracing.devices import is_device_array, to_host
@@ -74,7 +80,7 @@ def silenced() -> Iterator[None]:
     """Drop what this thread prints and logs, for calls that the user did not ask for."""
     thread = threading.get_ident()
 
-    def muted(store: Store, name: str) -> tuple[Store, str, object]:
+    def muted(store: ObjectStore, name: str) -> tuple[ObjectStore, str, object]:
         function: Any = store.get(name)
 
         def substitute(*args: object, **options: object) -> object:
@@ -83,7 +89,10 @@ def silenced() -> Iterator[None]:
 
         return store, name, substitute
 
-    outputs = muted(Store(vars(builtins)), "print"), muted(ClassStore(logging.Logger), "handle")
+    outputs = (
+        muted(ObjectStore(vars(builtins)), "print"),
+        muted(ClassStore(logging.Logger), "handle"),
+    )
     with Bindings(outputs) as bindings:
         yield
 
@@ -118,7 +127,7 @@ class _FurtherSolve(Inconclusive):
     """The plain function solves where the traced one did not."""
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """A function and its arguments, which lie in containers so that they can be substituted."""
 
     function: Callable[..., Any]
@@ -127,7 +136,9 @@ class Call(NamedTuple):
 
 
 class _Rehearsal:
-    def __init__(self, call: Call, before: State, session: Session, result: trees.Tree) -> None:
+    def __init__(
+        self, call: Invocation, before: State, session: Session, result: trees.Tree
+    ) -> None:
         self.call, self.before, self.solves = call, before, session.solves or []
         self.expected = _numbers(_held(result))
         self.expected += _numbers([problem for problem, _ in self.solves])
@@ -282,7 +293,7 @@ def _diverges(function: Callable[..., object]) -> Diverges:
     )
 
 
-def rehearse(call: Call, before: State, session: Session, result: trees.Tree) -> None:
+def rehearse(call: Invocation, before: State, session: Session, result: trees.Tree) -> None:
     """Raise unless the `result` of the `session`, begun in the state `before`, is Python's."""
     if any(outer.hides_arrays for outer in open_sessions()):
         return

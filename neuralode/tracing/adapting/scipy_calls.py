@@ -9,7 +9,7 @@ import numpy as np
 
 from neuralode.errors import TraceError
 from neuralode.tracing.adapting.reach import Reach
-from neuralode.tracing.adapting.stores import ClassStore, Store
+from neuralode.tracing.adapting.stores import ClassStore, ObjectStore
 from neuralode.tracing.devices import is_device_array, to_host
 from neuralode.tracing.ir import Var
 from neuralode.tracing.tracer import (
@@ -76,7 +76,7 @@ def _taking_tracers(kind: type) -> Callable[..., object]:
     return call
 
 
-def interpolants() -> Iterator[tuple[Store, Hashable, object]]:
+def interpolants() -> Iterator[tuple[ObjectStore, Hashable, object]]:
     """Substitutes for the `__call__` of their classes, which serve wherever an instance is made."""
     module = sys.modules.get("scipy.interpolate")
     for name in _INTERPOLANTS if module else ():

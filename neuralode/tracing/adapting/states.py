@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.tracing.adapting.reach import Reach
-from neuralode.tracing.adapting.stores import MISSING, may_remove
+from neuralode.tracing.adapting.stores import MISSING, ObjectStore, may_remove
 from neuralode.tracing.tracer import Tracer, ViewBase
 
 # The most elements of an array whose contents are kept: at every call, and where time is no object.
@@ -61,6 +61,13 @@ class State:
 
     def now(self) -> "State":
         return State(self.reach, self.largest, again=True)
+
+    def held(self, store: ObjectStore, key: Hashable, value: object) -> bool:
+        """Whether this place, which another reach may have found, had this very value."""
+        return any(
+            own.holder is store.holder and contents.get(key) is value
+            for own, contents in self.contents.items()
+        )
 
     def changes(self) -> list[Hashable]:
         """Something that identifies each place that has changed since, generators apart."""

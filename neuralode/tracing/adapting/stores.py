@@ -42,7 +42,7 @@ def may_remove() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class Store:
+class ObjectStore:
     """A dict, as far as `names` go if they are given: globals, or an instance's attributes."""
 
     __slots__ = ("holder", "names")
@@ -94,7 +94,7 @@ class Store:
                 self.put(key, contents.get(key, MISSING))
 
 
-class SequenceStore(Store):
+class SequenceStore(ObjectStore):
     """A list or a deque."""
 
     __slots__ = ()
@@ -115,7 +115,7 @@ class SequenceStore(Store):
             self.holder.extend(contents.values())
 
 
-class ClassStore(Store):
+class ClassStore(ObjectStore):
     __slots__ = ()
 
     def _mapping(self) -> MutableMapping[Any, object]:
@@ -128,7 +128,7 @@ class ClassStore(Store):
             type.__setattr__(self.holder, key, value)
 
 
-class SlotStore(Store):
+class SlotStore(ObjectStore):
     """Attributes that lie in no dict: slots, a closure's cell, a function's defaults."""
 
     __slots__ = ()
@@ -172,7 +172,7 @@ def replaced(value: object, replace: Callable[[Any], object]) -> object:
 class Bindings:
     """Substitutes that stand in their stores inside a `with`. Calls may nest, and threads mix."""
 
-    def __init__(self, entries: Iterable[tuple[Store, Hashable, object]]) -> None:
+    def __init__(self, entries: Iterable[tuple[ObjectStore, Hashable, object]]) -> None:
         self._entries, self.are_in_place = list(entries), False
 
     def __enter__(self) -> Self:

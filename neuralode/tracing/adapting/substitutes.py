@@ -17,7 +17,7 @@ from neuralode.tracing.adapting import draws, scipy_calls
 from neuralode.tracing.adapting.failures import raise_where
 from neuralode.tracing.adapting.reach import GENERATORS, Place
 from neuralode.tracing.adapting.sessions import Level, Session, as_writable, current_session
-from neuralode.tracing.adapting.stores import Bindings, Store, replaced
+from neuralode.tracing.adapting.stores import Bindings, ObjectStore, replaced
 from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.numpy_api.arithmetic import is_python_type
 from neuralode.tracing.numpy_api.shapes import ShapeLike
@@ -43,7 +43,7 @@ _MODULES = {*_NUMPY_MODULES, *scipy_calls.MODULES, "math", "cmath", "random", "n
 _MAY_BE_SUBSTITUTED = {*_NUMPY_FUNCTIONS, MethodType}
 
 
-class _Substitute:
+class _Replacement:
     """A library's function, which is `traced` during a session, and otherwise the original."""
 
     def __init__(self, original: Function, traced: Callable[[Any, Any, Any], object]) -> None:
@@ -80,7 +80,7 @@ class _Drawing:
 
     def __getattr__(self, name: str) -> object:
         found = getattr(self.__wrapped__, name)
-        return _Substitute(found, draws.drawn) if _is_draw(found) else found
+        return _Replacement(found, draws.drawn) if _is_draw(found) else found
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return original_of, (self.__wrapped__,)
@@ -220,7 +220,7 @@ def _draw_globally(
     return draws.drawn(method, args, options)
 
 
-_substitute = cache(_Substitute)
+_substitute = cache(_Replacement)
 
 
 def _library_substitute(value: Any) -> object:
@@ -330,7 +330,7 @@ def _isinstance(x: object, kinds: type | tuple[type, ...]) -> bool:
 
 
 def _builtin(original: Function, traced: Function) -> tuple[object, Level]:
-    return _Substitute(original, lambda _, args, options: traced(*args, **options)), Level.NAMES
+    return _Replacement(original, lambda _, args, options: traced(*args, **options)), Level.NAMES
 
 
 _BUILTINS: dict[str, tuple[object, Level]] = {
@@ -352,7 +352,7 @@ def _import(original: Function, args: tuple[Any, ...], options: dict[str, Any]) 
 
 def original_of(value: Any) -> object:
     """What a substitute stands for, and any other value itself."""
-    if type(value) in (_Substitute, _Drawing, _Module):
+    if type(value) in (_Replacement, _Drawing, _Module):
         return value.__wrapped__
     return value.builtin if type(value) is _NumberType else value
 
@@ -370,7 +370,7 @@ def _for_builtins(session: Session) -> Iterator[Place]:
             if name not in reach.contents[store] and session.level >= _BUILTINS[name][1]:
                 yield Place(store, name, _BUILTINS[name][0])
     if not reach.names.isdisjoint(_MODULES):
-        store = Store(vars(builtins))
+        store = ObjectStore(vars(builtins))
         yield Place(store, "__import__", _substitute(original_of(store.get("__import__")), _import))
 
 
@@ -387,7 +387,7 @@ def substitute(session: Session) -> None:
         if records and type(value) in GENERATORS:
             return generators.setdefault(id(value), _Drawing(value))
         if records and type(value) in _MAY_BE_SUBSTITUTED and _is_draw(value):
-            return _Substitute(value, draws.drawn)
+            return _Replacement(value, draws.drawn)
         return value
 
     data, libraries = [], []

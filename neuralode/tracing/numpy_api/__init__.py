@@ -4,8 +4,8 @@ from neuralode.tracing.numpy_api import (  # noqa: F401
     calculus,
     elementary,
     fourier,
-    interpolants,
     products,
     python_numbers,
     ufuncs,
 )
+from neuralode.tracing.numpy_api.scipy_objects import interpolants  # noqa: F401

@@ -12,8 +12,8 @@ from neuralode.tracing.numpy_api.arithmetic import bilinear
 from neuralode.tracing.numpy_api.creation import diagonal
 from neuralode.tracing.numpy_api.foreign import on_constants
 from neuralode.tracing.numpy_api.joining import stack
+from neuralode.tracing.numpy_api.scipy_objects.sparse import SparseMatrix, is_sparse, sparse_product
 from neuralode.tracing.numpy_api.shapes import broadcast_to, hollow, moveaxis, ravel, transpose
-from neuralode.tracing.numpy_api.sparse import SparseMatrix, is_sparse, sparse_product
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.promotion import common_dtype
 from neuralode.tracing.tracer import HANDLERS, ArrayLike, Tracer, implements, lift

@@ -8,7 +8,7 @@ from scipy.integrate import solve_ivp
 
 import neuralode as node
 from neuralode.compiler import modes
-from neuralode.problems.traced_functions import FunctionSpec, trace
+from neuralode.problems.functions.traced import FunctionSpec, trace
 from neuralode.tracing.tracer import lift
 
 JUMPED = r"f jumps at t = 0\.4"

@@ -9,7 +9,7 @@ import numpy as np
 from neuralode.compiler.modes import Untraceable
 from neuralode.errors import Unrepeatable, defined_at
 from neuralode.problems.forcing import Interpolated, noting_kinks
-from neuralode.problems.purity import NO_MEMORY, Impure, Snapshot, has_memory
+from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
 from neuralode.problems.values import from_real, in_precision, to_real
 from neuralode.solvers.integrate.system import UserFunction
 from neuralode.solvers.integrate.thresholds import find_thresholds

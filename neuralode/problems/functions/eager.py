@@ -10,8 +10,8 @@ import numpy as np
 from neuralode.adjoints.differences import Differenced
 from neuralode.errors import TraceError
 from neuralode.problems.forcing import Interpolated, noting_kinks
-from neuralode.problems.purity import Impure, Monitor
-from neuralode.problems.traced_functions import FunctionSpec, Prepare, Prepared
+from neuralode.problems.functions.purity import Impure, Monitor
+from neuralode.problems.functions.traced import FunctionSpec, Prepare, Prepared
 from neuralode.problems.values import from_real, to_real
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt

@@ -1,0 +1,1 @@
+"""SciPy's constant objects, applied to tracers."""
