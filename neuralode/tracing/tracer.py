@@ -134,7 +134,8 @@ class View(NamedTuple):
 
     base: ViewBase
     read: Callable[[Value], Value] = lambda value: value  # the view's value, from the base's
-    write: Callable[[Value, Value], Value] = lambda _, new: new  # the base's, after a change
+    # The base's, after a change. None where NumPy's view is read-only: a write then makes a copy.
+    write: Callable[[Value, Value], Value] | None = lambda _, new: new
     mimic: Callable[[np.ndarray], Value] = lambda array: array  # the same view, of a NumPy array
 
 
@@ -183,7 +184,7 @@ class Tracer:
     def make_view(
         self,
         read: Callable[[Value], Value],
-        write: Callable[[Value, Value], Value],
+        write: Callable[[Value, Value], Value] | None,
         mimic: Callable[[np.ndarray], Value] | None = None,
     ) -> "Tracer":
         """An array that shares these contents. See `View`."""
@@ -191,13 +192,15 @@ class Tracer:
 
     def rebind(self, parts: Parts) -> None:
         """Replace the contents, here and in every array that shares them."""
-        if self.shared is None:
-            self._parts = parts
+        if self.shared is None or self.shared.write is None:
+            self._parts, self.shared = parts, None
         else:
             self.shared.base.rebind(tuple(map(self.shared.write, self.shared.base.parts, parts)))
 
     def adopt(self, dtype: np.dtype) -> None:
         """Let an array that began as a constant take the widest precision stored in it."""
+        if self.shared is not None and self.shared.write is None:
+            self.rebind(self.parts)
         if self.shared is not None:
             self.shared.base.adopt(dtype)
         elif self.weak or (self._adopted and dtype.itemsize > self.real_dtype.itemsize):

@@ -385,3 +385,38 @@ def test_threads_trace_side_by_side_and_leave_the_module_as_it_was():
     np.testing.assert_allclose(found, np.outer(range(4), np.exp(range(1, 30))) + 1)
     assert globals().keys() == before.keys()
     assert all(globals()[name] is value for name, value in before.items())
+
+
+@pytest.mark.parametrize(
+    "view", [np.diagonal, np.diag, lambda m: np.broadcast_to(m[0], (2, 3))[1]], ids="abc"
+)
+def test_a_read_only_view_follows_its_array(view):
+    def f(x):
+        m = np.outer(x, x)
+        seen = view(m)
+        m[0, 0] = 5 * x[1]
+        return seen @ x
+
+    assert node.jit(f, eager_fallback=False)(X) == pytest.approx(f(X))
+
+
+def test_a_write_to_a_read_only_view_stays_there():
+    def f(x):
+        m = np.outer(x, x)
+        diagonal = np.diag(m)
+        diagonal[0] = 9
+        return diagonal, m
+
+    diagonal, m = node.jit(f, eager_fallback=False)(X)
+    np.testing.assert_allclose(diagonal, [9, *X[1:] ** 2])
+    np.testing.assert_allclose(m, np.outer(X, X))
+
+
+def test_a_difference_once_seen_is_looked_for_at_every_call():
+    def f(x):
+        return np.maximum(x, 0) * (2 if type(x) is np.ndarray else 3)
+
+    compiled = node.jit(f)
+    with pytest.warns(EagerWarning, match="another result"):
+        assert compiled(-np.ones(1)) == 0
+    assert compiled(np.ones(1)) == 2

@@ -266,12 +266,18 @@ ORDINARY = {
     ),
     "branch": ("", "x = x * k if x[#i] > #c - 1 and not t < 0.3 else x - #c"),
     "log": ("log$, calls$ = [], [0]", "log$.append(t); calls$[0] += 1"),
+    "duck typing": ("", "x = x + (k if not hasattr(x[0], '__len__') else 2)"),
+    "float identity": ("", "x = x * float(x[#i]) * (1 if type(#c) is float else 3)"),
+    "broadcast view": (
+        "",
+        "a$ = x.copy(); b$ = np.broadcast_to(a$, (2, 3)); a$[#i] = k; x = b$[1] * 1",
+    ),
+    "diagonal view": ("", "m$ = np.outer(x, x); d$ = m$.diagonal(); m$[0, 0] = k; x = d$ * 1"),
 }
 
 # These may run eagerly or raise, but must not be wrong in silence.
 AWKWARD = {
     "exact type": ("", "x = x * (#c if type(x) is np.ndarray else 3)"),
-    "duck typing": ("", "x = x + (k if not hasattr(x[0], '__len__') else 2)"),
     "dispatch": (
         """
         @functools.singledispatch
@@ -282,7 +288,6 @@ AWKWARD = {
         "x = x * size$(x)",
     ),
     "module identity": ("", "x = x * (#c if sys.modules['numpy'] is np else 3)"),
-    "float identity": ("", "x = x * float(x[#i]) * (1 if type(#c) is float else 3)"),
     "swallowed": (
         "",
         """
@@ -314,11 +319,6 @@ AWKWARD = {
     "series": (
         "", "x = (pd.Series(list(x), list('abc')) * pd.Series([1, 2, #c], list('cab'))).to_numpy()"
     ),
-    "broadcast view": (
-        "",
-        "a$ = x.copy(); b$ = np.broadcast_to(a$, (2, 3)); a$[#i] = k; x = b$[1] * 1",
-    ),
-    "diagonal view": ("", "m$ = np.outer(x, x); d$ = m$.diagonal(); m$[0, 0] = k; x = d$ * 1"),
     "layout": ("", "m$ = np.outer(x, x + k).T * 2; m$.ravel()[1] = t; x = np.tanh(m$[0])"),
 }  # fmt: skip
 

@@ -25,6 +25,7 @@ from neuralode.errors import (
 )
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import draws, failures
+from neuralode.tracing.adapting.hidden_state import Taken
 from neuralode.tracing.adapting.reach import Reach, runs_users_code
 from neuralode.tracing.adapting.rehearsal import IRREVERSIBLE, Invocation, is_rehearsing, rehearse
 from neuralode.tracing.adapting.sessions import Level, Session, current_session, suspended
@@ -46,6 +47,7 @@ class Acquaintance:
     level: Level = Level.NAMES
     # The kinds of arguments at which it was checked eagerly. Staged calls go graph by graph.
     checked: set[Hashable] = field(default_factory=set)
+    has_diverged: bool = False  # from plain Python: then no eager call is taken on trust
     keeps_values: bool = False  # whether it has stored a traced value for later
 
 
@@ -84,7 +86,8 @@ def _is_to_check(reach: Reach, known: Acquaintance, kinds: Hashable) -> bool:
     if current().staging:
         is_due = _watching.calls is not None and _watching.calls.checks
     else:
-        is_due = not (kinds in known.checked or reach.iterators or current().provenance)
+        is_trusted = kinds in known.checked and not known.has_diverged
+        is_due = not (is_trusted or reach.iterators or current().provenance)
     return is_due and not is_rehearsing() and reach.names.isdisjoint(IRREVERSIBLE)
 
 
@@ -105,14 +108,14 @@ def _tidy(call: Invocation, before: State, session: Session) -> State:
 
 
 def _attempt(
-    call: Invocation, before: State, level: Level, checks: bool, known: Acquaintance
+    call: Invocation, before: State, level: Level, checks: bool, known: Acquaintance, taken: Taken
 ) -> object:
     session, recorder = Session(before.reach, level), draws.recorder()
     may_reuse = (
         known.keeps_values and not current().staging and _is_to_check(before.reach, known, None)
     )
     session.solves = [] if checks or may_reuse else None
-    substitute(session)
+    substitute(session, taken)
     position = recorder.position if recorder else 0
     with suspended(), session, listing_trace_errors() as raised:
         result = call.function(*call.args, **call.options)
@@ -160,13 +163,12 @@ def _enter(function: Function, args: Sequence[object], options: dict[str, object
     checks, level = _is_to_check(reach, known, kinds), known.level
     if current().staging:
         _require_compilable(function, reach)
-    if reach.consumes:
-        level = max(level, Level.WRITING)  # a second attempt would lose items
+    taken: Taken = {}
     divergence: Exception | None = None
     while True:
         before, rewind = State(reach, MANY if checks else FEW), _bookmark()
         try:
-            result = _attempt(call, before, level, checks, known)
+            result = _attempt(call, before, level, checks, known, taken)
             break
         except Exception as raised:
             error = failures.explained(raised, ambient)
@@ -178,6 +180,7 @@ def _enter(function: Function, args: Sequence[object], options: dict[str, object
                 level = Level(level + 1)
             else:
                 error = divergence or draws.blamed(error)
+                known.has_diverged |= type(error) is Diverges
                 if isinstance(error, TraceError):
                     error.is_final = True
                     error.announce()  # to the function around this one, which may catch it

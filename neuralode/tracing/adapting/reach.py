@@ -93,7 +93,7 @@ def _is_users_name(module: str) -> bool:
     )
 
 
-def _users_classes(kind: type) -> list[type]:
+def users_classes(kind: type) -> list[type]:
     modules = [vars(base).get("__module__") for base in kind.__mro__]  # built-in classes have none
     written = [(base, name) for base, name in zip(kind.__mro__, modules) if type(name) is str]
     return [base for base, name in written if not base.__flags__ & _FIXED and _is_users_name(name)]
@@ -106,7 +106,7 @@ def runs_users_code(function: Any) -> bool:
         return True
     if kind in (MethodType, partial):
         return runs_users_code(function.__func__ if kind is MethodType else function.func)
-    if kind is not FunctionType and callable(function) and _users_classes(kind):
+    if kind is not FunctionType and callable(function) and users_classes(kind):
         return True
     attributes = getattr(function, "__dict__", {})
     inner = attributes.get("__wrapped__") or attributes.get("pyfunc")
@@ -134,7 +134,7 @@ class Reach:
         self.tracers: list[Tracer] = []
         self.generators: list[Any] = []
         self.long_lists: list[list[object]] = []
-        self.iterators: list[object] = []
+        self.iterators: list[Iterator[object]] = []
         self._seen: dict[int, object] = {}
         self._named: list[ObjectStore] = []  # those that show more as more names turn up
         self._followed = (0, 0), 0  # how many names and codes there were, and stores read by them
@@ -155,7 +155,7 @@ class Reach:
     @property
     def consumes(self) -> bool:
         """Whether a call may take items from an iterator, which cannot be put back."""
-        return any(type(x) is not itertools.count for x in self.iterators)
+        return any(not isinstance(x, itertools.count) for x in self.iterators)
 
     def may_read(self, key: Hashable) -> bool:
         """Whether the code names this key, or may come upon it."""
@@ -234,7 +234,7 @@ class Reach:
             self._read(SlotStore(function, _DEFAULTS))
 
     def _visit_classes(self, kind: type) -> list[type]:
-        bases = _users_classes(kind)
+        bases = users_classes(kind)
         for base in bases:
             if -id(base) not in self._seen:  # apart from the class as a value, which can be called
                 self._seen[-id(base)] = base

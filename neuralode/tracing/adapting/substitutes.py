@@ -6,7 +6,7 @@ import importlib
 import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial, reduce
-from types import BuiltinFunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, GenericAlias, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from neuralode.tracing import tnp
 from neuralode.tracing.adapting import draws, scipy_calls
 from neuralode.tracing.adapting.failures import raise_where
+from neuralode.tracing.adapting.hidden_state import LRU_CACHE, Memoised, Replaying, Taken, replays
 from neuralode.tracing.adapting.reach import GENERATORS, Place
 from neuralode.tracing.adapting.sessions import Level, Session, as_writable, current_session
 from neuralode.tracing.adapting.stores import Bindings, ObjectStore, replaced
@@ -105,7 +106,7 @@ def _convert(
 
 
 def _full(shape: ShapeLike, fill_value: object, dtype: DTypeLike | None = None) -> Tracer:
-    return dispatch(np.broadcast_to, _convert(np.array, fill_value, dtype), shape)
+    return dispatch(np.broadcast_to, _convert(np.array, fill_value, dtype), shape).copy()
 
 
 def _call_on_tracers(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> object:
@@ -310,13 +311,38 @@ class _NumberType(type):
         return hash(cls.builtin)
 
 
-def _number_type(builtin: type, traced: Function) -> type:
+class _TypeOf(_NumberType):
+    """Stands for `type` beside those, so that `type(0.5) is float` holds."""
+
+    def __call__(cls, *args: object, **options: object) -> object:
+        return cls.traced(*args, **options)
+
+    def __getitem__(cls, item: object) -> object:
+        return GenericAlias(type, item)
+
+
+def _number_type(builtin: type, traced: Function, kind: type = _NumberType) -> type:
     names = {"builtin": builtin, "traced": traced, "__qualname__": "_" + builtin.__name__}
-    return _NumberType(builtin.__name__, (), names)  # pickled under that name
+    return kind(builtin.__name__, (), names)  # pickled under that name
 
 
 _float, _int = _number_type(float, _to_float), _number_type(int, _to_int)
 _complex = _number_type(complex, lambda real, imag=0: real + 1j * imag)
+
+
+def _type_of(*args: Any, **options: Any) -> type:
+    kind = type(*args, **options)
+    return next((x for x in (_float, _int, _complex, _type) if x == kind), kind)
+
+
+_type = _number_type(type, _type_of, _TypeOf)
+
+
+def _hasattr(x: object, name: str) -> bool:
+    if type(x) is not Tracer:
+        return hasattr(x, name)
+    like = np.empty(x.shape and 0, x.dtype)[()]
+    return hasattr(like.item() if x.is_python else like, name)
 
 
 def _isinstance(x: object, kinds: type | tuple[type, ...]) -> bool:
@@ -337,7 +363,8 @@ _BUILTINS: dict[str, tuple[object, Level]] = {
     "min": _builtin(min, _extreme(min, lambda x, best: x < best)),
     "max": _builtin(max, _extreme(max, lambda x, best: x > best)),
     "isinstance": _builtin(isinstance, _isinstance),
-    **{kind.__name__: (kind, Level.WRITING) for kind in (_float, _int, _complex)},
+    "hasattr": _builtin(hasattr, _hasattr),
+    **{kind.__name__: (kind, Level.WRITING) for kind in (_float, _int, _complex, _type)},
 }
 
 
@@ -352,9 +379,9 @@ def _import(original: Function, args: tuple[Any, ...], options: dict[str, Any]) 
 
 def original_of(value: Any) -> object:
     """What a substitute stands for, and any other value itself."""
-    if type(value) in (_Replacement, _Drawing, _Module):
+    if type(value) in (_Replacement, _Drawing, _Module, Memoised, Replaying):
         return value.__wrapped__
-    return value.builtin if type(value) is _NumberType else value
+    return value.builtin if type(value) in (_NumberType, _TypeOf) else value
 
 
 def _for_libraries(value: Any) -> object:
@@ -374,12 +401,16 @@ def _for_builtins(session: Session) -> Iterator[Place]:
         yield Place(store, "__import__", _substitute(original_of(store.get("__import__")), _import))
 
 
-def substitute(session: Session) -> None:
-    """Give the session a substitute for each place where the code is to see something else."""
+def substitute(session: Session, taken: Taken) -> None:
+    """Give the session a substitute for each place where the code is to see something else.
+
+    `taken` has the items that earlier attempts at this call took from iterators.
+    """
     reach, generators = session.reach, dict[int, object]()
     # A generator that an enclosing function made is the same at each of that one's calls.
     is_outermost = session.outer is None or not session.outer.trace.staging
     records = is_outermost and draws.recorder() is not None and "seed" not in reach.names
+    replaying = replays(reach, taken)
 
     def for_data(value: Any) -> object:
         if type(value) is np.ndarray or is_device_array(value):
@@ -388,7 +419,9 @@ def substitute(session: Session) -> None:
             return generators.setdefault(id(value), _Drawing(value))
         if records and type(value) in _MAY_BE_SUBSTITUTED and _is_draw(value):
             return _Replacement(value, draws.drawn)
-        return value
+        if type(value) is LRU_CACHE and session.level >= Level.WRITING:
+            return Memoised(value)
+        return replaying.get(id(value), value)
 
     data, libraries = [], []
     for store, key, value in reach.places:

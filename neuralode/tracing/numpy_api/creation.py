@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
+from neuralode.tracing.ir import Value
 from neuralode.tracing.numpy_api.arithmetic import astype, is_python_type, where
 from neuralode.tracing.numpy_api.shapes import (
     ShapeLike,
@@ -96,9 +97,12 @@ def _diagonal_span(rows: int, columns: int, offset: int) -> slice:
 
 @implements(np.diagonal, ".diagonal")
 def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
-    x = moveaxis(a, (axis1, axis2), (-2, -1)).copy()
-    *batch, rows, columns = x.shape
-    return x.reshape(*batch, rows * columns)[..., _diagonal_span(rows, columns, offset)].copy()
+    def read(v: Value) -> Value:
+        x = moveaxis(Tracer(v), (axis1, axis2), (-2, -1)).copy()
+        *batch, rows, columns = x.shape
+        return x.reshape(*batch, rows * columns)[..., _diagonal_span(rows, columns, offset)].value
+
+    return lift(a).make_view(read, None, lambda array: array.diagonal(offset, axis1, axis2))
 
 
 @implements(np.diag)

@@ -173,18 +173,28 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
     _define_at_least(_function)
 
 
-@implements(np.broadcast_to)
 def broadcast_to(array: ArrayLike, shape: ShapeLike) -> Tracer:
+    """A new array, unlike NumPy's."""
     x = lift(array)
     new = np.broadcast_to(hollow(x.shape), as_shape(shape)).shape
     return x.map_parts(lambda v: arrays.broadcast(v, new))
+
+
+@implements(np.broadcast_to)
+def _broadcast_view(array: ArrayLike, shape: ShapeLike) -> Tracer:
+    x, new = lift(array), as_shape(shape)
+    if not x.shape:
+        return broadcast_to(x, new)
+    return x.make_view(
+        lambda v: broadcast_to(Tracer(v), new).value, None, lambda v: np.broadcast_to(v, new)
+    )
 
 
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*operands: ArrayLike) -> tuple[Tracer, ...]:
     tracers = [lift(x) for x in operands]
     shape = np.broadcast_shapes(*[x.shape for x in tracers])
-    return tuple(broadcast_to(x, shape) for x in tracers)
+    return tuple(_broadcast_view(x, shape) for x in tracers)
 
 
 @implements(np.flip)

@@ -4,7 +4,7 @@ import pytest
 
 from support import fuzzing_idioms, idioms
 
-SEEDS = range(60)
+SEEDS = range(90)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

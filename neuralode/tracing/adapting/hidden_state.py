@@ -1,0 +1,85 @@
+"""Substitutes for objects whose state cannot be put back after a call: iterators and caches."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import cache
+from operator import getitem, setitem
+from types import MethodType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from neuralode.tracing import trees
+from neuralode.tracing.adapting.reach import Reach, users_classes
+from neuralode.tracing.adapting.sessions import current_session, suspended
+from neuralode.tracing.adapting.stores import replaced
+from neuralode.tracing.tracer import holds_arrays
+
+Taken: TypeAlias = dict[int, list[object]]  # the items of each iterator, by its id
+LRU_CACHE = type(cache(abs))
+
+
+class _Proxy:
+    __wrapped__: Any
+
+    __class__ = property(lambda self: self.__wrapped__.__class__)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.__wrapped__, name)
+
+
+def _forwarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: function(self.__wrapped__, *args)
+
+
+class Replaying(_Proxy):
+    """An iterator that starts with the items which earlier attempts at the call have `taken`."""
+
+    def __init__(self, iterator: Iterator[object], taken: list[object]) -> None:
+        self.__wrapped__, self._taken, self._places = iterator, taken, itertools.count()
+
+    def __iter__(self) -> "Replaying":
+        return self
+
+    def __next__(self) -> object:
+        if (place := next(self._places)) < len(self._taken):
+            return self._taken[place]
+        self._taken.append(next(self.__wrapped__))
+        return self._taken[-1]
+
+    # Python looks these up on the class, and a library's reader or loader may have them.
+    __bool__, __len__ = _forwarded(bool), _forwarded(len)
+    __getitem__, __setitem__ = _forwarded(getitem), _forwarded(setitem)
+    __enter__ = _forwarded(lambda x: x.__enter__())
+    __exit__ = _forwarded(lambda x, *exception: x.__exit__(*exception))
+
+
+def replays(reach: Reach, taken: Taken) -> dict[int, Replaying]:
+    """By id. The state of an iterator that the user wrote is put back like any other."""
+    return {
+        id(x): Replaying(x, taken.setdefault(id(x), []))
+        for x in reach.iterators
+        if not users_classes(type(x))
+    }
+
+
+class Memoised(_Proxy):
+    """A function under `lru_cache`, which runs plainly if it can, lest its cache keep tracers."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self.__wrapped__ = function
+
+    def __get__(self, instance: object, owner: object = None) -> object:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: object, **options: object) -> object:
+        function, session = self.__wrapped__, current_session()
+        if session is not None and not holds_arrays(trees.leaves((args, options))):
+            with suspended(data_too=True):
+                is_plain = not Reach(function, args, options).tracers
+                result = function(*args, **options) if is_plain else None
+            if is_plain:
+                return replaced(
+                    result, lambda x: session.stand_in(x) if type(x) is np.ndarray else x
+                )
+        return function(*args, **options)
