@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.linalg
 import scipy.stats
 from numpy.random import normal
 
@@ -420,3 +421,26 @@ def test_a_difference_once_seen_is_looked_for_at_every_call():
     with pytest.warns(EagerWarning, match="another result"):
         assert compiled(-np.ones(1)) == 0
     assert compiled(np.ones(1)) == 2
+
+
+def test_a_difference_that_saturation_hides_is_noticed():
+    def f(x):
+        return np.tanh(x / 100 + (10 if type(x) is np.ndarray else 11))
+
+    with pytest.warns(EagerWarning, match="another result"):
+        np.testing.assert_allclose(node.jit(f)(X), f(X), rtol=1e-14)
+
+
+def test_rounding_in_an_ill_conditioned_solve_is_no_difference():
+    matrix, x = scipy.linalg.hilbert(9), np.cos(np.arange(9.0))
+    inverse = scipy.linalg.invhilbert(9)
+    compiled = node.jit(lambda x: np.linalg.solve(matrix, x), eager_fallback=False)
+    np.testing.assert_allclose(compiled(x), inverse @ x, rtol=1e-3)
+    gradient = node.grad(lambda x: np.linalg.solve(matrix, x)[0])(x)
+    np.testing.assert_allclose(gradient, inverse[0], rtol=1e-3)
+
+
+def test_rounding_in_a_finite_difference_is_no_difference():
+    x = np.linspace(0.1, 2, 50)
+    slope = node.jit(lambda x: (np.sinc(x + 1e-8) - np.sinc(x)) / 1e-8, eager_fallback=False)
+    np.testing.assert_allclose(slope(x), (np.cos(np.pi * x) - np.sinc(x)) / x, atol=1e-6)

@@ -40,6 +40,7 @@ from neuralode.tracing.traces import ROOT, current, running_in
 R = TypeVar("R")
 _Jitter = Callable[[tuple[int, ...]], np.ndarray | float]  # relative changes, for a shape
 SHIFTS = (0.0, 0.4, -0.9, -2.0)  # the example itself, larger, smaller, and of the other sign
+JITTERS = 12  # a difference of large numbers often rounds alike several times in a row
 # Code that mentions one of these may do what cannot be taken back, so it is not called again.
 IRREVERSIBLE = frozenset(
     "write writerow save savez savetxt savefig plot breakpoint set_trace".split()
@@ -150,12 +151,13 @@ class _Rehearsal:
         self.places = list(self.before.reach.places)
         self.arguments = _held((self.call.args, self.call.options))
         self.given = {id(x): x.__copy__() for x in self.before.reach.tracers if _is_live(x)}
+        given = trees.leaves((self.arguments, [result for _, result in self.solves]))
+        self.inputs = _parts([*given, *self.given.values()])
 
     def sample(self, shift: float) -> tuple[Sample, bool]:
         """A sample, and whether it leads along the path that was traced."""
         sample = Sample(shift)
-        given = trees.leaves((self.arguments, [result for _, result in self.solves]))
-        sample.compute(_parts([*given, *self.given.values()]), makes_up=True)
+        sample.compute(self.inputs, makes_up=True)
         sample.compute([condition for condition, _ in self.decisions], makes_up=False)
         return sample, all(sample[condition] == answer for condition, answer in self.decisions)
 
@@ -184,6 +186,8 @@ class _Rehearsal:
                 return x.places().__class__(concrete(x.values), x.index, name=x.name)
             if type(x).__module__.startswith("pandas") and getattr(x, "size", np.inf) <= MOST_WORK:
                 return arrays.setdefault(id(x), x.copy())  # so that no made-up column stays in it
+            if type(x) is np.ndarray and sample.is_noisy and x.size <= MANY:
+                return arrays.setdefault(id(x), sample.noisy(x))
             if type(x) is not Tracer:
                 return original_of(x)
             if id(x) not in arrays and _is_live(x):
@@ -225,7 +229,9 @@ class _Rehearsal:
         """Whether two results are further apart than rounding, and the `spread`, explain."""
         if ours.shape != theirs.shape:
             return True
-        allowed = 3 * np.sqrt(self.eps) * abs(theirs) + 100 * (self.eps * self.scale + spread)
+        # Tight, since a saturating function shrinks a real difference almost to rounding.
+        relative = min(3 * np.sqrt(self.eps), 1e6 * self.eps)
+        allowed = relative * abs(theirs) + 100 * (self.eps * self.scale + spread)
         # Single precision overflows where NumPy promotes, and Python has complex roots.
         is_lost = np.isnan(ours) & np.isfinite(theirs) & np.isreal(theirs) & (self.eps < 1e-10)
         return bool(np.any(is_lost | np.isfinite(ours) & (abs(ours - theirs) > allowed)))
@@ -247,16 +253,28 @@ class _Rehearsal:
             if self._apart(self.plain(sample), theirs[sample]):
                 return _unrepeatable(self.call.function) if staging else None
         for sample in [x for x in ours if x in theirs and self._apart(ours[x], theirs[x])]:
-            alone, size = self._alone(sample), 100 * self.eps
-            jitter = partial(np.random.default_rng(0).uniform, -size, size)
+            alone = self._alone(sample)
             if self._apart(alone, theirs[sample]):
                 return _unrepeatable(self.call.function) if staging else None
-            spread = np.max([abs(self._alone(sample, jitter) - alone) for _ in range(4)], axis=0)
-            if self._apart(ours[sample], alone, spread):
+            if not self._is_rounding(sample, ours[sample], alone):
                 return _diverges(self.call.function)
         if not staging and all(self._solves_more(samples[0][0], x) for x in (1e-4, -1e-4)):
             return _reuses(self.call.function)
         return None
+
+    def _is_rounding(self, sample: Sample, ours: np.ndarray, theirs: np.ndarray) -> bool:
+        """Whether noise in the inputs, the constants or the graph moves a result nearly as far."""
+        size, spread = 100 * self.eps, np.zeros(theirs.shape)
+        jitter = partial(np.random.default_rng(0).uniform, -size, size)
+        for _ in range(JITTERS if ours.shape == theirs.shape else 0):
+            noisy = sample.rounded_otherwise()
+            noisy.compute(self.inputs, makes_up=True)
+            spread = np.fmax(spread, abs(self.traced(noisy) - ours))
+            with suppress(Exception):  # it may need its constants exact
+                spread = np.maximum(spread, abs(self._alone(noisy, jitter) - theirs))
+            if not self._apart(ours, theirs, spread):
+                return True
+        return False
 
     def _solves_more(self, sample: Sample, shift: float) -> bool:
         """Whether it would solve beside the sample, where at the sample it did not."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from math import prod, sqrt
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,16 @@ def _sources(var: Var) -> Sequence[Value]:
     return () if origin is None else [origin]
 
 
+def _is_input(var: Var) -> bool:
+    return var in getattr(var.trace, "inputs", ())
+
+
+def _rounds(op: Op) -> bool:
+    """Noise in a comparison, or before a cut to an integer, would pass a jump off as rounding."""
+    is_float = any(x.dtype.kind == "f" for x in op.outs)
+    return is_float and op.primitive.name not in ("floor", "ceil", "trunc", "rint")
+
+
 class Sample:
     """One set of inputs: the examples that the traces were given, moved by a relative `shift`.
 
@@ -50,7 +61,19 @@ class Sample:
     def __init__(self, shift: float) -> None:
         self._shift, self._work = shift, 0.0
         self._values: dict[Var, Concrete] = {}
-        self._random = np.random.default_rng(0)
+        self._random, self.is_noisy = np.random.default_rng(0), False
+
+    def rounded_otherwise(self) -> "Sample":
+        """The same inputs, where each operation errs in its operands' last bits."""
+        other = Sample(self._shift)
+        other._random, other.is_noisy = self._random, True
+        other._values = {x: v for x, v in self._values.items() if _is_input(x) or not _sources(x)}
+        return other
+
+    def noisy(self, x: Any) -> Concrete:
+        if x.dtype.kind != "f":
+            return x
+        return (x * (1 + np.finfo(x.dtype).eps * self._random.normal(size=x.shape))).astype(x.dtype)
 
     def __getitem__(self, value: Value) -> Concrete:
         return self._values[value] if type(value) is Var else to_host(value)
@@ -77,6 +100,8 @@ class Sample:
     def _evaluate(self, var: Var) -> None:
         op, sources = var.op, [self[x] for x in _sources(var)]
         if op is not None and not _is_opaque(op):
+            if self.is_noisy and _rounds(op):
+                sources = list(map(self.noisy, sources))
             result = op.primitive.evaluate(*sources, **op.params)
             self._values.update(zip(op.outs, result if op.primitive.multiple else [result]))
             return
@@ -85,7 +110,7 @@ class Sample:
             # One sample has integers other than zero, as a solve that failed does.
             numbers = self._random.uniform(0.5, 1.5, var.shape)
             value = numbers if is_float else np.full(var.shape, 2 * (self._shift < -1))
-        elif is_float and self._shift and var in getattr(var.trace, "inputs", ()):
+        elif is_float and self._shift and _is_input(var):
             value = np.asarray(sources[0])
             moves = self._shift * self._random.uniform(0.5, 1, var.shape)
             value = value + np.where(value == 0, abs(moves), value * moves)
