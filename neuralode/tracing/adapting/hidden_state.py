@@ -32,13 +32,13 @@ def _forwarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(self.__wrapped__, *args)
 
 
-class Replaying(_Proxy):
+class Rewound(_Proxy):
     """An iterator that starts with the items which earlier attempts at the call have `taken`."""
 
     def __init__(self, iterator: Iterator[object], taken: list[object]) -> None:
         self.__wrapped__, self._taken, self._places = iterator, taken, itertools.count()
 
-    def __iter__(self) -> "Replaying":
+    def __iter__(self) -> "Rewound":
         return self
 
     def __next__(self) -> object:
@@ -54,10 +54,10 @@ class Replaying(_Proxy):
     __exit__ = _forwarded(lambda x, *exception: x.__exit__(*exception))
 
 
-def replays(reach: Reach, taken: Taken) -> dict[int, Replaying]:
+def replays(reach: Reach, taken: Taken) -> dict[int, Rewound]:
     """By id. The state of an iterator that the user wrote is put back like any other."""
     return {
-        id(x): Replaying(x, taken.setdefault(id(x), []))
+        id(x): Rewound(x, taken.setdefault(id(x), []))
         for x in reach.iterators
         if not users_classes(type(x))
     }

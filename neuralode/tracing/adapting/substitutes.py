@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from neuralode.tracing import tnp
 from neuralode.tracing.adapting import draws, scipy_calls
 from neuralode.tracing.adapting.failures import raise_where
-from neuralode.tracing.adapting.hidden_state import LRU_CACHE, Memoised, Replaying, Taken, replays
+from neuralode.tracing.adapting.hidden_state import LRU_CACHE, Memoised, Rewound, Taken, replays
 from neuralode.tracing.adapting.reach import GENERATORS, Place
 from neuralode.tracing.adapting.sessions import Level, Session, as_writable, current_session
 from neuralode.tracing.adapting.stores import Bindings, ObjectStore, replaced
@@ -379,7 +379,7 @@ def _import(original: Function, args: tuple[Any, ...], options: dict[str, Any]) 
 
 def original_of(value: Any) -> object:
     """What a substitute stands for, and any other value itself."""
-    if type(value) in (_Replacement, _Drawing, _Module, Memoised, Replaying):
+    if type(value) in (_Replacement, _Drawing, _Module, Memoised, Rewound):
         return value.__wrapped__
     return value.builtin if type(value) in (_NumberType, _TypeOf) else value
 
