@@ -1,9 +1,12 @@
 """Substitutes for objects whose state cannot be put back after a call: iterators and caches."""
 
-import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import cache
+from itertools import chain
 from operator import getitem, setitem
+from pkgutil import resolve_name
 from types import MethodType
 from typing import Any, TypeAlias
 
@@ -19,33 +22,53 @@ Taken: TypeAlias = dict[int, list[object]]  # the items of each iterator, by its
 LRU_CACHE = type(cache(abs))
 
 
-class _Proxy:
-    __wrapped__: Any
+class Proxy:
+    """Passes for the object that it wraps. A copy or a pickle is one of that object."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self.__wrapped__ = wrapped
 
     __class__ = property(lambda self: self.__wrapped__.__class__)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.__wrapped__, name)
 
+    def __copy__(self) -> object:
+        return copy(self.__wrapped__)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return getitem, ((self.__wrapped__,), 0)
+
 
 def _forwarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(self.__wrapped__, *args)
 
 
-class Rewound(_Proxy):
+def _resumed(pending: deque[object], iterator: Iterator[object]) -> Iterator[object]:
+    return chain(list(pending), iterator) if pending else iterator
+
+
+class Rewound(Proxy):
     """An iterator that starts with the items which earlier attempts at the call have `taken`."""
 
     def __init__(self, iterator: Iterator[object], taken: list[object]) -> None:
-        self.__wrapped__, self._taken, self._places = iterator, taken, itertools.count()
+        super().__init__(iterator)
+        self._taken, self._pending = taken, deque(taken)
 
     def __iter__(self) -> "Rewound":
         return self
 
     def __next__(self) -> object:
-        if (place := next(self._places)) < len(self._taken):
-            return self._taken[place]
+        if self._pending:
+            return self._pending.popleft()
         self._taken.append(next(self.__wrapped__))
         return self._taken[-1]
+
+    def __copy__(self) -> object:
+        return _resumed(self._pending, copy(self.__wrapped__))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return _resumed, (self._pending, self.__wrapped__)
 
     # Python looks these up on the class, and a library's reader or loader may have them.
     __bool__, __len__ = _forwarded(bool), _forwarded(len)
@@ -63,11 +86,12 @@ def replays(reach: Reach, taken: Taken) -> dict[int, Rewound]:
     }
 
 
-class Memoised(_Proxy):
+class Memoised(Proxy):
     """A function under `lru_cache`, which runs plainly if it can, lest its cache keep tracers."""
 
-    def __init__(self, function: Callable[..., object]) -> None:
-        self.__wrapped__ = function
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        """By name, as the function is. Pickle would refuse that, since the name now means this."""
+        return resolve_name, (f"{self.__wrapped__.__module__}:{self.__wrapped__.__qualname__}",)
 
     def __get__(self, instance: object, owner: object = None) -> object:
         return self if instance is None else MethodType(self, instance)

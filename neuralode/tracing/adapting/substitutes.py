@@ -15,13 +15,13 @@ from numpy.typing import DTypeLike
 from neuralode.tracing import tnp
 from neuralode.tracing.adapting import draws, scipy_calls
 from neuralode.tracing.adapting.failures import raise_where
-from neuralode.tracing.adapting.hidden_state import LRU_CACHE, Memoised, Rewound, Taken, replays
+from neuralode.tracing.adapting.hidden_state import LRU_CACHE, Memoised, Proxy, Taken, replays
 from neuralode.tracing.adapting.reach import GENERATORS, Place
 from neuralode.tracing.adapting.sessions import Level, Session, as_writable, current_session
 from neuralode.tracing.adapting.stores import Bindings, ObjectStore, replaced
 from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.numpy_api.arithmetic import is_python_type
-from neuralode.tracing.numpy_api.shapes import ShapeLike
+from neuralode.tracing.numpy_api.shapes import ShapeLike, broadcast_to
 from neuralode.tracing.series import TracedSeries
 from neuralode.tracing.tracer import HANDLERS, Operand, Tracer, dispatch, holds_arrays, lift
 
@@ -71,20 +71,12 @@ class _Replacement:
         return original_of, (self.__wrapped__,)
 
 
-class _Drawing:
+class _Drawing(Proxy):
     """A generator of random numbers, whose draws are recorded."""
-
-    def __init__(self, generator: object) -> None:
-        self.__wrapped__ = generator
-
-    __class__ = property(lambda self: type(self.__wrapped__))
 
     def __getattr__(self, name: str) -> object:
         found = getattr(self.__wrapped__, name)
         return _Replacement(found, draws.drawn) if _is_draw(found) else found
-
-    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return original_of, (self.__wrapped__,)
 
 
 def _is_draw(function: Any) -> bool:
@@ -106,7 +98,7 @@ def _convert(
 
 
 def _full(shape: ShapeLike, fill_value: object, dtype: DTypeLike | None = None) -> Tracer:
-    return dispatch(np.broadcast_to, _convert(np.array, fill_value, dtype), shape).copy()
+    return broadcast_to(_convert(np.array, fill_value, dtype), shape)
 
 
 def _call_on_tracers(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> object:
@@ -379,7 +371,7 @@ def _import(original: Function, args: tuple[Any, ...], options: dict[str, Any]) 
 
 def original_of(value: Any) -> object:
     """What a substitute stands for, and any other value itself."""
-    if type(value) in (_Replacement, _Drawing, _Module, Memoised, Rewound):
+    if issubclass(type(value), (_Replacement, _Module, Proxy)):
         return value.__wrapped__
     return value.builtin if type(value) in (_NumberType, _TypeOf) else value
 

@@ -1,9 +1,12 @@
 """Iterators lose no item to a second attempt at tracing, and caches keep no tracers."""
 
+import copy
 import functools
 import itertools
 import math
+import pickle
 
+import cloudpickle
 import numpy as np
 import pytest
 
@@ -32,6 +35,28 @@ def test_each_call_takes_one_item(make):
 def test_an_iterator_keeps_its_other_operations():
     flat = np.arange(1.0, 4).flat
     assert node.grad(lambda x: x * next(flat) * len(flat) * flat[1])(1.0) == 6
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_an_iterator_starts_where_it_stands_and_takes_nothing(duplicate):
+    doses, buffer = iter([2, 3, 4]), np.zeros(1)
+
+    def f(x):
+        coming = next(duplicate(doses))
+        buffer[0] = (10 * coming + next(doses)) * x
+        return buffer[0]
+
+    assert node.grad(f)(1.0) == 22
+    assert list(doses) == [3, 4]
+
+
+@functools.cache
+def doubled(n):
+    return 2.0 * n
+
+
+def test_a_cached_function_can_be_sent_to_a_worker():
+    assert node.grad(lambda x: float(x) * pickle.loads(cloudpickle.dumps(doubled))(1))(1.0) == 2
 
 
 def test_a_cache_holds_plain_arrays():
