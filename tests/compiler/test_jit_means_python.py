@@ -388,9 +388,7 @@ def test_threads_trace_side_by_side_and_leave_the_module_as_it_was():
     assert all(globals()[name] is value for name, value in before.items())
 
 
-@pytest.mark.parametrize(
-    "view", [np.diagonal, np.diag, lambda m: np.broadcast_to(m[0], (2, 3))[1]], ids="abc"
-)
+@pytest.mark.parametrize("view", [np.diagonal, np.diag, lambda m: np.broadcast_to(m[0], (2, 3))[1]])
 def test_a_read_only_view_follows_its_array(view):
     def f(x):
         m = np.outer(x, x)

@@ -421,11 +421,11 @@ def test_a_series_is_fitted_by_its_labels():
 @pytest.mark.parametrize("way", COMPILED.values(), ids=COMPILED)
 def test_interp1d_as_forcing(way):
     air = interp1d((0, 2, 5, 8, 12), (4, 9, 3, 7, 5))
+    if isinstance(way.get("sensealg"), node.BacksolveAdjoint):
+        way = way | {"saveat": [6.0]}  # run backward, errors grow 400-fold over the whole span
 
     def loss(k):
-        # Run backward, errors grow 400-fold over the span: BacksolveAdjoint needs a save midway.
-        options = {"rtol": 1e-9, "saveat": [6.0], **way}
-        return final(lambda u, k, t: k * (air(t) - u), k, 10.0, (0.0, 12.0), **options)
+        return final(lambda u, k, t: k * (air(t) - u), k, 10.0, (0.0, 12.0), rtol=1e-9, **way)
 
     assert node.value_and_grad(loss)(0.5) == pytest.approx((5.671711269, -0.4587513075), rel=2e-4)
 
