@@ -5,7 +5,8 @@ typedef long long i64;
 typedef float f32;
 typedef double f64;
 
-enum { ROWS_NEEDED, BAD_INDEX, REPORTED, ARRIVED }; /* the words of `status` */
+enum { ROWS_NEEDED, BAD_INDEX, REPORTED, ARRIVED, VERDICT }; /* the words of `status` */
+enum { LIMIT = 3, LONGEST, LAUNCHED }; /* its 64-bit words, on a GPU: see gpu_meter.py */
 
 #ifdef ON_GPU
 
@@ -45,6 +46,29 @@ INLINE void grid_barrier(i32 *status) {
     }
   }
   __syncthreads();
+}
+
+/* Note the work of a loop so far, and tell whether the program is to stop. */
+INLINE bool is_spent(i32 *status, i64 work) {
+  const i64 longest = atomicMax((i64 *)status + LONGEST, work);
+  const volatile i64 *const meter = (i64 *)status;
+  return (work > longest ? work : longest) + meter[LAUNCHED] > meter[LIMIT];
+}
+
+/* All threads of a team must get one answer, or some would wait at a barrier for ever. */
+INLINE bool is_spent_in_group(i32 *status, i64 work, unsigned lanes) {
+  return __ballot_sync(lanes, !(lanes & (1u << threadIdx.x % 32) - 1) && is_spent(status, work));
+}
+
+INLINE bool is_spent_in_block(i32 *status, i64 work) {
+  return __syncthreads_or(threadIdx.x == 0 && is_spent(status, work));
+}
+
+INLINE bool is_spent_in_grid(i32 *status, i64 work) {
+  grid_barrier(status); /* everyone has read the last verdict */
+  if (blockIdx.x == 0 && threadIdx.x == 0) status[VERDICT] = is_spent(status, work);
+  grid_barrier(status);
+  return ((volatile i32 *)status)[VERDICT];
 }
 
 #else

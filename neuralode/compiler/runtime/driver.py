@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 CONDITIONALS_SINCE = 12080  # the first driver whose graphs have branches with an `else`
 _OUT_OF_MEMORY, _MAX_DYNAMIC_SHARED_BYTES, _CONDITIONAL_NODE, _RELAXED = 2, 8, 13, 2
+_NOT_READY = 600
 
 
 @cache
@@ -17,7 +18,11 @@ def _library() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
-    if code := getattr(_library(), name)(*arguments):
+    _check(name, getattr(_library(), name)(*arguments))
+
+
+def _check(name: str, code: int) -> None:
+    if code:
         text = ctypes.c_char_p()
         _library().cuGetErrorString(code, byref(text))
         kind = MemoryError if code == _OUT_OF_MEMORY else RuntimeError
@@ -38,6 +43,14 @@ def _own(owner: object, release: str, handle: c_void_p) -> None:
 def version() -> int:
     _call("cuDriverGetVersion", byref(found := c_int()))
     return found.value
+
+
+def is_idle(stream: int) -> bool:
+    """Other threads run meanwhile."""
+    code = _library().cuStreamQuery(c_void_p(stream))
+    if code != _NOT_READY:
+        _check("cuStreamQuery", code)
+    return not code
 
 
 class LoadedModule:

@@ -13,18 +13,23 @@ from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.kernels import steps
 from neuralode.compiler.kernels.shapes import Abilities
 from neuralode.compiler.kernels.steps import Argument, Conditional, Fourier, Launch
-from neuralode.compiler.runtime import driver, nvrtc
+from neuralode.compiler.runtime import driver, gpu_meter, nvrtc
 from neuralode.compiler.runtime.driver import CudaGraph, KernelCall
 from neuralode.compiler.runtime.gpu_memory import GpuExecutable, GpuWorkspace, packed
 from neuralode.tracing import devices
 from neuralode.tracing.ir import Value
 from neuralode.tracing.primitives.composites import spectrum_shape
 
-SET_CONDITION = """
+SET_CONDITION = f"""
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
-extern "C" __global__ void run0(unsigned long long condition, const unsigned char *flag) {
-  cudaGraphSetConditional(condition, *flag);
-}
+extern "C" __global__ void run0(
+    unsigned long long condition, const unsigned char *flag, long long *status, int price) {{
+  unsigned long long *const launched = (unsigned long long *)status + {gpu_meter.LAUNCHED};
+  const bool is_spent = price &&
+      (long long)atomicAdd(launched, price) + price + status[{gpu_meter.LONGEST}] >
+      status[{gpu_meter.LIMIT}];
+  cudaGraphSetConditional(condition, *flag && !is_spent);
+}}
 """
 
 
@@ -106,12 +111,14 @@ class _GraphWorkspace(GpuWorkspace):
         self.output.copy_from_device_async(self.fixed_output, self.output_bytes, self.stream)
 
     def _perform(self, action: Launch | Fourier) -> None:
+        gpu_meter.count_launch()
         if isinstance(action, Launch):
             self._call(action).launch(self.stream.ptr)
         else:
             self._planned(action)()
 
     def _is_set(self, flag: Argument) -> bool:
+        gpu_meter.wait(self.stream)
         return bool(self._array(flag, (), np.dtype(bool)))
 
     def _address(self, argument: Argument) -> int:
@@ -174,7 +181,9 @@ class _GraphWorkspace(GpuWorkspace):
         self, graph: CudaGraph, after: list[c_void_p], action: Conditional
     ) -> c_void_p:
         condition = graph.new_condition()
-        test = KernelCall(self.kernels[-1], 1, 1, 0, [condition, self._address(action.flag)])
+        price = gpu_meter.KERNEL_WORK * (1 + len(action.then)) * action.repeats
+        arguments = [condition, self._address(action.flag), self.status.data.ptr, price]
+        test = KernelCall(self.kernels[-1], 1, 1, 0, arguments)
         node, bodies = graph.add_conditional(
             [graph.add_kernel(after, test)], condition, action.repeats, 1 + bool(action.otherwise)
         )
