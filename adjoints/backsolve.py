@@ -10,15 +10,15 @@ from neuralode.adjoints.continuous import BackwardStep, ContinuousAdjoint, March
 from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
-from neuralode.solvers.integrate.events import Firing, replayed
-from neuralode.solvers.integrate.loop import Entry, Outcome
+from neuralode.solvers.integrate.events import Firing
+from neuralode.solvers.integrate.entries import Entry, Outcome, replayed
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import Solver, Step, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.solvers.norms import Tolerance
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.refs import Ref
-from neuralode.tracing.primitives.stacks import Stack, counter, row
+from neuralode.tracing.primitives.stacks import Stack, row
 from neuralode.tracing.tracer import Tracer, lift
 
 DRIFT_IN_TOLERANCES = 1000.0
@@ -59,7 +59,7 @@ class _Backsolve(Marching[None]):
 
     def __init__(self, system: System, active: Sequence[bool]) -> None:
         super().__init__(system, active)
-        if system.plan.triggers:
+        if system.has_firings:
             self.firings, self.before = Ref.new((), np.int32), Stack(self.inputs.u0)
 
     def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
@@ -69,7 +69,7 @@ class _Backsolve(Marching[None]):
 
     def is_whole(self, count: Tracer) -> Tracer:
         whole = super().is_whole(count)
-        return whole & self.before.holds(self.firings.read()) if self.outcome.logs else whole
+        return whole & self.before.holds(self.firings.read()) if self.system.has_firings else whole
 
     def run(self, outcome: Outcome, seeds: Outcome, throw: bool) -> Gradient:
         if seeds.rows is None and outcome.rows is not None:  # they still serve to reset the state
@@ -80,7 +80,7 @@ class _Backsolve(Marching[None]):
         u = outcome.u
         if outcome.logs:  # a terminal event leaves it at a time that moves, but a firing comes next
             u = tnp.where(outcome.status == status.TERMINATED, np.nan, u)
-        return _Rebuilt(u, _size(u), sum([log.fired for log in outcome.logs], counter()))
+        return _Rebuilt(u, _size(u), outcome.firings)
 
     def _part(self, y: Tracer, k: int) -> Tracer:
         u0 = self.inputs.u0
@@ -110,8 +110,8 @@ class _Backsolve(Marching[None]):
         )
         return tnp.maximum(state, lam)
 
-    def commit(self, entry: Entry, piece: None, stretch: BackwardStep) -> None:
-        self.add_to_sinks(stretch.step.u[2 * self.inputs.u0.size :])
+    def commit(self, entry: Entry, piece: None, taken: BackwardStep) -> None:
+        self.add_to_sinks(taken.step.u[2 * self.inputs.u0.size :])
 
     def _reset(self, back: Back, expected: Tracer, u: Tracer) -> Back:
         """Go on from `u`, having compared the rebuilt state with the `expected` one."""
@@ -137,7 +137,7 @@ class _Backsolve(Marching[None]):
         entry, extra = self.entries.read(number), back.own.extra
         u = self.before.read(extra.firings - 1)
         back = back._replace(own=back.own._replace(extra=extra._replace(firings=extra.firings - 1)))
-        return u, self._reset(back, replayed(self.system, firing, u, entry.t), u)
+        return u, self._reset(back, replayed(self.system, entry, u), u)
 
     def finish(self, back: Back) -> tuple[Tracer, Tracer, Tracer]:
         u0, stalled = self.inputs.u0, back.own.status != status.SUCCESS

@@ -16,7 +16,16 @@ class VectorizedVJP:
 
 @dataclass(frozen=True)
 class TapeVJP:
-    """Array operations are recorded at each evaluation, so any Python control flow is followed."""
+    """Any Python control flow is followed: the paths that `f` takes are recorded and compiled.
+
+    With `compile=False` its array operations are recorded at each evaluation.
+    """
+
+    compile: bool = True
+
+    def __post_init__(self) -> None:
+        if self.compile not in (True, False):
+            raise ValueError(f"TapeVJP takes compile=True or compile=False, not {self.compile!r}.")
 
 
 @dataclass(frozen=True)

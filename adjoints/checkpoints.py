@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
-from neuralode.solvers.integrate.events import NO_EVENT, replayed
-from neuralode.solvers.integrate.loop import Entry
+from neuralode.solvers.integrate.events import NO_EVENT
+from neuralode.solvers.integrate.entries import Entry, replayed
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp
@@ -51,7 +51,7 @@ class Checkpoints:
         self.system, self.entries, self.count = system, entries, count
         u0, t0, one_step = system.inputs.u0, system.inputs.t0, system.solver.one_step
         self.first = StepStart(
-            u0, None if one_step else system.solver_state(system.first_stop(), u0, t0)
+            u0, None if one_step else system.solver_state(system.first_stretch(), u0, t0)
         )
         self.slots = Stack((counter(), self.first), count)
 
@@ -83,16 +83,16 @@ class Checkpoints:
         return cond(
             firing.event == NO_EVENT,
             lambda: self._step(entry, point, owed),
-            lambda: (point._replace(u=replayed(self.system, firing, point.u, entry.t)), owed),
+            lambda: (point._replace(u=replayed(self.system, entry, point.u)), owed),
         )
 
     def _step(self, entry: Entry, point: StepStart, owed: Tracer | None) -> _Replay:
         solver, u, t, h = self.system.solver, point.u, entry.t, weak(entry.end - entry.t)
-        f, cut = self.system.field(entry.stop), entry.cut
+        f, cut = self.system.field(entry.stretch), entry.cut
         if solver.one_step:
             state = solver.init(f, u, f(u, t), t)
         else:
-            state = self.system.resumed(entry.fresh, entry.stop, u, t, point.state)
+            state = self.system.resumed(entry.fresh, entry.stretch, u, t, point.state)
         step = solver.step(f, u, state, t, h)
         end = step.u
         if owed is not None:

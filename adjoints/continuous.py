@@ -19,7 +19,7 @@ from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
 from neuralode.solvers.integrate.dense_output import DenseOutput
 from neuralode.solvers.integrate.events import Firing
-from neuralode.solvers.integrate.loop import Entry, Outcome
+from neuralode.solvers.integrate.entries import Entry, Outcome
 from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import System
@@ -101,7 +101,7 @@ class Marching(Sweep, Generic[Piece]):
         """dy/d(back) within a forward step."""
         raise NotImplementedError
 
-    def commit(self, entry: Entry, piece: Piece, stretch: BackwardStep) -> None:
+    def commit(self, entry: Entry, piece: Piece, taken: BackwardStep) -> None:
         """Add an accepted step's part of the parameters' gradient to the sinks."""
         raise NotImplementedError
 
@@ -181,8 +181,8 @@ class Marching(Sweep, Generic[Piece]):
         march, accepted = self._judge(march._replace(largest=largest), y, step, h, arrives)
         idle = self.is_idle(march)
         moves = accepted & ~idle
-        stretch = BackwardStep(f, y, step, clock, h)
-        cond(moves, lambda: self.commit(entry, piece, stretch), lambda: None)
+        taken = BackwardStep(f, y, step, clock, h)
+        cond(moves, lambda: self.commit(entry, piece, taken), lambda: None)
         code = status.unless_ended(
             march.status, march.turns >= self.inputs.maxiters, status.MAX_ITERS
         )
@@ -239,7 +239,7 @@ class Marching(Sweep, Generic[Piece]):
             theta = list(system.inputs.theta)
             for k, x in zip(places, primals[1:]):
                 theta[k] = x
-            du = system.with_theta(theta).field(entry.stop)(primals[0], t)
+            du = system.with_theta(theta).field(entry.stretch)(primals[0], t)
             found.append(tape.values(du))
             return du
 
@@ -302,13 +302,13 @@ class OverInterpolant(Marching[Interpolant]):
     def field(self, entry: Entry, piece: Interpolant) -> VectorField:
         def slope(lam: Tracer, back: Tracer) -> Tracer:
             def f(_: Tape, system: System, u: Tracer) -> Tracer:
-                return system.field(entry.stop)(u, -back)
+                return system.field(entry.stretch)(u, -back)
 
             return self.pull(f, piece.at(-back), lam, into_theta=False)
 
         return VectorField(slope)
 
-    def interpolant(self, stretch: BackwardStep) -> DenseOutput:
+    def interpolant(self, taken: BackwardStep) -> DenseOutput:
         """That of λ, in the backward clock."""
-        f, lam, step, back, h = stretch
+        f, lam, step, back, h = taken
         return DenseOutput(back, h, lam, self.backward_solver.dense(f, lam, step, back, h))

@@ -12,7 +12,7 @@ from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
 from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.keeping import Kept, Replaying
-from neuralode.solvers.integrate.loop import Entry, Outcome
+from neuralode.solvers.integrate.entries import Entry, Outcome
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import VectorField
 from neuralode.solvers.sensitivity.tangent_control import Attempt
@@ -67,7 +67,7 @@ class _Discrete(Sweep):
 
         def step(tape: Tape, system: System, start: StepStart) -> Tree:
             u, state = start
-            f = system.field(entry.stop, None if kept is None else Replaying(tape, kept))
+            f = system.field(entry.stretch, None if kept is None else Replaying(tape, kept))
             if state is None:
                 state = self.solver.init(f, u, f(u, entry.t), entry.t)
             step = self.solver.step(f, u, state, entry.t, h)
@@ -90,11 +90,11 @@ class _Discrete(Sweep):
         kept: Kept | None = None,
     ) -> Back:
         """Cross a step and any restart before it. `own` is the cotangent of the method's state."""
-        state = self.system.resumed(entry.fresh, entry.stop, start.u, entry.t, start.state)
+        state = self.system.resumed(entry.fresh, entry.stretch, start.u, entry.t, start.state)
         bar, save = self.cross(entry, back, StepStart(start.u, state), state_bar, kept)
 
         def restart(_: Tape, system: System, start: StepStart) -> Tree:
-            return system.restarted(entry.stop, start.u, entry.t, start.state)
+            return system.restarted(entry.stretch, start.u, entry.t, start.state)
 
         def restarted() -> StepStart:
             more = self.pull(restart, start, bar.state)
@@ -107,7 +107,7 @@ class _Discrete(Sweep):
         """The cotangent of u0, with that of the method's first state taken in."""
 
         def init(_: Tape, system: System, u: Tracer) -> Tree:
-            return system.solver_state(system.first_stop(), u, self.inputs.t0)
+            return system.solver_state(system.first_stretch(), u, self.inputs.t0)
 
         return lam + self.pull(init, self.inputs.u0, state_bar)
 

@@ -14,7 +14,7 @@ from neuralode.adjoints.continuous import (
 from neuralode.adjoints.sweep import Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import weak
-from neuralode.solvers.integrate.loop import Entry
+from neuralode.solvers.integrate.entries import Entry
 from neuralode.solvers.integrate.system import System
 from neuralode.tracing.primitives.control import for_loop
 from neuralode.tracing.primitives.stacks import row
@@ -30,10 +30,10 @@ class GaussAdjoint(ContinuousAdjoint, name="gauss"):
 
 
 class GaussSweep(OverInterpolant):
-    def commit(self, entry: Entry, piece: Interpolant, stretch: BackwardStep) -> None:
+    def commit(self, entry: Entry, piece: Interpolant, taken: BackwardStep) -> None:
         if not self.moving_parameters():
             return
-        lam = self.interpolant(stretch)
+        lam = self.interpolant(taken)
         nodes, weights = np.polynomial.legendre.leggauss((self.solver.order + 1) // 2)
 
         def add_node(k: Tracer, _: None) -> None:
@@ -42,7 +42,7 @@ class GaussSweep(OverInterpolant):
             u, seed = piece.at(t), weak(row(weights / 2, k) * lam.h) * lam.at_position(s)
 
             def f(_: Tape, system: System, __: None) -> Tracer:
-                return system.field(entry.stop)(u, t)
+                return system.field(entry.stretch)(u, t)
 
             self.pull(f, None, seed)
 

@@ -11,7 +11,7 @@ from neuralode.adjoints.continuous import (
 )
 from neuralode.adjoints.gauss import GaussSweep
 from neuralode.adjoints.sweep import Back, Sweep
-from neuralode.solvers.integrate.loop import Entry
+from neuralode.solvers.integrate.entries import Entry
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import Step, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver
@@ -55,5 +55,5 @@ class _Augmented(OverInterpolant):
     def level(self, tolerance: Tolerance, y: Tracer, step: Step) -> Tracer:
         return tolerance.level(self._lam(step.estimate), self._lam(y), self._lam(step.u))
 
-    def commit(self, entry: Entry, piece: Interpolant, stretch: BackwardStep) -> None:
-        self.add_to_sinks(stretch.step.u[self.inputs.u0.size :])
+    def commit(self, entry: Entry, piece: Interpolant, taken: BackwardStep) -> None:
+        self.add_to_sinks(taken.step.u[self.inputs.u0.size :])

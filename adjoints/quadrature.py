@@ -14,7 +14,7 @@ from neuralode.adjoints.continuous import (
 from neuralode.adjoints.sweep import Sweep
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers.integrate.dense_output import weak
-from neuralode.solvers.integrate.loop import Entry
+from neuralode.solvers.integrate.entries import Entry
 from neuralode.solvers.integrate.system import System
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import for_loop, while_loop
@@ -43,10 +43,10 @@ class QuadratureAdjoint(ContinuousAdjoint, name="quadrature"):
 
 
 class _Quadrature(OverInterpolant):
-    def commit(self, entry: Entry, piece: Interpolant, stretch: BackwardStep) -> None:
+    def commit(self, entry: Entry, piece: Interpolant, taken: BackwardStep) -> None:
         if not self.moving_parameters():
             return
-        lam, zeros = self.interpolant(stretch), self.joined(self.parameter_zeros())
+        lam, zeros = self.interpolant(taken), self.joined(self.parameter_zeros())
         rtol = tnp.maximum(self.inputs.tolerance.rtol, 50 * float(np.finfo(zeros.dtype).eps))
         sinks = [self.sinks[k].read() for k in self.moving_parameters()]
         so_far = tnp.max(abs(stop_gradient(self.joined(sinks))))

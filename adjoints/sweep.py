@@ -11,8 +11,8 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers import status
-from neuralode.solvers.integrate.events import NO_EVENT, Firing, moving_jump
-from neuralode.solvers.integrate.loop import Entry, Outcome, Recorder, blank_entry
+from neuralode.solvers.integrate.events import NO_EVENT, Firing
+from neuralode.solvers.integrate.entries import Entry, Outcome, Recorder, blank_entry, fired_again, kinds_of_firing
 from neuralode.solvers.integrate.selecting import switch
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.sensitivity.tangent_control import Attempt
@@ -47,7 +47,7 @@ class Sweep(Recorder):
     def __init__(self, system: System, active: Sequence[bool]) -> None:
         self.system, self.solver, self.inputs = system, system.solver, system.inputs
         self.active = active
-        self.entries = Stack(blank_entry(system))
+        self.entries = Stack(blank_entry(system, system.first_stretch()))
         self.stacks: list[Stack] = [self.entries]
 
     def new_stack(self, template: T) -> Stack[T]:
@@ -131,7 +131,7 @@ class Sweep(Recorder):
                 cond(number % BATCH == BATCH - 1, bank, lambda: None)
             return number, self._reverse(number, back)
 
-        count = sum([log.fired for log in outcome.logs], outcome.naccept)
+        count = outcome.naccept + outcome.firings
         whole = self.is_whole(count)
         count = tnp.where(whole, count, 0)
         lam, save = self._at_the_end()
@@ -195,6 +195,10 @@ class Sweep(Recorder):
         triggers = self.system.plan.triggers
 
         def reverse(k: int) -> Tracer:
+            seeds = back.lam, *(of_the_log(k) if k < len(triggers) else (None, None))
+            return self.pull(lambda _, system, u: fired_again(system, entry, k, u), u, seeds)
+
+        def of_the_log(k: int) -> tuple[Tracer | None, Tracer | None]:
             trigger, log = triggers[k], self.seeds.logs[k]
             logged = firing.number < trigger.capacity
             time, state = (
@@ -204,13 +208,9 @@ class Sweep(Recorder):
             if trigger.terminal and self.seeds.t is not None:
                 final = tnp.where(trigger.ends(firing.number), self.seeds.t, 0.0)
                 time = final if time is None else time + final
-            return self.pull(
-                lambda _, system, u: moving_jump(system, trigger, u, entry.t, firing),
-                u,
-                (back.lam, time, state),
-            )
+            return time, state
 
-        return back._replace(lam=switch(firing.event, reverse, len(triggers)))
+        return back._replace(lam=switch(firing.event, reverse, kinds_of_firing(self.system)))
 
     def succeeded(self, lam: Tracer) -> tuple[Tracer, Tracer, Tracer]:
         return lam, counter(status.SUCCESS), self.inputs.t0

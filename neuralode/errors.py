@@ -120,6 +120,13 @@ class NeedsEagerSteps(EagerRequested):
     """The user's functions can be traced, but the loop around them cannot be compiled."""
 
 
+class NewPath(RuntimeError):
+    """Compiled code has met a path through `f` that it lacks, and has to be traced again."""
+
+    def __str__(self) -> str:
+        return "f took a new path while it was differentiated. That is now known: call this again."
+
+
 class CompileError(RuntimeError):
     """Generated code could not be built or loaded."""
 

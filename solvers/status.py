@@ -20,16 +20,25 @@ from neuralode.tracing.tracer import Operand, Tracer
     TOO_MANY_FIRINGS,
     DRIFTED,
     LOST_CONDITION,
-) = range(12)
+    NEW_PATH,
+    LATE_JUMP,
+    CHATTERING,  # plus the number of the threshold
+) = range(15)
 
 RETCODES = (
     *("Success", "Terminated", "MaxIters", "DtLessThanMin"),
     *("Unstable", "Unstable", "Unstable", "Unstable"),
     *("MaxIters", "MaxIters", "Unstable", "Unstable"),
+    *("Unstable", "Chattering", "Chattering"),
 )
 
 
 Codes = TypeVar("Codes", Tracer, np.ndarray)
+
+
+def cause(status: Codes) -> Codes:
+    """The place of its name among `RETCODES`."""
+    return np.minimum(status, CHATTERING)
 
 
 def failed(status: Codes) -> Codes:

@@ -185,6 +185,8 @@ def _strong_leaves(tree: Tree) -> list[Tracer]:
 class _StagedRule(_UsersRule):
     """The user's functions as graphs. Its arguments are theirs, then what each graph captures."""
 
+    may_jump = True
+
     def __init__(self, count: int, traced: Sequence[Traced]) -> None:
         self.count = count
         self.graphs = [t.graph for t in traced]

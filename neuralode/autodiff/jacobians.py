@@ -20,6 +20,7 @@ from neuralode.autodiff.transforms import (
 )
 from neuralode.tracing import trees
 from neuralode.tracing.packing import export
+from neuralode.tracing.paths import again_after_new_paths
 from neuralode.tracing.primitives.control import map_rows
 from neuralode.tracing.tracer import Tracer
 
@@ -95,6 +96,7 @@ def _jacobian(
     f: Function, argnums: int | Sequence[int], has_aux: bool, holomorphic: bool, forward: bool
 ) -> Callable[..., Any]:
     @functools.wraps(f)
+    @again_after_new_paths
     def derivative(*args: object, **kwargs: object) -> trees.Tree:
         tape, inputs, result, gpu = record(*partial_in(f, argnums, args, kwargs), reverse=False)
         output, aux = split_aux(result, has_aux)

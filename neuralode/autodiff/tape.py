@@ -95,6 +95,8 @@ class Tape(Trace):
             return bind_in(self.parent, primitive, values, params)
         if primitive.structural and any(type_of(x).ref for x in args):
             raise TraceError("A ref cannot be differentiated by a tape while staging.")
+        if primitive.name == "seam":  # a derivative jumps where its function has a kink
+            return args[0]
         residuals, site = None, self.provenance and self.provenance.site(primitive, args, params)
         if primitive is CUSTOM and self._keeps_residuals(params["rule"]):
             with running_in(self.parent), np.errstate(all="ignore"):

@@ -16,6 +16,7 @@ from neuralode.tracing.adapting.functions import adapt, releasing
 from neuralode.tracing.adapting.sessions import as_writable
 from neuralode.tracing.devices import any_on_device, is_device_array
 from neuralode.tracing.packing import export, on_device, pack, unpack
+from neuralode.tracing.paths import again_after_new_paths
 from neuralode.tracing.primitives.elementwise import STOP_GRADIENT
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import bind
@@ -113,6 +114,7 @@ def _movable(x: Any, tangent: Any) -> object:
     return x if is_still else x * 1.0
 
 
+@again_after_new_paths
 def jvp(f: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Any, Any]:
     """`f(*primals)` and its derivative in the direction `tangents`."""
     if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
@@ -188,6 +190,7 @@ def value_and_grad(
     check_transform("value_and_grad", f, argnums)
 
     @functools.wraps(f)
+    @again_after_new_paths
     def both(*args: Tree, **kwargs: Tree) -> tuple[Tree, Tree]:
         tape, inputs, result, gpu = record(*partial_in(f, argnums, args, kwargs), reverse=True)
         value, _ = split_aux(result, has_aux)

@@ -8,7 +8,7 @@ import numpy as np
 
 from neuralode.compiler.modes import CompiledOrEager, R, built_or_eager
 from neuralode.compiler.runtime.running import CPU, device_of, executable
-from neuralode.errors import Diverges, Unrepeatable, defined_at
+from neuralode.errors import Diverges, NewPath, Unrepeatable, defined_at
 from neuralode.tracing import devices, memory, trees
 from neuralode.tracing.adapting.draws import Draws
 from neuralode.tracing.adapting.functions import adapt
@@ -16,6 +16,7 @@ from neuralode.tracing.adapting.rehearsal import is_rehearsing
 from neuralode.tracing.branching import Traced, trace_function
 from neuralode.tracing.ir import DTYPES, Value, type_of
 from neuralode.tracing.packing import Layout, Slot, export, pack, unpack
+from neuralode.tracing.paths import again_after_new_paths
 from neuralode.tracing.tracer import join_parts
 from neuralode.tracing.traces import ROOT, current
 
@@ -123,7 +124,6 @@ def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]
         eager: _OnValues[R] = functools.partial(_eagerly, f, layout)
         return built_or_eager(build, eager, not eager_fallback)
 
-    @functools.wraps(f)
     def compiled(*args: object, **kwargs: object) -> R:
         if current() is not ROOT or is_rehearsing():
             return adapt(f)(*args, **kwargs)
@@ -144,9 +144,13 @@ def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]
             ) from None
         if function is None:
             function = specialised[key] = specialise(values, layout, device)
-        return function(values)
+        try:
+            return function(values)
+        except NewPath:
+            specialised.pop(key, None)
+            raise
 
-    return compiled
+    return functools.wraps(f)(again_after_new_paths(compiled))
 
 
 def jit_loss(f: Callable[..., R], compile: bool | str) -> CompiledOrEager[R]:

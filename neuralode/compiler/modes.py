@@ -99,7 +99,7 @@ def in_best_mode(attempt: Callable[[Mode], R], compile: bool | str, traced: bool
     follows_nans = current().provenance is not None
     if compile is True and traced is False:
         raise EagerRequested(
-            'compile=True cannot be met: autojacvec="tape" and "finite_diff" run eagerly.',
+            'compile=True cannot be met: TapeVJP(compile=False) and "finite_diff" run eagerly.',
             "Leave one of the two out.",
         )
     if follows_nans or traced is False or (compile is False and not must_trace):
@@ -126,7 +126,7 @@ def in_best_mode(attempt: Callable[[Mode], R], compile: bool | str, traced: bool
 def _refuse_staging() -> None:
     if current().staging:
         raise EagerRequested(
-            'compile=False, or autojacvec="tape" or "finite_diff", makes a solve run eagerly, '
+            'compile=False, TapeVJP(compile=False) or "finite_diff" makes a solve run eagerly, '
             "but this one is inside compiled code."
         )
 

@@ -12,7 +12,8 @@ from neuralode.problems.solve_rule import SolveSpec
 from neuralode.problems.times import is_single
 from neuralode.problems.values import Settled, as_times, from_real
 from neuralode.solvers.integrate.dense_output import DenseOutput
-from neuralode.solvers.integrate.loop import Entry, Integrator, Outcome, Recorder
+from neuralode.solvers.integrate.entries import Entry, Outcome, Recorder
+from neuralode.solvers.integrate.loop import Integrator
 from neuralode.solvers.integrate.system import System
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.ir import Graph, Type, Value, type_of
@@ -73,7 +74,7 @@ def keep_steps(driver: Driver) -> tuple[Outcome, DenseOutput]:
         cut = len(results) - 3 - driver.plan.solver.degree
         outcome = spec.outcome(list(map(Tracer, results[:cut])))
         if not driver.make_room(outcome):
-            count = int(outcome.naccept) + sum(int(log.fired) for log in outcome.logs)
+            count = int(outcome.naccept + outcome.firings)
             t, h, u, *coefficients = (_first_rows(x, count) for x in results[cut:])
             return outcome, DenseOutput(t, h, u, coefficients)
 

@@ -4,12 +4,12 @@ import numpy as np
 
 from neuralode.compiler.modes import Mode
 from neuralode.parallel.rows import over_rows
-from neuralode.problems.failures import voice_doubts
+from neuralode.problems.failures import refuse_if_slid, voice_doubts
 from neuralode.problems.functions.traced import Prepare
 from neuralode.problems.normalising import NormalisedProblem
 from neuralode.problems.planning import plan_solve
 from neuralode.problems.solution import Rows, Solution
-from neuralode.problems.solve_rule import SolveRule, SolveSpec
+from neuralode.problems.solve_rule import SolveRule, SolveSpec, report_new_path
 from neuralode.problems.times import Saves, take
 from neuralode.problems.values import (
     Settled,
@@ -19,7 +19,7 @@ from neuralode.problems.values import (
     settled,
 )
 from neuralode.solvers import status
-from neuralode.solvers.integrate.loop import Log, Outcome
+from neuralode.solvers.integrate.entries import Log, Outcome
 from neuralode.solvers.integrate.system import Inputs, System, Trigger, carried
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.tracer import Tracer, lift
@@ -34,7 +34,7 @@ class Driver:
 
     def __init__(self, problem: NormalisedProblem, mode: Mode, prepare: Prepare) -> None:
         self.problem, self.span, self.backend = problem, problem.span, mode.backend
-        self.plan, inputs = plan_solve(problem, prepare, compiled=self.backend is not None)
+        self.plan, inputs, self.lines = plan_solve(problem, prepare, self.backend is not None)
         mode.announce()
         self.on_gpu = any_on_gpu((inputs.u0, inputs.theta))
         self.u0 = from_real(inputs.u0, problem.u0.is_complex)
@@ -88,6 +88,7 @@ class Driver:
         if saves.rank is not None:
             u, times = u[saves.rank], take(times, saves.rank)
         if len(u) and (is_watched(saves.given) or "saveat" in self.problem.moving):
+            refuse_if_slid(outcome)
             shifts = self._shift(saves.given, settled(saves.given, moving=True))
             rows = u, lift(times, weak=False), shifts
             u = over_rows(lambda row: self._moved(*row), rows, self.backend)
@@ -98,9 +99,11 @@ class Driver:
         return carried(System(self.plan, self.inputs).velocity_at(t, -1), u, t, shift)
 
     def solution(self, outcome: Outcome, rows: Rows | None) -> Solution:
+        report_new_path(System(self.plan, self.inputs), outcome)
         voice_doubts(self.plan, outcome, self.problem.default_atol)
         u, t, span = outcome.u, outcome.t, self.span
         if is_watched(span.given[1]) or "tspan" in self.problem.moving:
+            refuse_if_slid(outcome)
             shift = self._shift(span.given[1], span.end)
             ended = outcome.status == status.SUCCESS
             u = tnp.where(ended, self._moved(u, self.inputs.t1, shift), u)
@@ -115,6 +118,7 @@ class Driver:
             rows,
             list(map(self._log, outcome.logs, self.plan.triggers)),
             "yes" if self.backend and self.backend.compiled else "no",
+            _switch_lines="\n".join(self.lines),
         )
 
     def _log(self, log: Log, trigger: Trigger) -> Log | None:

@@ -12,10 +12,10 @@ import numpy as np
 
 from neuralode.autodiff.alarms import arm
 from neuralode.errors import user_stacklevel
-from neuralode.problems.times import require
+from neuralode.problems.times import InvalidValue, require
 from neuralode.problems.values import settled
 from neuralode.solvers import status
-from neuralode.solvers.integrate.loop import Outcome
+from neuralode.solvers.integrate.entries import Outcome
 from neuralode.solvers.integrate.system import Plan
 
 STIFF_FROM = 10_000  # steps that the whole span would take, from which an explicit method crawls
@@ -54,6 +54,13 @@ _ADVICE = {
     "u - level is, with no root or logarithm.",
     status.DRIFTED: "The state that was rebuilt backward has drifted from the forward one, so the "
     "gradient would be wrong. Use DiscreteAdjoint() or InterpolatingAdjoint(), or save more often.",
+    status.LATE_JUMP: "A switch in f that had long been a mere kink has begun to jump, so the "
+    "derivative may have missed some of its jumps. Write the kink with np.maximum or np.minimum, "
+    "and the jump as a comparison of its own.",
+    status.CHATTERING: "The solution chatters: f switches back and forth without end. It can slide "
+    "along one switching surface, but not along two at once, nor spiral onto one, nor with a "
+    "mass_matrix or a coupling that a stiff method's sparse Jacobian lacks. Smooth the switch, as "
+    "with np.tanh(x / width), or give it hysteresis with events.",
     status.MAX_ITERS: "It took maxiters steps. Raise maxiters, or loosen the tolerances.",
 }
 
@@ -87,10 +94,11 @@ class GradientFailure:
     sensealg: str
 
     def __call__(self, code: SupportsInt, t: SupportsFloat) -> None:
-        retcode = status.RETCODES[int(code)]
+        code = int(status.cause(np.array(int(code))))
+        retcode = status.RETCODES[code]
         raise SolverError(
             f"Differentiating with {self.sensealg} failed at t = {float(t):.9g} ({retcode}). "
-            + _ADVICE[int(code)],
+            + _ADVICE[code],
             retcode,
             float(t),
         )
@@ -130,6 +138,17 @@ class BadDerivative:
 
 
 @dataclass(frozen=True)
+class UnheldJump:
+    def __call__(self, t: SupportsFloat) -> None:
+        warnings.warn(
+            f"f jumps near t = {float(t):.2g}, at a switch that cannot be seen into. If that time "
+            "depends on what is differentiated, the derivative misses its share. Make the choice "
+            "in code that can be traced, or with an Event. If the time is fixed, add it to tstops.",
+            stacklevel=user_stacklevel(),
+        )
+
+
+@dataclass(frozen=True)
 class _LostInAtol:
     def __call__(self, size: SupportsFloat) -> None:
         # Only the order is given, so that a fit does not warn anew at each of its points.
@@ -157,6 +176,16 @@ def guard_derivatives(throw: bool) -> None:
     """Have each transform around a solve complain of a derivative that is not finite."""
     if may_warn():
         arm(BadDerivative(throw), overrules=throw)
+
+
+def refuse_if_slid(outcome: Outcome) -> None:
+    """The derivative in a time is the slope there, which on a surface is not `f`."""
+    if outcome.has_slid is not None:
+        text = (
+            "The solution slides along a switching surface, so it has no derivative in saveat or "
+            "in the end of tspan. Rescale time, so that those are constant."
+        )
+        require(~settled(outcome.has_slid), InvalidValue(text))
 
 
 def voice_doubts(plan: Plan, outcome: Outcome, default_atol: bool) -> None:

@@ -12,6 +12,7 @@ from neuralode.errors import TraceError
 from neuralode.problems.values import Settled, as_times, is_known, is_watched, numbers, settled
 from neuralode.tracing import tnp
 from neuralode.tracing.ir import Var
+from neuralode.tracing.numpy_api.arithmetic import seam
 from neuralode.tracing.packing import export
 from neuralode.tracing.primitives.stacks import counter, row
 from neuralode.tracing.tracer import Tracer, lift
@@ -22,9 +23,10 @@ _listening = threading.local()
 
 
 @contextmanager
-def noting_kinks(t: Tracer, found: list["Interpolated"]) -> Iterator[None]:
+def noting_kinks(t: Tracer, found: list["Interpolated"] | None) -> Iterator[None]:
     """Append to `found` each `Interpolated` that is called with the time `t`."""
-    outer, _listening.for_ = getattr(_listening, "for_", None), (lift(t).value, found)
+    outer = getattr(_listening, "for_", None)
+    _listening.for_ = None if found is None else (lift(t).value, found)
     try:
         yield
     finally:
@@ -36,8 +38,8 @@ class Interpolated:
     """A function of time through `values`, whose first axis goes with the increasing `times`.
 
     `kind` is "constant" (each value holds until the next time), "linear" or "cubic" (a natural
-    spline). Outside the times it keeps its first or last value. When a right-hand side calls it
-    with `t`, steps end on its kinks without being asked.
+    spline). Outside the times it keeps its first or last value. In a right-hand side, steps
+    end on its kinks without being asked.
     """
 
     def __init__(self, times: object, values: object, kind: str = "linear") -> None:
@@ -59,11 +61,6 @@ class Interpolated:
             raise ValueError(
                 f"values needs a row for each of the {len(self.times)} times, but has shape "
                 f"{self.values.shape}."
-            )
-        if self.kind == "constant" and is_watched(self.times):
-            raise TraceError(
-                "The times of a piecewise constant function are being differentiated.",
-                'Use kind="linear", or a TimedEvent that switches a component of the state.',
             )
         times, values = settled(self.times), self.values.known()
         if is_known(times) and not (np.isfinite(times).all() and (np.diff(times) > 0).all()):
@@ -91,17 +88,17 @@ class Interpolated:
 
     def _at(self, t: Tracer) -> Tracer:
         last = len(self.times) - (1 if self.kind == "constant" else 2)
-        index = counter(np.zeros(t.shape))
+        index, tested = counter(np.zeros(t.shape)), t if self.kind == "constant" else seam(t)
         for power in reversed(range(last.bit_length())):  # a binary search, unrolled
             further = tnp.minimum(index + 2**power, last)
-            index = tnp.where(row(self.times, further) <= t, further, index)
+            index = tnp.where(row(self.times, further) <= tested, further, index)
         left = _weakly(row(self.values, index), self.values)
         if self.kind == "constant":
             return left
         start = row(self.times, index)
         width = row(self.times, index + 1) - start
         s = (t - start) / width
-        s = tnp.where(s < 0, 0.0, tnp.where(s > 1, 1.0, s))
+        s = tnp.where(seam(s) < 0, 0.0, tnp.where(seam(s) > 1, 1.0, s))
         s, width = (
             Tracer(x.value, weak=True).reshape(t.shape + (1,) * (self.values.ndim - 1))
             for x in (s, width)
@@ -130,6 +127,12 @@ class Interpolated:
 
     def kinks(self) -> Settled:
         """The times at which steps should end."""
+        if self.kind == "constant" and is_watched(self.times):
+            raise TraceError(
+                "The times of a piecewise constant function are being differentiated, in code "
+                "whose switches cannot be held.",
+                'Use kind="linear", or a TimedEvent that switches a component of the state.',
+            )
         return settled(self.times, moving=self.kind != "constant")
 
 

@@ -57,6 +57,7 @@ class Options(NamedTuple):
     events: tuple[Event | TimedEvent, ...]
     sensealg: Sensealg
     throw: bool
+    resolves_kinks: bool
     saveat: object
     tstops: object
     rtol: object
@@ -90,6 +91,7 @@ class NormalisedProblem(NamedTuple):
     default_atol: bool
     maxiters: int
     throw: bool
+    resolves_kinks: bool
     member: bool  # of an ensemble
     fixed_shapes: bool  # whether the shapes of the results must be known before it is solved
     # Those of "tspan" and "saveat" that have derivatives although they do not show it, being rows
@@ -115,6 +117,7 @@ def check_options(
     events: object,
     sensealg: object,
     throw: object,
+    kinks: object,
     saveat: object,
     tstops: object,
     rtol: object,
@@ -133,6 +136,8 @@ def check_options(
     listed = events if isinstance(events, (list, tuple)) else () if events is None else (events,)
     if not all(isinstance(event, (Event, TimedEvent)) for event in listed):
         raise TypeError("events must hold Event(condition, ...) and TimedEvent(times, ...).")
+    if not isinstance(kinks, str) or kinks not in ("resolve", "ignore"):
+        raise ValueError(f'kinks must be "resolve" or "ignore", not {kinks!r}.')
     sensealg = DiscreteAdjoint if sensealg is None else sensealg
     return Options(
         solver=method,
@@ -141,6 +146,7 @@ def check_options(
         events=tuple(listed),
         sensealg=chosen(sensealg, Sensealg.by_name, Sensealg, "sensealg"),
         throw=bool(throw),
+        resolves_kinks=kinks == "resolve",
         saveat=saveat,
         tstops=() if tstops is None else tstops,
         rtol=rtol,
@@ -175,6 +181,7 @@ def normalise(
         default_atol=options.atol is None,
         maxiters=options.maxiters,
         throw=options.throw,
+        resolves_kinks=options.resolves_kinks,
         member=member,
         fixed_shapes=member or current().staging,
         moving=moving,

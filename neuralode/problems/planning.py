@@ -32,8 +32,13 @@ MOST_FORESEEN = 1024  # firings up to a terminal one that get room unasked
 LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, for its sparsity
 
 
-def plan_solve(problem: NormalisedProblem, prepare: Prepare, compiled: bool) -> tuple[Plan, Inputs]:
-    """The plan and its inputs, which have no save times. `prepare` traces or wraps a function."""
+def plan_solve(
+    problem: NormalisedProblem, prepare: Prepare, compiled: bool
+) -> tuple[Plan, Inputs, tuple[str, ...]]:
+    """The plan, its inputs, which have no save times, and the user's line for each switch.
+
+    `prepare` traces or wraps a function.
+    """
     found = _Collector(problem, prepare)
     f = FunctionSpec("f", problem.f, problem.p, problem.u0)
     rhs = found.place(f)
@@ -52,7 +57,9 @@ def plan_solve(problem: NormalisedProblem, prepare: Prepare, compiled: bool) -> 
     # Where it costs nothing to speak of, one program serves with and without an atol of the user's.
     is_free = not problem.fixed_shapes and inputs.u0.size <= SMALL_STATE
     notes_sizes = problem.adaptive and (problem.default_atol or is_free) and may_warn()
-    return Plan(solver, rhs, tuple(triggers), problem.adaptive, compensated, notes_sizes), inputs
+    controls = problem.adaptive and solver.error_order is not None and problem.resolves_kinks
+    plan = Plan(solver, rhs, tuple(triggers), problem.adaptive, compensated, notes_sizes, controls)
+    return plan, inputs, found.prepared[0].lines
 
 
 def _rounding_may_tell(problem: NormalisedProblem, inputs: Inputs) -> bool:
@@ -85,7 +92,7 @@ class _Collector:
         spec = spec._replace(by_columns=not self.problem.sensealg.reverses)
         with inside_a_solve():
             self.prepared.append(self.prepare(spec, self.problem.span.given[0] if t is None else t))
-        function, theta, kinks, _ = self.prepared[-1]
+        function, theta, kinks, *_ = self.prepared[-1]
         start = len(self.theta)
         self.theta += theta
         self.stops += [forcing.kinks() for forcing in kinks]

@@ -10,7 +10,7 @@ from neuralode.arguments import called
 from neuralode.errors import NeedsValues
 from neuralode.problems.failures import Circumstances, SolverError
 from neuralode.solvers import status
-from neuralode.solvers.integrate.loop import Log
+from neuralode.solvers.integrate.entries import Log
 from neuralode.tracing.devices import on_one_device, to_host
 from neuralode.tracing.ir import Value
 from neuralode.tracing.packing import Layout, export, on_device, unpack
@@ -59,7 +59,8 @@ class TracedRetcode:
         self._code = code
 
     def __eq__(self, name: object) -> Any:
-        matches = [self._code == k for k, known in enumerate(status.RETCODES) if known == name]
+        cause = status.cause(self._code)
+        matches = [cause == k for k, known in enumerate(status.RETCODES) if known == name]
         if not matches:
             raise ValueError(f"{name!r} is not one of {', '.join(dict.fromkeys(status.RETCODES))}.")
         return np.any(np.stack(matches), axis=0)
@@ -94,6 +95,7 @@ class Solution:
     _logs: list[Log | None]
     _compiled: str  # not a bool, which would become an array in a tree
     _steps: Any = None  # without saveat: has `rows()` and `at(times)`
+    _switch_lines: str = ""  # the user's line for each threshold
 
     def _saved(self) -> Rows:
         if self._rows is not None:
@@ -128,10 +130,11 @@ class Solution:
 
     @property
     def retcode(self) -> Any:
-        """ "Success", "Terminated", "MaxIters", "DtLessThanMin" or "Unstable"."""
+        """ "Success", "Terminated", "MaxIters", "DtLessThanMin", "Unstable" or "Chattering"."""
         code = _on_host(self._status)
         if code is None:
             return TracedRetcode(self._status)
+        code = status.cause(code)
         return np.array(status.RETCODES)[code] if code.shape else status.RETCODES[code]
 
     @property
@@ -190,8 +193,11 @@ class Solution:
                 f"{len(members)} of {len(columns[0])} members failed: [{listed}]. With throw=False "
                 f"the others are returned. Member {members[0]}"
             )
-        advice = circumstances.advice(code, accepted + rejected, (t - t0) / (t1 - t0 or 1))
-        retcode = status.RETCODES[code]
+        cause = int(status.cause(code))
+        advice = circumstances.advice(cause, accepted + rejected, (t - t0) / (t1 - t0 or 1))
+        if cause == status.CHATTERING:
+            advice += "\n  " + self._switch_lines.split("\n")[code - cause]
+        retcode = status.RETCODES[cause]
         return SolverError(f"{who} failed at t = {t:.9g} ({retcode}). {advice}", retcode, t, self)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuralode.adjoints.base import FiniteDiffVJP, Sensealg, VectorizedVJP
+from neuralode.adjoints.base import FiniteDiffVJP, Sensealg, TapeVJP, VectorizedVJP
 from neuralode.arguments import refusing_unknown
 from neuralode.compiler.modes import Mode, check_compile_option, in_best_mode
 from neuralode.errors import EagerRequested
@@ -29,6 +29,7 @@ from neuralode.tracing import trees
 from neuralode.tracing.adapting.failures import is_awaited
 from neuralode.tracing.adapting.rehearsal import solved
 from neuralode.tracing.packing import export, on_device, pack
+from neuralode.tracing.paths import again_after_new_paths
 from neuralode.tracing.primitives.control import report
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import ROOT, current
@@ -78,6 +79,7 @@ def solve(
     compile: bool | str = "auto",
     throw: bool = True,
     executor: Executor | None = None,
+    kinks: str = "resolve",
 ) -> Solution:
     """Solve a problem, by default with `Tsit5()`. The result can be differentiated.
 
@@ -88,7 +90,7 @@ def solve(
         rtol, atol: By default 1e-6 and 1e-8 in double precision, 1e-4 and 1e-6 in single.
         dt: The first step, or with `adaptive=False` every step.
         dtmax: The longest step.
-        tstops: Times where `f` may jump. A step ends on each.
+        tstops: Times on which a step ends. The switches in `f` need none.
         maxiters: The most steps, counting rejected ones and firings.
         events: `Event`s and `TimedEvent`s.
         sensealg: How to differentiate, by default `DiscreteAdjoint()`.
@@ -96,6 +98,8 @@ def solve(
             eagerly, so that `print` and `breakpoint()` work in `f`.
         throw: Whether a failure raises `SolverError`, rather than giving NaN from there on.
         executor: Shares out an ensemble's members, and their gradients. Not under `jit`.
+        kinks: "resolve" shortens steps where a derivative needs it, as at a kink of `relu`.
+            "ignore" differentiates the steps of a plain solve, which is faster and less exact.
     """
     if not isinstance(problem, (ODEProblem, EnsembleProblem)):
         raise TypeError(
@@ -103,7 +107,8 @@ def solve(
         )
     options = check_options(
         solver=solver, adaptive=adaptive, maxiters=maxiters, events=events, sensealg=sensealg,
-        throw=throw, saveat=saveat, tstops=tstops, rtol=rtol, atol=atol, dt=dt, dtmax=dtmax,
+        throw=throw, kinks=kinks, saveat=saveat, tstops=tstops, rtol=rtol, atol=atol, dt=dt,
+        dtmax=dtmax,
     )  # fmt: skip
     check_compile_option(compile)
     guard_derivatives(options.throw)
@@ -125,6 +130,7 @@ def solve(
     return solved(given, partial(_run, solve_in, compile, options.sensealg.autojacvec))
 
 
+@again_after_new_paths
 def _run(
     solve_in: Callable[[Mode, Prepare], Solution], compile: bool | str, autojacvec: object
 ) -> Solution:
@@ -132,10 +138,11 @@ def _run(
 
     def attempt(mode: Mode) -> Solution:
         if mode.traced:
-            return solve_in(mode, prepare_traced)
+            return solve_in(mode, partial(prepare_traced, records=records))
         return finding_captures(partial(solve_in, mode), isinstance(autojacvec, FiniteDiffVJP))
 
-    needs_graphs = None if autojacvec is None else isinstance(autojacvec, VectorizedVJP)
+    records = autojacvec == TapeVJP(compile=True)
+    needs_graphs = None if autojacvec is None or records else isinstance(autojacvec, VectorizedVJP)
     return in_best_mode(attempt, compile, needs_graphs)
 
 

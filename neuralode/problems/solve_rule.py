@@ -1,18 +1,20 @@
 """A solve as one operation, which joins the loop to its derivatives and to the compiler."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from neuralode.adjoints.base import Sensealg
 from neuralode.adjoints.sweep import Gradient, Sweep
 from neuralode.autodiff.forward import is_float
 from neuralode.autodiff.tape import pushed
 from neuralode.errors import TraceError
-from neuralode.problems.failures import GradientFailure
-from neuralode.problems.times import InvalidValue
+from neuralode.problems.failures import GradientFailure, UnheldJump
 from neuralode.solvers import status
-from neuralode.solvers.integrate.loop import Integrator, Log, Outcome, Recorder
-from neuralode.solvers.integrate.sentry import Watch, sentries
+from neuralode.solvers.integrate.entries import Log, Outcome, Recorder
+from neuralode.solvers.integrate.loop import Doubts, Integrator
 from neuralode.solvers.integrate.system import Inputs, Plan, System
 from neuralode.solvers.sensitivity.tangent_control import TangentControl
 from neuralode.tracing import tnp, trees
@@ -20,13 +22,6 @@ from neuralode.tracing.primitives.control import report
 from neuralode.tracing.primitives.custom import Rule, Runner
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import current
-
-_JUMPED = InvalidValue(
-    "f jumps at t = {:.6g}, where the state or a parameter crosses a threshold, and the "
-    "derivative would miss the shift of that time. Make the switch an Event or a TimedEvent that "
-    "changes a component of the state (docs/solving.md), smooth it with sigmoid, or wrap what is "
-    "compared in stop_gradient if the time does not depend on what is differentiated."
-)
 
 
 class SolveSpec(NamedTuple):
@@ -42,17 +37,17 @@ class SolveSpec(NamedTuple):
 
     def outcome(self, results: Sequence[Tracer | None]) -> Outcome:
         """The outcome whose leaves are `results`."""
-        fields, size = len(Outcome._fields) - 1, len(Log._fields)
-        count, absent = size * len(self.plan.triggers), [None] * (not self.plan.notes_sizes)
-        main = [None, *results[: len(results) - count], *absent][-fields:]
-        logs = results[len(results) - count :]
-        return Outcome._make(
-            [*main, [Log._make(logs[k : k + size]) for k in range(0, count, size)]]
-        )
+        plan, supply = self.plan, iter(results)
+        switches, size = plan.rhs.function.switches, len(Log._fields)
+        optional = plan.notes_sizes, plan.has_crossings, bool(switches and switches.on_state)
+        always = [True] * (len(Outcome._fields) - len(optional) - 2)
+        has_rows = len(results) > len(always) + sum(optional) + size * len(plan.triggers)
+        main = [next(supply) if has else None for has in (has_rows, *always, *optional)]
+        return Outcome._make([*main, [Log._make(islice(supply, size)) for _ in plan.triggers]])
 
 
 _Result = TypeVar("_Result", Outcome, Gradient)
-_Residuals = tuple[Sweep, Outcome, list[Watch]]
+_Residuals = tuple[Sweep, Outcome, Doubts]
 
 
 def _noted(outcome: _Result) -> _Result:
@@ -62,10 +57,15 @@ def _noted(outcome: _Result) -> _Result:
     return outcome
 
 
-def _refuse_jump(inputs: Inputs, watches: Sequence[Watch]) -> None:
-    for watch in watches:
-        time = inputs.users_time(watch.found)
-        report(time == time, _JUMPED, time)
+def report_new_path(system: System, outcome: Outcome) -> None:
+    if (guard := system.plan.rhs.function.guard) is not None:
+        point = system.guarded(outcome.u, outcome.t)
+        report(outcome.status == status.NEW_PATH, guard.missed, *point)
+
+
+def _warn_of_jump(inputs: Inputs, jumped: Tracer | None) -> None:
+    if jumped is not None:
+        report(jumped == jumped, UnheldJump(), inputs.users_time(jumped))
 
 
 class SolveRule(Rule):
@@ -84,7 +84,7 @@ class SolveRule(Rule):
 
     def _differentiated(
         self, system: System, active: Sequence[bool], recorder: Recorder | None
-    ) -> tuple[Outcome, list[Watch]]:
+    ) -> tuple[Outcome, Doubts]:
         count = 1 + len(system.inputs.theta)
         if any(active[count:]):
             raise TraceError(
@@ -92,39 +92,33 @@ class SolveRule(Rule):
                 "differentiated.",
                 "Rescale time, so that the span is constant and its length a parameter.",
             )
-        rhs = system.plan.rhs
-        if any(active[1 + rhs.start + k] for k in rhs.function.switches):
-            raise TraceError(
-                "A value that is being differentiated does nothing in f but decide where it "
-                "switches, as in `t < t_on`, so its derivative would come out as zero.",
-                "Make the switch an Event or a TimedEvent that changes a component of the state, "
-                "smooth it with sigmoid, or wrap the value in stop_gradient.",
-            )
         tangent_control = None
-        if system.plan.adaptive and system.solver.error_order is not None:
+        if system.plan.controls_tangents:
             tangent_control = TangentControl(system, active[:count], sleeps=recorder is not None)
-        loop = Integrator(
-            system, recorder, tangent_control, True, sentries(system, active[1:count])
-        )
-        return _noted(loop.run()), loop.watches
+        loop = Integrator(system, recorder, tangent_control, moving=True)
+        return _noted(loop.run()), loop.doubts
 
     def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[list[Tracer], _Residuals]:
-        system = self.spec.system(args)
+        plan = self.spec.plan._replace(flattens_roots=self.spec.plan.controls_tangents)
+        system = self.spec._replace(plan=plan).system(args)
         sweep = self.spec.sensealg.sweep(system, active[1 : 1 + len(system.inputs.theta)])
-        outcome, watches = self._differentiated(system, active, sweep)
-        return trees.leaves(outcome), (sweep, outcome, watches)
+        outcome, doubts = self._differentiated(system, active, sweep)
+        return trees.leaves(outcome), (sweep, outcome, doubts)
 
     def backward(
         self, active: Sequence[bool], residuals: _Residuals, cotangents: Sequence[Tracer | None]
     ) -> list[Tracer | None]:
-        sweep, outcome, watches = residuals
-        _refuse_jump(sweep.inputs, watches)
+        sweep, outcome, (jumped, is_steep) = residuals
+        report_new_path(sweep.system, outcome)
+        _warn_of_jump(sweep.inputs, jumped)
         gradient = _noted(sweep.run(outcome, self.spec.outcome(cotangents), self.spec.throw))
         handler = GradientFailure(repr(self.spec.sensealg))
         time = sweep.inputs.users_time(gradient.t)
         if self.spec.throw or sweep.can_fail:
             report(status.failed(gradient.status), handler, gradient.status, time)
         found = [gradient.u0, *gradient.theta]
+        if is_steep is not None:
+            found = [x if x is None else tnp.where(is_steep, np.nan, x) for x in found]
         return found + [None] * (len(active) - len(found))
 
     def tangent(
@@ -134,8 +128,9 @@ class SolveRule(Rule):
 
         def run(*args: Tracer) -> list[Tracer]:
             system = self.spec.system(args)
-            outcome, watches = self._differentiated(system, active, None)
-            _refuse_jump(system.inputs, watches)
+            outcome, (jumped, _) = self._differentiated(system, active, None)
+            report_new_path(system, outcome)
+            _warn_of_jump(system.inputs, jumped)
             return trees.leaves(outcome)
 
         results, slopes = pushed(run, args, tangents)

@@ -1,18 +1,35 @@
 """A stage on which a function may run many times, assuming outcomes for its Python `if`s."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from neuralode.errors import NeedsValues
-from neuralode.tracing.ir import Var
+from neuralode.errors import NeedsValues, user_line
+from neuralode.tracing.ir import Primitive, Value, Var
 from neuralode.tracing.traces import Stage, current
 
 MAX_REPEATED_TESTS = 10_000
+_CHOICES = frozenset(
+    {"less", "less_equal", "sign", "floor", "ceil", "rint", "trunc", "cast", "fmod", "copysign"}
+    | {"arctan2", "absolute", "maximum", "minimum", "reduce", "custom"}
+)
 
 
 class Explorer(Stage):
     """A stage that also ends a `while` loop which tests the same value for ever."""
 
     _tests = 0
+
+    def __init__(self, hoist: bool = False) -> None:
+        super().__init__(hoist)
+        self.lines: dict[Var, str] = {}  # the user's, for each result that may be a switch
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+        result = super().process(primitive, args, params)
+        if primitive.name in _CHOICES:
+            first = result[0] if primitive.multiple and result else result
+            if type(first) is Var and first not in self.lines:
+                self.lines[first] = user_line()
+        return result
 
     def restart(self, script: list[bool]) -> None:
         super().restart(script)

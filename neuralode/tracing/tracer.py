@@ -36,7 +36,6 @@ Axis: TypeAlias = int | Sequence[int] | None
 _IndexItem: TypeAlias = ArrayLike | slice | EllipsisType | None
 Index: TypeAlias = _IndexItem | tuple[_IndexItem, ...]
 Handler = TypeVar("Handler", bound=Callable[..., object])
-Integers = TypeVar("Integers", int, np.ndarray)
 HANDLERS: dict[Hashable, Callable[..., Any]] = {}
 COMPLEX: dict[np.dtype, np.dtype] = {
     FLOAT32: np.dtype(np.complex64),
@@ -315,13 +314,6 @@ class Tracer:
             return None
         return join_parts(parts)
 
-    def stepped(self, outcome: Integers) -> Integers:
-        """`outcome`, integers worked out from the `known` contents, once the trace has heard."""
-        for part in self.parts:
-            if type(part) is Var:
-                part.trace.notice(part, outcome)
-        return outcome
-
     @property
     def is_constant(self) -> bool:
         """Whether no trace follows this array, so that its contents may be used freely."""
@@ -344,10 +336,11 @@ class Tracer:
                 UNTRACEABLE_REMEDY,
             )
         if (contents := self.known()) is None:
-            raise NeedsValues(
-                "A traced value is needed as a Python integer.",
-                "Index an array with x.astype(int), or choose with np.where.",
-            )
+            whole = self if self.dtype.kind == "i" else self.astype(INT64)
+            question = arrays.reshape(whole.value, ())
+            while type(question) is Var and question.value is not None:
+                question = question.value
+            return question.trace.integer(question) if type(question) is Var else int(question)
         return to_host(contents).item()
 
     def __float__(self) -> float:
@@ -357,12 +350,12 @@ class Tracer:
         return complex(self._number(True))
 
     def __int__(self) -> int:
-        return self.stepped(int(self._number(False)))
+        return int(self._number(False))
 
     def __hash__(self) -> int:
         if self.shape:
             raise TypeError("An array cannot be hashed.")
-        if not self.is_constant:
+        if not self.is_constant and not (self.dtype.kind == "i" and current().answers_integers):
             raise NeedsValues(
                 "A traced value is used as the key of a dict, a set or a cache.",
                 "Look it up in an array, with np.interp or an integer index.",

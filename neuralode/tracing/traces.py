@@ -19,6 +19,7 @@ class Trace:
     """The root trace, which evaluates at once. Traces nest; the innermost sees every operation."""
 
     staging = False  # whether this trace or one around it has no values, only types
+    answers_integers = False
     provenance: Any = None  # the `Provenance` around it, if NaNs are being followed
     parent: "Trace"
 
@@ -36,8 +37,12 @@ class Trace:
         """The truth of a scalar boolean of this trace."""
         raise escaped()
 
-    def notice(self, operand: Var, outcome: int | np.ndarray) -> None:
-        """Hear that integers were worked out from a variable's contents, by no primitive."""
+    def integer(self, question: Var) -> int:
+        """The contents of a scalar integer of this trace, which is being staged."""
+        raise NeedsValues(
+            "A traced value is needed as a Python integer.",
+            "Index an array with x.astype(int), or choose with np.where.",
+        )
 
     def __enter__(self) -> Self:
         self.parent, self.active, self.thread = current(), True, threading.get_ident()

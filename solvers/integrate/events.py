@@ -1,5 +1,6 @@
 """Events inside the loop: finding where conditions cross zero, and jumping there."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,9 +8,9 @@ import numpy as np
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
-from neuralode.solvers.integrate.selecting import choose, switch
+from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.step_control import TIME_ROUNDING
-from neuralode.solvers.integrate.system import Placed, System, Trigger, Velocity, carried
+from neuralode.solvers.integrate.system import Placed, Stretch, System, Trigger, Velocity, carried
 from neuralode.solvers.interface import VectorField
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import while_loop
@@ -28,8 +29,8 @@ _TOTAL = frozenset(
 
 
 class Firing(NamedTuple):
-    event: Tracer
-    place: Tracer  # which of a timed event's times
+    event: Tracer  # the crossing of a switch counts as an event that is listed last
+    place: Tracer  # which of a timed event's times; the lead of a crossing
     number: Tracer  # how often the event has fired before
 
 
@@ -70,15 +71,24 @@ def jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, firing: Firing)
     return Jump(new, t, u)
 
 
-def moving_jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, firing: Firing) -> Jump:
-    """`jump`, with the derivatives that come from the event's time.
+def moving_jump(
+    system: System,
+    trigger: Trigger,
+    u: Tracer,
+    t: Tracer,
+    firing: Firing,
+    before: Stretch,
+    after: Callable[[Tracer], Stretch],
+) -> Jump:
+    """`jump`, with the derivatives that come from the event's time. It ends the stretch `before`,
+    and the new state gives the one `after`.
 
     `u` is the state at the constant time `t`, and so is the result, unless the solve ends here.
     """
     t = stop_gradient(t)
-    velocity = system.velocity_at(t, -1)
-    if trigger.condition is not None:
-        shift = _shift_of_root(system, trigger.condition, velocity, u, t)
+    velocity = system.velocity_at(t, -1, before)
+    if (placed := trigger.condition) is not None:
+        shift = shift_of_root(system, lambda own, *at: own.call(placed, *at), velocity, u, t)
     elif trigger.times is not None:
         time = row(system.inputs.theta[trigger.times], firing.place)
         shift = time - stop_gradient(time)
@@ -86,26 +96,19 @@ def moving_jump(system: System, trigger: Trigger, u: Tracer, t: Tracer, firing: 
     ends = trigger.ends(firing.number)
     if ends is True:
         return fired
-    onward = carried(system.velocity_at(t, 1), fired.u, fired.t, -shift)
+    onward = carried(system.velocity_at(t, 1, after(fired.u)), fired.u, fired.t, -shift)
     return fired._replace(u=onward if ends is False else tnp.where(ends, fired.u, onward))
 
 
-def replayed(system: System, firing: Firing, u: Tracer, t: Tracer) -> Tracer:
-    """The state after a firing that has been recorded."""
-    triggers = system.plan.triggers
-    return switch(
-        firing.event,
-        lambda k: moving_jump(system, triggers[k], u, t, firing).u,
-        len(triggers),
-    )
-
-
-def _shift_of_root(
-    system: System, placed: Placed, velocity: Velocity, u: Tracer, t: Tracer
+def shift_of_root(
+    system: System, level: Callable[..., Tracer], velocity: Velocity, u: Tracer, t: Tracer
 ) -> Tracer:
-    """Zero, with the root's derivatives: each chord iteration makes one more order right."""
-    frozen, fixed = System(system.plan, stop_gradient(system.inputs)), stop_gradient(u)
-    condition = VectorField(lambda u, t: frozen.call(placed, u, t))
+    """Zero, with the derivatives of the time at which `level(system, u, t)` has its present value.
+
+    Each chord iteration makes one more order right.
+    """
+    frozen, fixed = system.frozen(), stop_gradient(u)
+    condition = VectorField(lambda u, t: level(frozen, u, t))
     rate = stop_gradient(condition.jvp(fixed, t, stop_gradient(velocity(fixed, t)), 1.0))
     # Where the condition only grazes zero the derivative is unbounded, but the value stays zero.
     rate = tnp.where(abs(rate) > 0, rate.astype(np.float64), float(np.finfo(u.dtype).tiny))
@@ -113,8 +116,8 @@ def _shift_of_root(
     def correction(value: Tracer) -> Tracer:
         return (stop_gradient(value) - value) / rate
 
-    shift = correction(system.call(placed, u, t))
-    return shift + correction(system.call(placed, carried(velocity, u, t, shift), t + shift))
+    shift = correction(level(system, u, t))
+    return shift + correction(level(system, carried(velocity, u, t, shift), t + shift))
 
 
 def _may_turn_nan(condition: Placed) -> bool:
@@ -126,7 +129,7 @@ class Events:
     """Finds the firings of a system's events."""
 
     def __init__(self, system: System) -> None:
-        self.system = System(system.plan, stop_gradient(system.inputs))
+        self.system = system.frozen()
         self.triggers, self.schedule = system.plan.triggers, self.system.inputs.schedule
         self.watched = [k for k, trigger in enumerate(self.triggers) if trigger.condition]
         self.directions = np.array([float(self.triggers[k].direction) for k in self.watched])
@@ -217,7 +220,7 @@ class Events:
             )
 
         def sample(bracket: _Bracket) -> _Bracket:
-            time = piece.t + piece.h * ((bracket.turn + 1).astype(np.float64) / SAMPLES)
+            time = piece.t + (end - piece.t) * ((bracket.turn + 1).astype(np.float64) / SAMPLES)
             return look(tnp.where(bracket.turn == SAMPLES - 1, end, time), bracket)
 
         def sampled(bracket: _Bracket) -> _Bracket:

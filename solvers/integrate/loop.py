@@ -1,18 +1,19 @@
-"""The loop that every solve runs: each turn attempts a step or fires an event.
+"""The loop that every solve runs: each turn attempts a step, fires an event or crosses a switch.
 
-Whatever a problem does not use (stops, events, step control) is `None` in the state, and adds
+Whatever a problem does not use (stops, events, switches, step control) is `None` in the state, and adds
 nothing to the program.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
 from neuralode.solvers.integrate.dense_output import DenseOutput
+from neuralode.solvers.integrate.entries import Log, Outcome, Recorder, blank_entry
 from neuralode.solvers.integrate.events import (
     NO_EVENT,
     Agenda,
@@ -25,14 +26,19 @@ from neuralode.solvers.integrate.events import (
 )
 from neuralode.solvers.integrate.keeping import Recording
 from neuralode.solvers.integrate.selecting import choose, switch
-from neuralode.solvers.integrate.sentry import Sentry, Watch
+from neuralode.solvers.integrate.sentry import time_of_jump
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
-from neuralode.solvers.integrate.system import System
+from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import Proposal, Step, VectorField
 from neuralode.solvers.magnitudes import lingering, unresolved
 from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl, TangentState
 from neuralode.solvers.summation import compensated
+from neuralode.solvers.switches.crossing import Crossing, Lookout, Vigil
+from neuralode.solvers.switches.holding import applied
+from neuralode.solvers.switches.sliding import settled
+from neuralode.solvers.switches.surfaces import NO_LEAD, crossed, restored
+from neuralode.solvers.switches.timed import Horizon, Timetable
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import Stack, counter, row
@@ -40,53 +46,6 @@ from neuralode.tracing.tracer import Operand, Tracer, lift
 from neuralode.tracing.trees import Tree
 
 _OfTime = Callable[[Tracer], Tracer]
-
-
-class Entry(NamedTuple):
-    """An accepted step or a firing. Entries are numbered in the order in which they happen."""
-
-    t: Tracer
-    end: Tracer
-    cut: Tracer | None  # where an event cut the step short, else `end`
-    stop: Tracer | None
-    fresh: Tracer | None  # whether the method restarts for this step
-    firing: Firing | None
-
-
-class Recorder:
-    """Keeps what a later pass needs. An entry's number is used again if its step is rejected."""
-
-    wants_pieces = False
-
-    def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
-        """Note an attempt."""
-
-    def piece(self, number: Tracer, piece: DenseOutput) -> None:
-        """Note the interpolant of an accepted step."""
-
-    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
-        """Note a firing, and the state before it."""
-
-
-class Log(NamedTuple):
-    """The firings of one event, padded with NaN."""
-
-    times: Tracer
-    states: Tracer
-    fired: Any  # how many; `None` in a `Solution`
-
-
-class Outcome(NamedTuple):
-    rows: Tracer | None  # the state at each save time; None if there are none
-    u: Tracer
-    t: Tracer
-    status: Tracer
-    saved: Tracer
-    naccept: Tracer
-    nreject: Tracer
-    nf: Tracer
-    unresolved: Tracer | None  # the size of a component that is lost in atol, or zero
-    logs: list[Log]
 
 
 class LoopState(NamedTuple):
@@ -98,36 +57,34 @@ class LoopState(NamedTuple):
     turns: Tracer  # attempts and firings
     save: Tracer  # the next save time
     proposal: Proposal | None
-    stop: Tracer | None  # the next stop
+    stretch: Stretch
     fresh: Tracer | None
     more_evaluations: Tracer | None  # those of restarts and of interpolants
     agenda: Agenda | None
     tangent: TangentState | None
-    watches: list[Watch]
+    horizon: Horizon | None
+    vigil: Vigil | None
+    crossings: Tracer | None  # those that have entries
+    jumped: Tracer | None  # when the sentry first saw f jump, or NaN
     owed: Tracer | None  # to `u`, by rounding
     peak: Tracer | None  # the largest size of each component so far
 
 
+class Doubts(NamedTuple):
+    """What may have spoilt a derivative, where that was looked for."""
+
+    jumped: Tracer | None
+    is_steep: Tracer | None
+
+
 class _Cut(NamedTuple):
-    """Where the search for events ends a step."""
+    """Where the search for events and switches ends a step."""
 
     t: Tracer
     u: Tracer
-    root_state: RootState
+    root_state: RootState | None
+    vigil: Vigil | None
     status: Tracer
-
-
-def blank_entry(system: System) -> Entry:
-    """An entry with the fields that this system uses."""
-    t, zero = system.inputs.t0, counter()
-    return Entry(
-        t,
-        t,
-        t if system.has_roots else None,
-        None if system.inputs.stops is None else zero,
-        lift(True) if system.restarts else None,
-        Firing(zero + NO_EVENT, zero, zero) if system.plan.triggers else None,
-    )
 
 
 def _counted(state: LoopState, evaluations: Operand) -> LoopState:
@@ -144,24 +101,23 @@ class Integrator:
         recorder: Recorder | None = None,
         tangent_control: TangentControl | None = None,
         moving: bool = False,
-        sentries: Sequence[Sentry] = (),
     ) -> None:
         self.system, self.solver, self.inputs = system, system.solver, system.inputs
-        self.recorder, self.tangent_control, self.sentries = (
-            recorder or Recorder(),
-            tangent_control,
-            sentries,
-        )
+        self.recorder, self.tangent_control = recorder or Recorder(), tangent_control
         self.controller = controller_of(self.solver)
         self.events = Events(system) if system.plan.triggers else None
-        self.jump = moving_jump if moving else jump
+        self.moving, switches = moving, system.plan.rhs.function.switches
+        self.timetable = Timetable(system.frozen()) if switches and switches.timed else None
+        self.lookout = Lookout(system.frozen(), moving) if switches and switches.on_state else None
         u0, t0 = self.inputs.u0, self.inputs.t0
         self.rows = Stack(u0, system.rows, np.nan) if system.rows else None
         self.logs = [Stack((t0, u0), max(x.capacity, 1), np.nan) for x in system.plan.triggers]
 
     def run(self) -> Outcome:
-        state = while_loop(self._is_running, self._turn, self._start())
-        self.watches = state.watches
+        state = while_loop(
+            self._is_running, lambda s: self._guarded(self._turn(s)), self._guarded(self._start())
+        )
+        self.doubts = Doubts(state.jumped, state.tangent.is_steep if state.tangent else None)
         unfinished = self._has_more(state)
         code = status.unless_ended(state.status, unfinished, status.MAX_ITERS)
         t = stop_gradient(state.t)
@@ -171,7 +127,7 @@ class Integrator:
         nf = attempts * self.solver.evaluations + 1 + (self.inputs.dt is None)
         return Outcome(
             self.rows.read() if self.rows else None,
-            tnp.where(status.failed(code), np.nan, state.u),
+            tnp.where(status.failed(code) & (code != status.NEW_PATH), np.nan, state.u),
             state.t,
             code,
             saved,
@@ -179,6 +135,8 @@ class Integrator:
             attempts - state.naccept,
             nf if state.more_evaluations is None else nf + state.more_evaluations,
             self._unresolved(state, code),
+            state.crossings,
+            state.vigil.has_slid if state.vigil else None,
             [Log._make([*log.read(), count]) for log, count in zip(self.logs, counts)],
         )
 
@@ -190,11 +148,11 @@ class Integrator:
         return tnp.where(status.failed(code), 0.0, tnp.maximum(found, self._seed))
 
     def _start(self) -> LoopState:
-        u, t, stop = self.inputs.u0, self.inputs.t0, self.system.first_stop()
-        f = self.system.field(stop)
+        u, t, stretch = self.inputs.u0, self.inputs.t0, self.system.first_stretch()
+        f = self.system.field(stretch)
         slope, dt = f(u, t), self.inputs.dt
         if dt is None:
-            span = self.system.target(stop) - t
+            span = self.system.target(stretch) - t
             dt = self.controller.first_step(f, u, slope, t, span, self.inputs.tolerance)
         first = dt.astype(u.dtype)
         proposal = Proposal(first, self.controller.init(first))
@@ -208,15 +166,28 @@ class Integrator:
         return LoopState(
             *(t, u, self.solver.init(f, u, slope, t), code, counter(), counter(), counter()),
             proposal if plan.adaptive else None,
-            stop,
+            stretch,
             lift(self.solver.one_step) if restarts else None,
             counter() if restarts or self.solver.dense_evaluations else None,
             self.events.start(u, t, dt) if self.events else None,
             self.tangent_control.start(u, t, first) if self.tangent_control else None,
-            [sentry.start() for sentry in self.sentries],
+            self.timetable.start(stretch, first) if self.timetable else None,
+            self.lookout.start(stretch, first) if self.lookout else None,
+            counter() if plan.has_crossings else None,
+            t + np.nan if self.moving and plan.rhs.function.hides_jumps else None,
             tnp.zeros_like(u) if plan.compensated else None,
             tnp.zeros_like(u) if plan.notes_sizes else None,
         )
+
+    def _guarded(self, state: LoopState) -> LoopState:
+        """Stop where `f` takes a path that its graph lacks. That outranks any other failure."""
+        if (guard := self.system.plan.rhs.function.guard) is None:
+            return state
+        low, high = self.system.bounds(state.stretch)
+        t = tnp.minimum(tnp.maximum(state.t, low), high)
+        is_new = ~applied(guard.graph, *self.system.guarded(state.u, t))[0] & all_finite(state.u)
+        code = tnp.where(is_new, status.NEW_PATH, state.status)
+        return state._replace(status=code, t=tnp.where(is_new, t, state.t))
 
     def _constrained(self, code: Tracer, f: VectorField, u: Tracer, t: Tracer) -> Tracer:
         if not self.system.constrained:
@@ -238,10 +209,22 @@ class Integrator:
         return allowed & self._has_more(state)
 
     def _turn(self, state: LoopState) -> LoopState:
-        state = state._replace(t=stop_gradient(state.t), turns=state.turns + 1)
+        state = state._replace(t=stop_gradient(state.t))
         if state.peak is not None:
             state = state._replace(peak=tnp.maximum(state.peak, abs(stop_gradient(state.u))))
-        events, agenda = self.events, state.agenda
+        if not self.system.has_switches:
+            return self._advance(state)
+        is_due = state.vigil.is_due if state.vigil else lift(False)
+        if self.timetable and state.horizon:
+            stretch, horizon = self.timetable.look_ahead(
+                state.stretch, state.horizon, state.t, self._dt(state)
+            )
+            state = state._replace(stretch=stretch, horizon=horizon)
+            is_due = is_due | self.timetable.is_due(stretch, state.t)
+        return cond(is_due, lambda: self._cross(state), lambda: self._advance(state))
+
+    def _advance(self, state: LoopState) -> LoopState:
+        events, agenda, state = self.events, state.agenda, state._replace(turns=state.turns + 1)
         if not (events and agenda):
             return self._attempt(state)
         firing = events.due(agenda, state.t)
@@ -252,7 +235,8 @@ class Integrator:
         )
 
     def _number(self, state: LoopState) -> Tracer:
-        return sum(state.agenda.counts, state.naccept) if state.agenda else state.naccept
+        steps = state.naccept if state.crossings is None else state.naccept + state.crossings
+        return sum(state.agenda.counts, steps) if state.agenda else steps
 
     def _dt(self, state: LoopState) -> Tracer:
         dt = stop_gradient(state.proposal.dt) if state.proposal else self.inputs.dt
@@ -262,15 +246,15 @@ class Integrator:
 
     def _attempt(self, state: LoopState) -> LoopState:
         memo = Recording()
-        end, h, arrives = aim(state.t, self._dt(state), self.system.target(state.stop))
-        f = self.system.field(state.stop, memo)
+        end, h, arrives = aim(state.t, self._dt(state), self.system.target(state.stretch))
+        f = self.system.field(state.stretch, memo)
         carried = state.solver_state
-        resumed = self.system.resumed(state.fresh, state.stop, state.u, state.t, carried)
+        resumed = self.system.resumed(state.fresh, state.stretch, state.u, state.t, carried)
         if state.fresh is not None and not self.solver.one_step:
             state = _counted(state, counter(state.fresh))
         step = self.solver.step(f, state.u, resumed, state.t, h)
         attempt = Attempt(
-            state.turns, state.stop, state.fresh, state.t, h, state.u, carried, memo.kept
+            state.turns, state.stretch, state.fresh, state.t, h, state.u, carried, memo.kept
         )
         new, accepted = self._judge(state, attempt, step, end, arrives)
         if state.owed is not None:
@@ -278,14 +262,9 @@ class Integrator:
             step = replace(step, u=total)
             new = new._replace(owed=tnp.where(accepted, owed, state.owed))
         new, t, u = self._interpolate(new, f, step, h, end, accepted)
-        watches = [
-            sentry.review(watch, state.stop, (state.u, state.t), (u, t), accepted)
-            for sentry, watch in zip(self.sentries, state.watches)
-        ]
-        entry = blank_entry(self.system)._replace(
-            t=state.t, end=end, cut=t if self.system.has_roots else None
+        entry = blank_entry(self.system, state.stretch)._replace(
+            t=state.t, end=end, cut=t if self.system.cuts_steps else None, fresh=state.fresh
         )
-        entry = entry._replace(stop=state.stop, fresh=state.fresh)
         self.recorder.step(self._number(state), entry, attempt)
         new = new._replace(
             t=tnp.where(accepted, t, state.t),
@@ -293,11 +272,34 @@ class Integrator:
             solver_state=choose(accepted, step.state, carried),
             naccept=state.naccept + counter(accepted),
             fresh=None if state.fresh is None else state.fresh & ~accepted,
-            watches=watches,
+            jumped=self._watched(state, u, t, accepted),
         )
-        if self.inputs.stops is None or state.stop is None:
+        if self.lookout and new.vigil:
+            new = self._reviewed(new, self.lookout, new.vigil, accepted)
+        if self.inputs.stops is None or state.stretch.stop is None:
             return new
-        return self._pass_stops(new, self.inputs.stops, state.stop)
+        return self._pass_stops(new, self.inputs.stops, state.stretch.stop)
+
+    def _watched(self, state: LoopState, u: Tracer, t: Tracer, accepted: Tracer) -> Tracer | None:
+        if (jumped := state.jumped) is None:
+            return None
+
+        def look() -> Tracer:
+            found = time_of_jump(self.system, state.stretch, (state.u, state.t), (u, t))
+            return tnp.where(*found, np.nan)
+
+        return cond(accepted & (jumped != jumped), look, lambda: jumped)
+
+    def _reviewed(
+        self, state: LoopState, lookout: Lookout, vigil: Vigil, accepted: Tracer
+    ) -> LoopState:
+        u, t = stop_gradient((state.u, state.t))
+        stretch, code = cond(
+            accepted & ~vigil.is_due,
+            lambda: lookout.after_step(state.stretch, vigil, state.naccept, u, t),
+            lambda: (state.stretch, counter(status.SUCCESS)),
+        )
+        return state._replace(stretch=stretch, status=status.unless_ended(state.status, True, code))
 
     def _judge(
         self, state: LoopState, attempt: Attempt, step: Step, end: Tracer, arrives: Tracer
@@ -324,11 +326,11 @@ class Integrator:
     def _interpolate(
         self, state: LoopState, f: VectorField, step: Step, h: Tracer, end: Tracer, accepted: Tracer
     ) -> tuple[LoopState, Tracer, Tracer]:
-        """Save inside an accepted step and look for events: the state, and where the step ends."""
-        events, agenda, always = self.events, state.agenda, self.recorder.wants_pieces
-        whole = None
-        if agenda and agenda.root_state:
-            whole = _Cut(end, step.u, agenda.root_state, state.status)
+        """Save inside an accepted step and search it: the state, and where the step ends."""
+        agenda, always, whole = state.agenda, self.recorder.wants_pieces, None
+        if self.system.cuts_steps:
+            root_state = agenda.root_state if agenda else None
+            whole = _Cut(end, step.u, root_state, state.vigil, state.status)
         if not (whole or always or self.rows):
             return state, end, step.u
         needed = accepted
@@ -340,23 +342,31 @@ class Integrator:
                 state.t, h, state.u, self.solver.dense(f, state.u, step, state.t, h)
             )
             self.recorder.piece(self._number(state), piece)
-            cut = self._search(events, whole, piece) if events and whole else None
+            cut = self._search(state.stretch, whole, piece) if whole else None
             return self._save(state.save, lambda t: t < (cut.t if cut else end), piece.at), cut
 
         save, cut = cond(needed, interpolate, lambda: (state.save, whole))
         state = state._replace(save=save)
         if self.solver.dense_evaluations:
             state = _counted(state, self.solver.dense_evaluations * counter(needed))
-        if not (agenda and cut):
+        if not cut:
             return state, end, step.u
-        agenda = agenda._replace(root_state=cut.root_state)
-        return state._replace(agenda=agenda, status=cut.status), cut.t, cut.u
+        agenda = agenda._replace(root_state=cut.root_state) if agenda else None
+        return state._replace(agenda=agenda, vigil=cut.vigil, status=cut.status), cut.t, cut.u
 
-    def _search(self, events: Events, whole: _Cut, piece: DenseOutput) -> _Cut:
-        root_state, t, code = events.search(whole.root_state, piece, whole.t)
+    def _search(self, stretch: Stretch, whole: _Cut, piece: DenseOutput) -> _Cut:
+        (t, _, root_state, vigil, code), last = whole, whole.t
+        if self.lookout and vigil:
+            vigil, t = self.lookout.search(stretch, vigil, stop_gradient(piece), t)
+            last = tnp.minimum(t + self.lookout.slack(t, piece.h), last)
+        if self.events and root_state:
+            root_state, time, found = self.events.search(root_state, piece, last)
+            code, fires = status.unless_ended(code, True, found), tnp.any(root_state.crossed)
+            # An event on a switching surface comes first: its affect may turn the state back.
+            t = tnp.where(fires | (time < t), time, t) if vigil else time
+            vigil = vigil._replace(is_due=vigil.is_due & ~fires) if vigil else None
         t = stop_gradient(t)
-        u = tnp.where(t < whole.t, piece.at(t), whole.u)
-        return _Cut(t, u, root_state, status.unless_ended(whole.status, True, code))
+        return _Cut(t, tnp.where(t < whole.t, piece.at(t), whole.u), root_state, vigil, code)
 
     def _save(self, save: Tracer, is_due: _OfTime, state_at: _OfTime) -> Tracer:
         """Fill the rows from `save` on while their times are due, and return the next."""
@@ -376,32 +386,38 @@ class Integrator:
 
         def passed() -> LoopState:
             stop = while_loop(is_behind, lambda k: k + 1, first)
-            return self._restarted(state._replace(stop=stop))
+            return self._restarted(state._replace(stretch=state.stretch._replace(stop=stop)))
 
         return cond(is_behind(first) & (state.t < self.inputs.t1), passed, lambda: state)
 
     def _restarted(self, state: LoopState) -> LoopState:
         code = state.status
         if self.system.constrained:  # a firing that is due will restore the constraints
-            f = self.system.field(state.stop)
+            f = self.system.field(state.stretch)
             code = tnp.where(
                 self._is_due(state), code, self._constrained(code, f, state.u, state.t)
             )
         if self.solver.one_step:  # any other method is restarted by `System.resumed`
-            anew = self.system.solver_state(state.stop, state.u, state.t)
+            anew = self.system.solver_state(state.stretch, state.u, state.t)
             state = _counted(state._replace(solver_state=anew), 1)
         if self.tangent_control and state.tangent:
             state = state._replace(tangent=self.tangent_control.woken(state.tangent))
         return state._replace(status=code, fresh=lift(True))
 
     def _fire(self, state: LoopState, events: Events, agenda: Agenda, firing: Firing) -> LoopState:
-        triggers, t = self.system.plan.triggers, state.t
-        entry = blank_entry(self.system)._replace(t=t, end=t, stop=state.stop, firing=firing)
-        self.recorder.jump(self._number(state), entry, state.u)
+        system, triggers, t = self.system, self.system.plan.triggers, state.t
+
+        def after(u: Tracer) -> Stretch:
+            if not system.has_switches:
+                return state.stretch
+            return settled(system.frozen(), state.stretch, *stop_gradient((state.u, u)), t, None)
 
         def fire(k: int) -> tuple[Jump, Tracer]:
             trigger, code = triggers[k], state.status
-            fired = self.jump(self.system, trigger, state.u, t, firing)
+            if self.moving:
+                fired = moving_jump(system, trigger, state.u, t, firing, state.stretch, after)
+            else:
+                fired = jump(system, trigger, state.u, t, firing)
             has_room = firing.number < trigger.capacity
             entry = (fired.t, fired.before)
             cond(has_room, lambda: self.logs[k].write(entry, firing.number), lambda: None)
@@ -411,7 +427,9 @@ class Integrator:
             return fired, status.unless_ended(code, trigger.ends(firing.number), status.TERMINATED)
 
         fired, code = switch(firing.event, fire, len(triggers))
+        self._record(state, firing, stretch := after(fired.u))
         state = state._replace(
+            stretch=stretch,
             t=tnp.where(code == status.TERMINATED, fired.t, t),
             u=fired.u,
             status=code,
@@ -420,3 +438,41 @@ class Integrator:
         if self.tangent_control and state.tangent:
             state = state._replace(tangent=self.tangent_control.disturbed(state.tangent, fired.u))
         return self._restarted(state)
+
+    def _record(self, state: LoopState, firing: Firing, after: Stretch) -> None:
+        entry = blank_entry(self.system, state.stretch)
+        entry = entry._replace(t=state.t, end=state.t, firing=firing, after=entry.after and after)
+        self.recorder.jump(self._number(state), entry, state.u)
+
+    def _cross(self, state: LoopState) -> LoopState:
+        system, (u, t, dt) = self.system, stop_gradient((state.u, state.t, self._dt(state)))
+
+        def on_state() -> Crossing:
+            assert self.lookout and state.vigil
+            return self.lookout.cross(state.stretch, state.vigil, state.naccept, u, t, dt)
+
+        def timed() -> Crossing:
+            assert self.timetable and state.horizon
+            moves = self.moving and system.switches.times_move
+            stretch, lead = self.timetable.cross(state.stretch, state.horizon, u, t, dt, moves)
+            return Crossing(stretch, state.vigil, lead, counter(status.SUCCESS))
+
+        if state.vigil and state.horizon:
+            stretch, vigil, lead, code = cond(state.vigil.is_due, on_state, timed)
+        else:
+            stretch, vigil, lead, code = on_state() if state.vigil else timed()
+        new = state._replace(stretch=stretch, vigil=vigil, status=code)
+        if state.crossings is not None and (self.moving or system.constrained):
+            firing = Firing(counter(len(system.plan.triggers)), lead, state.crossings)
+            self._record(state, firing, stretch)
+            if self.moving:
+                past = crossed(system, state.stretch, stretch, lead, state.u, t)
+            else:
+                past = restored(system, stretch, state.u, t)
+            if system.constrained:
+                stretch = settled(system.frozen(), stretch, u, stop_gradient(past), t, None)
+            new = new._replace(u=past, stretch=stretch, crossings=state.crossings + 1)
+        if self.tangent_control and state.tangent:
+            kicked = self.tangent_control.crossed(state.tangent, stretch, u, t)
+            new = new._replace(tangent=choose(lead == NO_LEAD, state.tangent, kicked))
+        return self._restarted(new)

@@ -6,7 +6,7 @@ by `sign`, which is undone whenever one of the user's functions is called.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,6 +19,15 @@ from neuralode.solvers.integrate.step_control import TIME_ROUNDING
 from neuralode.solvers.interface import Solver, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver, mass_of
 from neuralode.solvers.norms import Tolerance
+from neuralode.solvers.sensitivity.roots import flat_at_zero
+from neuralode.solvers.switches.holding import (
+    Reading,
+    Switches,
+    applied,
+    field_graph,
+    pressure_graph,
+    reading_graph,
+)
 from neuralode.tracing import tnp
 from neuralode.tracing.ir import Graph
 from neuralode.tracing.primitives import arrays
@@ -31,6 +40,13 @@ from neuralode.tracing.trees import Tree
 Velocity = Callable[[Tracer, Tracer], Tracer]  # du/dt, from u and t
 
 
+class Guard(NamedTuple):
+    """Of a function that was traced only along the paths that it had taken."""
+
+    graph: Graph  # whether (*theta, u, t) lie on one of them
+    missed: Callable[..., None]  # is given those that do not
+
+
 class UserFunction(Protocol):
     """One of the user's functions, with everything else that it reads made explicit in `theta`."""
 
@@ -38,18 +54,24 @@ class UserFunction(Protocol):
     def timed(self) -> bool: ...
 
     @property
-    def switches(self) -> tuple[int, ...]:
-        """The places in its theta of values known to do nothing but place a jump in the result."""
+    def switches(self) -> Switches | None:
+        """Its thresholds that are held. Their graph takes the first elements of its theta."""
 
     @property
-    def thresholds(self) -> tuple[int, ...] | None:
-        """The places in its graph at which the result may jump; `None` if only a tape can tell."""
+    def hides_jumps(self) -> bool:
+        """Whether it may have others, which cannot be."""
+
+    @property
+    def guard(self) -> Guard | None: ...
 
     @property
     def graph(self) -> Graph | None:
         """Of (*theta, u, t), without the `t` unless it is `timed`; `None` if it runs eagerly."""
 
     def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer: ...
+
+    def held(self, graph: Graph, args: Sequence[Tracer], *modes: Tracer) -> Tracer:
+        """Its value, by another form of its `graph`, which holds any switches in these `modes`."""
 
     def __hash__(self) -> int: ...
 
@@ -86,6 +108,15 @@ class Plan(NamedTuple):
     adaptive: bool
     compensated: bool  # whether the steps' changes are summed with their rounding made good
     notes_sizes: bool  # whether it looks for components that are lost in atol
+    controls_tangents: bool  # whether derivatives have a say in the steps
+    flattens_roots: bool = False  # see roots.py
+
+    @property
+    def has_crossings(self) -> bool:
+        """Whether crossing a switch may change the state or a derivative, and so is a firing."""
+        switches, mass = self.rhs.function.switches, mass_of(self.solver)
+        constrained = mass is not None and mass.is_singular
+        return bool(switches and (switches.on_state or switches.times_move or constrained))
 
 
 class Schedule(NamedTuple):
@@ -117,6 +148,27 @@ class Inputs(NamedTuple):
         return t if self.sign is None else self.sign * t
 
 
+class Slide(NamedTuple):
+    """The surface along which a solution slides, if it does. Its own modes are those below it."""
+
+    above: Tracer  # the modes on the other side
+    lead: Tracer  # the element whose level stays the same, or -1
+
+
+class Stretch(NamedTuple):
+    """A part of the solve on which `f` is smooth. What a problem does not use is `None`."""
+
+    stop: Tracer | None  # the index of the next stop
+    modes: Any = None  # of the switches
+    slide: Slide | None = None
+    since: Any = None  # the last timed switch
+    until: Any = None  # the next one, or infinity if none is in sight
+
+    def map_modes(self, change: Callable[[Tracer], Tracer]) -> "Stretch":
+        slide = self.slide and self.slide._replace(above=change(self.slide.above))
+        return self._replace(modes=change(self.modes), slide=slide)
+
+
 def nudge(t: Tracer) -> Tracer:
     """How far from a jump in `f` its value on either side is taken."""
     return TIME_ROUNDING * abs(t) + 1e-290
@@ -138,13 +190,29 @@ class System:
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
         self.plan, self.inputs, self.solver = plan, inputs, plan.solver
         self.rows = len(inputs.saves) - 1
-        self.restarts = inputs.stops is not None or bool(plan.triggers)
-        self.has_roots = any(trigger.condition for trigger in plan.triggers)
         self.mass = mass_of(plan.solver)
         self.constrained = self.mass is not None and self.mass.is_singular
-        graph = plan.rhs.function.graph
-        found = activations_of(graph) if graph is not None and current().staging else None
+        graph, switches = plan.rhs.function.graph, plan.rhs.function.switches
+        self.has_switches = switches is not None
+        on_state = switches is not None and switches.on_state > 0
+        self.restarts = inputs.stops is not None or bool(plan.triggers) or self.has_switches
+        self.cuts_steps = on_state or any(trigger.condition for trigger in plan.triggers)
+        self.slides = on_state and self.mass is None
+        self.has_firings = bool(plan.triggers) or plan.has_crossings
+        graph = graph if switches is None else field_graph(switches, self.slides)
+        flat = flat_at_zero(graph) if graph is not None and plan.flattens_roots else None
+        self.graph, self.has_flat_roots = flat or graph, flat is not None  # of f on a stretch
+        found = activations_of(self.graph) if self.graph and current().staging else None
         self.activations = found if found and found.types else None
+
+    @property
+    def switches(self) -> Switches:
+        assert self.plan.rhs.function.switches is not None
+        return self.plan.rhs.function.switches
+
+    def frozen(self) -> "System":
+        """The same, without derivatives."""
+        return System(self.plan, stop_gradient(self.inputs))
 
     def blank_kept(self, u: Tracer) -> Kept:
         """Arrays like those that a step from `u` keeps."""
@@ -159,23 +227,52 @@ class System:
         theta = self.inputs.theta[placed.start : placed.stop]
         return placed.function(theta, u, self.inputs.users_time(t), *extra)
 
-    def first_stop(self) -> Tracer | None:
-        """The index of the first stop after the start."""
-        stops = self.inputs.stops
-        return None if stops is None else counter(tnp.sum(stops <= self.inputs.t0))
+    def arguments(self, u: Tracer, t: Tracer) -> list[Tracer]:
+        """Those of the graph of the switches."""
+        start = self.plan.rhs.start
+        theta = self.inputs.theta[start : start + len(self.switches.varied)]
+        return [*theta, u, self.inputs.users_time(t)]
 
-    def solver_state(self, stop: Tracer | None, u: Tracer, t: Tracer) -> Tree:
+    def read(self, modes: Tracer, u: Tracer, t: Tracer, count: int | None = None) -> Reading:
+        """The sides and levels of the first `count` thresholds, or of all."""
+        graph = reading_graph(self.switches, count)
+        return Reading(*applied(graph, *self.arguments(u, t), modes))
+
+    def pressures(self, stretch: Stretch, u: Tracer, t: Tracer) -> list[Tracer]:
+        """How fast the sides below and above a slide would move its level."""
+        graph = pressure_graph(self.switches)
+        found = applied(graph, *self.arguments(u, t), stretch.modes, *stretch.slide or ())
+        return list(map(self.inputs.users_time, found))
+
+    def guarded(self, u: Tracer, t: Tracer) -> list[Tracer]:
+        """The arguments of the guard."""
+        guard, start = self.plan.rhs.function.guard, self.plan.rhs.start
+        assert guard is not None
+        theta = self.inputs.theta[start : start + len(guard.graph.inputs) - 2]
+        return stop_gradient([*theta, u, self.inputs.users_time(t)])
+
+    def first_stretch(self) -> Stretch:
+        inputs = self.inputs
+        stop = None if inputs.stops is None else counter(tnp.sum(inputs.stops <= inputs.t0))
+        if not self.has_switches:
+            return Stretch(stop)
+        modes = self.switches.first_modes(stop_gradient(self.arguments(inputs.u0, inputs.t0)))
+        never = tnp.zeros_like(inputs.t0) + np.inf
+        slide = Slide(modes, counter(-1)) if self.slides else None
+        return Stretch(stop, modes, slide, *(-never, never) * bool(self.switches.timed))
+
+    def solver_state(self, stretch: Stretch, u: Tracer, t: Tracer) -> Tree:
         """The method's state, if it starts at this point."""
-        f = self.field(stop)
+        f = self.field(stretch)
         return self.solver.init(f, u, f(u, t), t)
 
-    def restarted(self, stop: Tracer | None, u: Tracer, t: Tracer, state: Tree) -> Tree:
+    def restarted(self, stretch: Stretch, u: Tracer, t: Tracer, state: Tree) -> Tree:
         """The method's state after a stop or a firing, given the one before."""
-        f = self.field(stop)
+        f = self.field(stretch)
         return self.solver.restart(f, u, f(u, t), t, state)
 
     def resumed(
-        self, fresh: Tracer | None, stop: Tracer | None, u: Tracer, t: Tracer, state: Tree
+        self, fresh: Tracer | None, stretch: Stretch, u: Tracer, t: Tracer, state: Tree
     ) -> Tree:
         """The state that a step starts with, from the one that was carried to it.
 
@@ -184,58 +281,74 @@ class System:
         """
         if fresh is None or self.solver.one_step:
             return state
-        return cond(fresh, lambda: self.restarted(stop, u, t, state), lambda: state)
+        return cond(fresh, lambda: self.restarted(stretch, u, t, state), lambda: state)
 
-    def target(self, stop: Tracer | None) -> Tracer:
-        """The end of the stretch before the stop of this index."""
-        t1, stops = self.inputs.t1, self.inputs.stops
-        return t1 if stops is None or stop is None else tnp.minimum(row(stops, stop), t1)
+    def target(self, stretch: Stretch) -> Tracer:
+        """The end of a stretch. A timed switch that just precedes a stop waits for it."""
+        end, stops = self.inputs.t1, self.inputs.stops
+        if stops is not None and stretch.stop is not None:
+            end = tnp.minimum(row(stops, stretch.stop), end)
+        if stretch.until is None:
+            return end
+        return tnp.where(stretch.until < end - nudge(end), stretch.until, end)
 
-    def field(self, stop: Tracer | None, memo: Memo | None = None) -> VectorField:
-        """The right-hand side on the stretch before the stop of this index."""
-        return self.field_between(*self.bounds(stop), memo)
+    def field(self, stretch: Stretch, memo: Memo | None = None) -> VectorField:
+        """The right-hand side on a stretch."""
+        return self._field_between(*self.bounds(stretch), stretch, memo)
 
-    def bounds(self, stop: Tracer | None) -> tuple[Tracer, Tracer]:
-        """The first and last times at which `f` is called on that stretch."""
-        low, high, stops = self.inputs.t0, self.inputs.t1, self.inputs.stops
+    def bounds(self, stretch: Stretch) -> tuple[Tracer, Tracer]:
+        """The first and last times at which `f` is called on a stretch."""
+        low, high, stops, stop = self.inputs.t0, self.inputs.t1, self.inputs.stops, stretch.stop
+        before, after = stretch.since, stretch.until
         if stops is not None and stop is not None and self.plan.rhs.function.timed:
-            before, after = row(stops, stop - 1), row(stops, stop)
-            length = tnp.minimum(after, high) - tnp.where(stop > 0, tnp.maximum(before, low), low)
-            low = tnp.where((stop > 0) & (before >= low), before + self._inset(before, length), low)
+            last, coming = tnp.where(stop > 0, row(stops, stop - 1), -np.inf), row(stops, stop)
+            before = last if before is None else tnp.maximum(before, last)
+            after = coming if after is None else tnp.minimum(after, coming)
+        if before is not None:
+            length = tnp.minimum(after, high) - tnp.maximum(before, low)
+            low = tnp.where(before >= low, before + self._inset(before, length), low)
             high = tnp.where(after <= high, after - self._inset(after, length), high)
         return low, high
 
-    def field_between(self, low: Tracer, high: Tracer, memo: Memo | None = None) -> VectorField:
-        """The right-hand side, never called outside these times."""
+    def _field_between(
+        self, low: Tracer, high: Tracer, stretch: Stretch | None, memo: Memo | None = None
+    ) -> VectorField:
+        """The right-hand side, never called outside these times. With no stretch, none is held."""
         rhs, sign = self.plan.rhs, self.inputs.sign
+        modes = []
+        if stretch is not None and self.has_switches:
+            modes = stop_gradient([stretch.modes, *(stretch.slide or ())])
 
         def slope(u: Tracer, t: Tracer, through: Memo | None = None) -> Tracer:
             if rhs.function.timed:
                 t = t + stop_gradient(tnp.minimum(tnp.maximum(t, low), high) - t)
-            if through is None or self.activations is None:
-                du = self.call(rhs, u, t)
+            args = [*self.inputs.theta[rhs.start : rhs.stop], u]
+            time = [self.inputs.users_time(t)] * (rhs.function.timed or bool(modes))
+            if through is not None and self.activations is not None:
+                du = through.call(self.activations, [*args, *time, *modes])
+            elif stretch is not None and self.graph is not None:
+                du = rhs.function.held(self.graph, [*args, *time], *modes)
             else:
-                time = [self.inputs.users_time(t)] * rhs.function.timed
-                du = through.call(
-                    self.activations, [*self.inputs.theta[rhs.start : rhs.stop], u, *time]
-                )
+                du = self.call(rhs, u, t)
             return du if sign is None else weak(sign) * du
 
         if memo is None:
             return VectorField(slope, rhs.function.timed)
         return VectorField(slope, rhs.function.timed, memo.keep, partial(slope, through=memo))
 
-    def field_near(self, t: Tracer, side: int) -> VectorField:
+    def field_near(self, t: Tracer, side: int, stretch: Stretch | None = None) -> VectorField:
         """The right-hand side just before (-1) or after (1) the constant `t`, inside the span."""
         t0, t1 = self.inputs.t0, self.inputs.t1
         near = t + side * self._inset(t, t1 - t0)
+        if stretch is not None and stretch.since is not None and side > 0:
+            near = tnp.maximum(near, stretch.since + nudge(t))
         near = tnp.minimum(tnp.maximum(near, t0 + nudge(t0)), t1 - nudge(t1))
         near = tnp.where(near >= t0, near, t0)
-        return self.field_between(near, near)
+        return self._field_between(near, near, stretch)
 
-    def velocity_at(self, t: Tracer, side: int) -> Velocity:
+    def velocity_at(self, t: Tracer, side: int, stretch: Stretch | None = None) -> Velocity:
         """du/dt, from `field_near`."""
-        f = self.field_near(t, side)
+        f = self.field_near(t, side, stretch)
         return f if self.mass is None else self.dae(f).velocity
 
     def dae(self, f: VectorField) -> DAE:

@@ -13,7 +13,7 @@ the history must keep up with the steps.
 """
 
 from collections.abc import Sequence
-from math import isqrt, log
+from math import log
 from typing import NamedTuple
 
 import numpy as np
@@ -23,13 +23,13 @@ from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers.integrate.keeping import Kept, Replaying
 from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.step_control import growth
-from neuralode.solvers.integrate.system import System
+from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import Step
-from neuralode.solvers.norms import level_of, rms
+from neuralode.solvers.norms import all_finite, level_of, rms, scattered
 from neuralode.solvers.sensitivity.stability import Fastest, Stability
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond
-from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.trees import Tree, map_leaves
 
 LOOSENESS = 10.0
@@ -53,30 +53,20 @@ class TangentState(NamedTuple):
     kink_before: Tracer  # the end of the last attempt that met a kink
     fastest: Fastest | None  # None for a method that is stable at any step
     history: Tree = None  # the tangent of the method's state, unless that follows from `tangent`
+    is_steep: Tracer | None = None  # whether it has rested on a root of zero; see roots.py
 
 
 class Attempt(NamedTuple):
     """A step, as recorders and the control of the tangent see it."""
 
     turn: Tracer
-    stop: Tracer | None
+    stretch: Stretch
     fresh: Tracer | None
     t: Tracer
     h: Tracer
     u: Tracer
     state: Tree  # the method's, as it was carried to this step
     kept: Kept
-
-
-def _scattered(like: Tracer, seed: int) -> Tracer:
-    """Fixed numbers of size 0.5 to 1.5 and mixed sign."""
-    side = isqrt(like.size) + 1
-    rows, columns = np.random.default_rng(seed).uniform(size=(2, side)).astype(like.dtype)
-    # A traced zero keeps the table from being computed now and stored whole in the program.
-    zero = 0 * (like.reshape(-1)[0] > 0).astype(like.dtype)
-    table = ((zero + rows)[:, None] + columns).reshape(-1)[: like.size].reshape(like.shape)
-    spread = 2 * (table - tnp.floor(table)) - 1
-    return spread + tnp.copysign(0.5, spread)
 
 
 def _size(x: Tracer) -> Tracer:
@@ -87,12 +77,12 @@ class TangentControl:
     """For a solve differentiated in the `active` ones of u0 and theta."""
 
     def __init__(self, system: System, active: Sequence[bool], sleeps: bool) -> None:
-        self.system = System(system.plan, stop_gradient(system.inputs))
+        self.system = system.frozen()
         self.seeds_state, self.sleeps = active[0], sleeps and system.solver.one_step
-        self.noise, bound = _scattered(self.system.inputs.u0, 0), system.solver.stability
+        self.noise, bound = scattered(self.system.inputs.u0, 0), system.solver.stability
         self.stability = Stability(bound, self.noise) if bound < np.inf else None
         self.directions = [
-            _size(abs(x)) * _scattered(x, k + 1) if moves and x.size else None
+            _size(abs(x)) * scattered(x, k + 1) if moves and x.size else None
             for k, (x, moves) in enumerate(zip(self.system.inputs.theta, active[1:]))
         ]
 
@@ -101,12 +91,13 @@ class TangentControl:
         fastest = self.stability.start() if self.stability else None
         zero = tnp.zeros_like(dt)
         idle = TangentState(tnp.zeros_like(u), zero, zero, zero + np.inf, stop_gradient(t), fastest)
+        idle = idle._replace(is_steep=lift(False) if self.system.has_flat_roots else None)
         carry = self.disturbed(idle, u) if self.seeds_state else idle
         if self.system.solver.one_step:
             return carry
         with Tape(reverse=False) as tape:
             u, system = self._watched(tape, stop_gradient(u))
-            state = system.solver_state(system.first_stop(), u, system.inputs.t0)
+            state = system.solver_state(system.first_stretch(), u, system.inputs.t0)
         history = tape.push([u, *system.inputs.theta], [carry.tangent, *self.directions], state)
         return carry._replace(history=history)
 
@@ -114,6 +105,14 @@ class TangentControl:
         """The state after a jump in the state, which may depend on anything."""
         kick = _size(rms(stop_gradient(u))) * self.noise
         return self.woken(carry._replace(tangent=carry.tangent + kick))
+
+    def crossed(self, carry: TangentState, stretch: Stretch, u: Tracer, t: Tracer) -> TangentState:
+        """The state after a switch whose time may depend on anything."""
+        kicked = self.disturbed(carry, u)
+        if carry.is_steep is None:
+            return kicked
+        is_empty = (u == 0) & (self.system.field(stretch)(u, t) == 0)
+        return kicked._replace(tangent=tnp.where(is_empty, carry.tangent, kicked.tangent))
 
     def woken(self, carry: TangentState) -> TangentState:
         return carry._replace(wakes_at=tnp.zeros_like(carry.wakes_at))
@@ -126,7 +125,7 @@ class TangentControl:
         accepted, h = level <= 0, attempt.h.astype(wish.dtype)
         silent = level < AT_REST
         if self.stability and carry.fastest:
-            f = self.system.field(attempt.stop)
+            f = self.system.field(attempt.stretch)
             fastest = self.stability.update(
                 carry.fastest, f, attempt.u, attempt.t, attempt.turn, wish
             )
@@ -142,7 +141,7 @@ class TangentControl:
         meets_kink = roughness > carry.roughness + KINK
         kink_before = tnp.where(meets_kink, attempt.t + attempt.h, carry.kink_before)
         kinked = accepted & (attempt.t < kink_before)
-        f = self.system.field(attempt.stop)
+        f = self.system.field(attempt.stretch)
         at_end = self.system.solver.slope(f, step.u, step.state, attempt.t + attempt.h)
         resting = tnp.any((at_end == 0) & (self._slope(attempt) == 0)) | silent
         due = kinked | (accepted & ((h >= carry.wakes_at) | resting))
@@ -172,7 +171,7 @@ class TangentControl:
         )
 
     def _slope(self, attempt: Attempt) -> Tracer:
-        f = self.system.field(attempt.stop)
+        f = self.system.field(attempt.stretch)
         return self.system.solver.slope(f, attempt.u, attempt.state, attempt.t)
 
     def _is_still(self, attempt: Attempt) -> Tracer:
@@ -187,7 +186,7 @@ class TangentControl:
     def _look(
         self, carry: TangentState, attempt: Attempt, h: Tracer, wish: Tracer
     ) -> tuple[TangentState, Tracer, Tracer]:
-        tangent, error, history = self._push(carry, attempt)
+        u, tangent, error, history = self._push(carry, attempt)
         rtol, atol = self.system.inputs.tolerance
         rtol = tnp.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
         size = tnp.maximum(abs(tangent), rms(tangent))
@@ -205,8 +204,19 @@ class TangentControl:
             wakes_at=tnp.where(asleep, OUTGROWN * proposal, 0.0),
             excused=tnp.where(stands, RELENTING * carry.excused, carry.excused),
         )
+        if carry.is_steep is not None:
+            is_steep = stands & usable & self._is_steep(attempt, u, tangent)
+            carry = carry._replace(is_steep=carry.is_steep | is_steep)
         # A step that passed with room to spare, such as one cut short by a stop, limits nothing.
         return carry, stands, tnp.where(level < AT_REST, wish, tnp.minimum(wish, proposal))
+
+    def _is_steep(self, attempt: Attempt, u: Tracer, tangent: Tracer) -> Tracer:
+        """Whether the true derivative of `f` along the `tangent` is infinite at the step's end."""
+        with Tape(reverse=False) as tape:
+            u, system = self._watched(tape, u)
+            system = System(system.plan._replace(flattens_roots=False), system.inputs)
+            slope = system.field(attempt.stretch)(u, attempt.t + attempt.h)
+        return ~all_finite(tape.push([u, *system.inputs.theta], [tangent, *self.directions], slope))
 
     def _watched(self, tape: Tape, u: Tracer) -> tuple[Tracer, System]:
         u = tape.watch(u)
@@ -216,20 +226,20 @@ class TangentControl:
         ]
         return u, self.system.with_theta(theta)
 
-    def _push(self, carry: TangentState, attempt: Attempt) -> tuple[Tracer, Tracer, Tree]:
-        """The tangents of the step's end, of its error estimate and of the method's history."""
+    def _push(self, carry: TangentState, attempt: Attempt) -> tuple[Tracer, Tracer, Tracer, Tree]:
+        """The step's end, and the tangents of that, of its error estimate and of the history."""
         one_step = self.system.solver.one_step
         with Tape(reverse=False) as tape:
             u, system = self._watched(tape, attempt.u)
-            f = system.field(attempt.stop, Replaying(tape, attempt.kept))
+            f = system.field(attempt.stretch, Replaying(tape, attempt.kept))
             history = None if one_step else tape.watch(attempt.state)
             if one_step:
                 anew = system.solver.init(f, u, f(u, attempt.t), attempt.t)
                 state = map_leaves(tape.remember, anew, attempt.state)
             else:
-                state = system.resumed(attempt.fresh, attempt.stop, u, attempt.t, history)
+                state = system.resumed(attempt.fresh, attempt.stretch, u, attempt.t, history)
             step = system.solver.step(f, u, state, attempt.t, attempt.h)
-        return tape.push(
+        return tape.values(step.u), *tape.push(
             [u, history, *system.inputs.theta],
             [carry.tangent, carry.history, *self.directions],
             (step.u, step.estimate, None if one_step else step.state),

@@ -42,7 +42,7 @@ def _rewrite_operation(op: Op, args: list[Value], serial: bool) -> list[Value]:
     primitive, params = op.primitive, op.params
     if primitive is CUSTOM:
         return _rewrite(primal_graph(params["rule"], tuple(map(type_of, args))), args, serial)
-    if primitive.name == "stop_gradient":
+    if primitive.name in ("stop_gradient", "seam"):
         return args
     if primitive is control.MAP:
         body, shared = _hoisted(simplify(params["body"], True), args[: params["shared"]])

@@ -11,12 +11,13 @@ from neuralode.adjoints.differences import Differenced
 from neuralode.errors import TraceError
 from neuralode.problems.forcing import Interpolated, noting_kinks
 from neuralode.problems.functions.purity import Impure, Monitor
+from neuralode.problems.functions.shadows import shadowed
 from neuralode.problems.functions.traced import FunctionSpec, Prepare, Prepared
 from neuralode.problems.values import from_real, to_real
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_host
-from neuralode.tracing.ir import Primitive, Value, Var
+from neuralode.tracing.ir import Graph, Primitive, Value, Var
 from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import ROOT, Trace, bind_in, current
@@ -64,7 +65,7 @@ class PythonFunction:
     """Its theta is the real parts of the traced arrays in `p`, then the `captured` values."""
 
     timed = True
-    switches: tuple[int, ...] = ()
+    switches = guard = graph = None
 
     def __init__(self, spec: FunctionSpec, captured: Sequence[Var], differences: bool) -> None:
         self.spec, self.captured = spec._replace(writes={}), list(captured)
@@ -79,9 +80,7 @@ class PythonFunction:
         self.provenance = current().provenance
         if self.provenance is not None and not differences:
             self.takes_numpy = False  # operations on plain arrays would go unseen
-        # Differences never hand f a tracer, and a search for NaNs must see only the solve's calls.
-        self.thresholds: tuple[()] | None = () if differences or self.provenance else None
-        self.graph = None
+        self.hides_jumps = self.provenance is None  # a search for NaNs must see only the solve
         self.monitor = Monitor(spec.name, spec.function, spec.p)
         # An affect is called once for each firing, unless a gradient calls it again.
         self.monitor.allows_noise = spec.name == "affect" and not self.may_capture
@@ -103,6 +102,9 @@ class PythonFunction:
                 # Nobody asked for a derivative: an implicit solver only wants its Jacobian.
                 self.differences = True
         return Differenced(self.evaluate, u.dtype)(*args)[0]
+
+    def held(self, graph: Graph, args: Sequence[Tracer], *modes: Tracer) -> Tracer:
+        raise TypeError("An eager function has no switches.")
 
     def evaluate(self, *args: Tracer) -> Tracer:
         if self.provenance is None:
@@ -175,7 +177,10 @@ class _Wrapping:
             function.monitor = self.monitors[id(spec.function)][0]
         else:
             self.monitors.setdefault(id(spec.function), []).append(function.monitor)
-        return _prepare(function, t0)
+        prepared = _prepare(function, t0)
+        if spec.name != "f" or self.differences or function.provenance:  # f gets no further tracer
+            return prepared
+        return shadowed(prepared, spec, t0)
 
     def end(self) -> None:
         self.has_ended = True

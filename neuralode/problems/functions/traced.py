@@ -1,18 +1,20 @@
 """The user's functions as graphs, traced afresh for each solve."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from neuralode.compiler.modes import Untraceable
-from neuralode.errors import Unrepeatable, defined_at
+from neuralode.errors import NeedsValues, Unrepeatable, defined_at
 from neuralode.problems.forcing import Interpolated, noting_kinks
 from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
 from neuralode.problems.values import from_real, in_precision, to_real
-from neuralode.solvers.integrate.system import UserFunction
-from neuralode.solvers.integrate.thresholds import find_thresholds
+from neuralode.solvers.integrate.system import Guard, UserFunction
+from neuralode.solvers.switches.finding import find_switches, hides_thresholds
+from neuralode.solvers.switches.holding import Switches, applied
 from neuralode.tracing import memory, trees
 from neuralode.tracing.adapting.functions import Calls, adapt
 from neuralode.tracing.adapting.rehearsal import silenced
@@ -20,8 +22,8 @@ from neuralode.tracing.adapting.stores import forkable_lock
 from neuralode.tracing.branching import Traced, trace_function
 from neuralode.tracing.ir import FLOAT64, Graph, Op, Type, Value, Var
 from neuralode.tracing.packing import Layout, Slot
-from neuralode.tracing.primitives import arrays, control
-from neuralode.tracing.primitives.elementwise import PARTIALS
+from neuralode.tracing.paths import Missed, paths_of, trace_paths
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import current, interpret
 
@@ -112,24 +114,24 @@ class GraphFunction(NamedTuple):
 
     graph: Graph
     timed: bool
-    switches: tuple[int, ...]
-    thresholds: tuple[int, ...] = ()
+    switches: Switches | None = None
+    hides_jumps: bool = False
+    guard: Guard | None = None
 
     def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
-        return self.outputs(theta, u, t, *extra)[0]
-
-    def outputs(
-        self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer
-    ) -> list[Tracer]:
         args = [*theta, u, t, *extra] if self.timed else [*theta, u, *extra]
-        return list(map(Tracer, control.call(self.graph, *[x.value for x in args])))
+        return applied(self.graph, *args)[0]
+
+    def held(self, graph: Graph, args: Sequence[Tracer], *modes: Tracer) -> Tracer:
+        return applied(graph, *args, *modes)[0]
 
 
 class Prepared(NamedTuple):
     function: UserFunction
     theta: list[Tracer]
-    kinks: list[Interpolated]  # each that it calls with the time
+    kinks: list[Interpolated]  # each that it calls with the time, unless its switches are held
     tracing: "Tracing | None" = None
+    lines: tuple[str, ...] = ()  # of its switches
 
 
 Prepare = Callable[
@@ -146,11 +148,11 @@ class Tracing(NamedTuple):
     key: Hashable  # its code and its graph
 
 
-def prepare_traced(spec: FunctionSpec, t0: Tracer) -> Prepared:
+def prepare_traced(spec: FunctionSpec, t0: Tracer, records: bool = False) -> Prepared:
     """`trace`, with its errors marked as those that an eager solve may not meet."""
     try:
         with _one_at_a_time:
-            return trace(spec, t0)
+            return (trace_either_way if records and spec.name == "f" else trace)(spec, t0)
     except Impure:
         raise
     except Exception as error:
@@ -179,8 +181,20 @@ def require_no_memory(prepared: Sequence[Prepared]) -> None:
         passed.add("memory")
 
 
-def trace(spec: FunctionSpec, t0: Tracer | None = None) -> Prepared:
-    """The function as a graph, and everything else that it reads."""
+def trace_either_way(spec: FunctionSpec, t0: Tracer, checks: bool = True) -> Prepared:
+    """With all its paths if those can be explored, and else with those that it has taken."""
+    name = f"{defined_at(spec.function) or type(spec.function)} {spec.u.shape}"
+    with _one_at_a_time:
+        if not paths_of(name).scripts:
+            with suppress(NeedsValues):
+                return trace(spec, t0, checks)
+        return trace(spec, t0, checks, name)
+
+
+def trace(
+    spec: FunctionSpec, t0: Tracer | None = None, checks: bool = True, recorded: str = ""
+) -> Prepared:
+    """The function as a graph, and everything else that it reads. It may be `recorded` by name."""
     function, u, spec = adapt(spec.function), spec.u, spec._replace(writes={})
     types = [Type((2, *u.shape) if u.is_complex else u.shape, u.real_dtype), Type((), FLOAT64)]
     types += [Type(x.shape, x.dtype) for x in spec.extra]
@@ -191,16 +205,19 @@ def trace(spec: FunctionSpec, t0: Tracer | None = None) -> Prepared:
     ) -> Traced:
         def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
             start()
-            with noting_kinks(t, kinks):
+            with noting_kinks(t, None if spec.name == "f" else kinks):
                 return spec.call(function, spec.p, u, t, *extra)
 
         values = [x.value for x in examples]
-        return trace_function(wrapped, layout, types, _numbers_may_change(), values)
+        given = wrapped, layout, types, _numbers_may_change(), values
+        if not recorded or t0 is None:
+            return trace_function(*given)
+        return trace_paths(*given, paths_of(recorded), [to_real(u).value, t0.value])
 
     kinks: list[Interpolated] = []
     (graph, captured, _), calls = memory.watched(partial(again, kinks=kinks), checks=False)
     key = frozenset(calls.code), graph.fingerprint
-    if t0 is not None and "values" not in _passed(key):
+    if checks and t0 is not None and "values" not in _passed(key):
         memory.undo(calls.changes)  # so that it counts and logs as one tracing does
         kinks, examples = [], (to_real(u), t0, *spec.extra)
         checked = partial(again, kinks=kinks, examples=examples)
@@ -210,12 +227,25 @@ def trace(spec: FunctionSpec, t0: Tracer | None = None) -> Prepared:
         _passed(key).add("values")
     for state, _ in reversed(calls.changes):
         state.restore_tracers()  # buffers that a loss made, which now hold this trace's variables
-    before, body = _split(graph, len(captured), spec.by_columns)
-    with np.errstate(all="ignore"):
-        theta = list(map(Tracer, interpret(before, captured)))
-    if spec.name == "f":
-        body = body._replace(thresholds=find_thresholds(body.graph, theta, body.timed))
-    return Prepared(body, theta, kinks, Tracing(spec, partial(again, kinks=[]), calls, key))
+    if recorded:
+        theta, places = list(map(Tracer, captured)), list(range(len(graph.ops)))
+        guard = Guard(_output(graph, 1), Missed(recorded, paths_of(recorded).version))
+        body, whole = GraphFunction(_output(graph, 0), True, guard=guard), graph
+    else:
+        before, body, places = _split(graph, len(captured), spec.by_columns)
+        with np.errstate(all="ignore"):
+            theta, whole = list(map(Tracer, interpret(before, captured))), body.graph
+    tracing = Tracing(spec, partial(again, kinks=[]), calls, key)
+    if spec.name != "f":
+        return Prepared(body, theta, kinks, tracing)
+    switches = find_switches(whole, theta)
+    body = body._replace(switches=switches, hides_jumps=hides_thresholds(body.graph, len(theta)))
+    chosen = [graph.ops[places[k]].outs[0] for k in switches.origins] if switches else []
+    return Prepared(body, theta, [], tracing, tuple(x.trace.lines.get(x, "") for x in chosen))
+
+
+def _output(graph: Graph, which: int) -> Graph:
+    return Graph(graph.inputs, graph.ops, [graph.outputs[which]])
 
 
 def _numbers_may_change() -> bool:
@@ -227,41 +257,24 @@ def _numbers_may_change() -> bool:
 
 
 @lru_cache(maxsize=256)
-def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphFunction]:
-    """What depends on the `captured` inputs alone, and so runs once, and the rest."""
+def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphFunction, list[int]]:
+    """What depends on the `captured` inputs alone, and so runs once; the rest; and its places."""
     fixed = set(graph.inputs[:captured])
-    before, body = [], []
-    for op in graph.ops:
+    before, body, places = [], [], []
+    for place, op in enumerate(graph.ops):
         if _can_run_once(op, fixed) and not (by_columns and _outgrows_an_operand(op)):
             before.append(op)
             fixed.update(op.outs)
         else:
             body.append(op)
+            places.append(place)
     operands: list[Value] = [x for op in body for x in op.args] + graph.outputs
     used = dict.fromkeys(x for x in operands if type(x) is Var)
     theta = [x for x in used if x in fixed]
     u, t, *extra = graph.inputs[captured:]
     inputs = [*theta, u, t, *extra] if t in used else [*theta, u, *extra]
-    return (
-        Graph(graph.inputs[:captured], before, list(theta)),
-        GraphFunction(
-            Graph(inputs, body, graph.outputs), t in used, _switches(theta, body, graph.outputs)
-        ),
-    )
-
-
-def _switches(theta: list[Var], ops: list[Op], outputs: list[Value]) -> tuple[int, ...]:
-    """The places of those inputs that reach the result only through comparisons and rounding."""
-    smoothly = {x for x in outputs if type(x) is Var}
-    somehow = set(smoothly)
-    for op in reversed(ops):
-        name, operands = op.primitive.name, [x for x in op.args if type(x) is Var]
-        if name == "stop_gradient" or somehow.isdisjoint(op.outs):
-            continue
-        somehow.update(operands)
-        if not smoothly.isdisjoint(op.outs) and PARTIALS.get(name) != (None,):
-            smoothly.update(x for x in operands if x.dtype.kind == "f")
-    return tuple(k for k, x in enumerate(theta) if x in somehow and x not in smoothly)
+    function = GraphFunction(Graph(inputs, body, graph.outputs), t in used)
+    return Graph(graph.inputs[:captured], before, list(theta)), function, places
 
 
 def _outgrows_an_operand(op: Op) -> bool:

@@ -92,6 +92,7 @@ def silenced() -> Iterator[None]:
 
     outputs = (
         muted(ObjectStore(vars(builtins)), "print"),
+        muted(ObjectStore(vars(builtins)), "breakpoint"),
         muted(ClassStore(logging.Logger), "handle"),
     )
     with Bindings(outputs) as bindings:

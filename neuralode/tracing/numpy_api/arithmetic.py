@@ -289,6 +289,11 @@ def _divmod(x: ArrayLike, y: ArrayLike) -> tuple[Tracer, Tracer]:
     return _floor_divide(x, y), _remainder(x, y)
 
 
+def seam(x: Tracer) -> Tracer:
+    """`x`, for comparisons whose outcomes meet, so that a solve takes them for kinks."""
+    return x if x.is_constant or x.dtype.kind != "f" else apply("seam", x)
+
+
 def _fixed_number(exponent: Tracer) -> float:
     """The exponent if it is one real constant, else NaN."""
     value = exponent.parts[0]

@@ -5,7 +5,7 @@ from math import isqrt
 import numpy as np
 
 from neuralode.tracing import tnp
-from neuralode.tracing.numpy_api.arithmetic import inexact, where
+from neuralode.tracing.numpy_api.arithmetic import inexact, seam, where
 from neuralode.tracing.numpy_api.indexing import gather_rows
 from neuralode.tracing.numpy_api.joining import concatenate, pad
 from neuralode.tracing.numpy_api.ordering import searchsorted
@@ -97,14 +97,15 @@ def _interp(
     at, knots, values = inexact(x), inexact(xp), inexact(fp)
     if knots.ndim != 1 or knots.shape != values.shape or not knots.size:
         raise ValueError(f"np.interp needs equal vectors, not {knots.shape} and {values.shape}.")
-    result = values[0]
+    result, is_continuous = values[0], knots.is_constant and bool((_diff(knots) > 0).all())
     if knots.size > 1:
-        piece = searchsorted(knots[1:-1], at, "right")
+        piece = searchsorted(knots[1:-1], seam(at) if is_continuous else at, "right")
         start, width = gather_rows(knots, piece), gather_rows(_diff(knots), piece)
         share = where(width == 0, 1, (at - start) / width)
         result = gather_rows(values, piece) + share * gather_rows(_diff(values), piece)
-    result = where(at < knots[0], values[0] if left is None else left, result)
-    return where(at > knots[-1], values[-1] if right is None else right, result)
+    first, last = (seam(at) if is_continuous and end is None else at for end in (left, right))
+    result = where(first < knots[0], values[0] if left is None else left, result)
+    return where(last > knots[-1], values[-1] if right is None else right, result)
 
 
 def _windows(signal: Tracer, width: int, count: int) -> Tracer:

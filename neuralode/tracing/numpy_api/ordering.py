@@ -3,7 +3,7 @@
 import numpy as np
 
 from neuralode.errors import NeedsValues
-from neuralode.tracing.numpy_api.arithmetic import inexact, where
+from neuralode.tracing.numpy_api.arithmetic import inexact, seam, where
 from neuralode.tracing.numpy_api.foreign import require_values
 from neuralode.tracing.numpy_api.indexing import gather_rows, take_along_axis
 from neuralode.tracing.numpy_api.joining import stack
@@ -27,7 +27,7 @@ def _argsort(
 ) -> Tracer:
     x, k = on_axis(a, axis)
     if (contents := x.known()) is not None:
-        return lift(x.stepped(np.argsort(contents, k, kind="stable")))
+        return lift(np.argsort(contents, k, kind="stable"))
     if x.shape[k] > MAX_SORTED:
         raise NeedsValues(
             f"Sorting more than {MAX_SORTED} elements cannot be compiled.",
@@ -45,7 +45,7 @@ def _sort(
     a: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
 ) -> Tracer:
     x, k = on_axis(a, axis)
-    return take_along_axis(x, _argsort(x, k), k)
+    return take_along_axis(x, _argsort(seam(x), k), k)
 
 
 @implements(".sort")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.tracing import tnp
-from neuralode.tracing.numpy_api.arithmetic import apply, astype, inexact, make_complex, where
+from neuralode.tracing.numpy_api.arithmetic import apply, astype, inexact, make_complex, seam, where
 from neuralode.tracing.numpy_api.foreign import on_constants, store_result
 from neuralode.tracing.promotion import promote
 from neuralode.tracing.tracer import (
@@ -31,7 +31,7 @@ def _logaddexp(x: Tracer, y: Tracer) -> Tracer:
 def _sinc(x: Tracer) -> Tracer:
     y = math.pi * x
     series = 1 - y**2 / 6 * (1 - y**2 / 20 * (1 - y**2 / 42 * (1 - y**2 / 72)))
-    near = abs(y) < 0.1
+    near = seam(abs(y)) < 0.1
     return where(near, series, tnp.sin(y) / where(near, 1, y))
 
 
@@ -49,7 +49,8 @@ def _is_finite(x: Tracer) -> Tracer:
 
 
 def _heaviside(x: Tracer, at_zero: Tracer) -> Tracer:
-    return where(x == 0, at_zero, np.maximum(np.sign(x), 0))
+    side = np.sign(x)  # the one switch
+    return where(side == 0, at_zero, np.maximum(side, 0))
 
 
 def _on_floats(formula: Callable[..., Operand]) -> Callable[..., Operand]:

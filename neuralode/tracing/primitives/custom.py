@@ -29,6 +29,7 @@ class Rule:
 
     key: Hashable  # equal keys promise equal programs; its repr enters graph fingerprints
     name = "an operation with a rule of its own"  # as `find_nan` calls it
+    may_jump = False  # whether a solve looks for switches inside `primal`
     eager = False  # whether the methods need values, and so cannot be staged
     runner: Runner | None = None  # runs the staged methods when there are values; None: eagerly
     forward: Any = None

@@ -144,6 +144,8 @@ SCALE = define(
     device=_scale,
 )
 STOP_GRADIENT = define("stop_gradient", None, host=lambda x: x, device=lambda xp, x: x)
+# An operand of comparisons at which what they select is continuous, so that they are no switches.
+SEAM = define("seam", None, host=lambda x: x, device=lambda xp, x: x)
 SELECT = Primitive("select", _select_type, _select, elementwise=True)
 CAST = Primitive(
     "cast", lambda x, dtype: Type(x.shape, dtype), lambda x, dtype: x.astype(dtype),

@@ -1,12 +1,13 @@
 """SciPy's interpolants of one variable over constant data, called at a traced point."""
 
 from collections.abc import Callable
+from functools import reduce
 from math import factorial
 from typing import Any
 
 import numpy as np
 
-from neuralode.tracing.numpy_api.arithmetic import inexact, where
+from neuralode.tracing.numpy_api.arithmetic import inexact, seam, where
 from neuralode.tracing.numpy_api.indexing import gather_rows, require_within
 from neuralode.tracing.numpy_api.ordering import searchsorted
 from neuralode.tracing.numpy_api.shapes import moveaxis
@@ -18,10 +19,17 @@ def _against(x: Tracer, values: Tracer) -> Tracer:
     return x.reshape(x.shape + (1,) * (values.ndim - x.ndim))
 
 
+def _is_continuous(breaks: np.ndarray, coefficients: np.ndarray) -> bool:
+    widths = np.diff(breaks).reshape(-1, *[1] * (coefficients.ndim - 2))
+    ends, starts = reduce(lambda total, row: total * widths + row, coefficients), coefficients[-1]
+    return bool((abs(ends[:-1] - starts[1:]) <= 1e-10 * abs(ends).max()).all())
+
+
 def _polynomial(breaks: np.ndarray, coefficients: np.ndarray, x: Tracer) -> Tracer:
     """Each piece is in powers of the distance from its first break, the highest first."""
     sign = 1 if breaks[-1] >= breaks[0] else -1
-    piece = searchsorted(sign * breaks[1:-1], sign * x, "right")
+    tested = seam(sign * x) if _is_continuous(breaks, coefficients) else sign * x
+    piece = searchsorted(sign * breaks[1:-1], tested, "right")
     result = gather_rows(coefficients[0], piece)
     distance = _against(x - gather_rows(breaks, piece), result)
     for row in coefficients[1:]:

@@ -1,0 +1,104 @@
+"""What a solve leaves for a later pass: an entry for each accepted step and each firing."""
+
+from typing import Any, NamedTuple
+
+from neuralode.solvers.integrate.dense_output import DenseOutput
+from neuralode.solvers.integrate.events import NO_EVENT, Firing, Jump, moving_jump
+from neuralode.solvers.integrate.selecting import switch
+from neuralode.solvers.integrate.system import Stretch, System
+from neuralode.solvers.sensitivity.tangent_control import Attempt
+from neuralode.solvers.switches.surfaces import crossed
+from neuralode.tracing.primitives.stacks import counter
+from neuralode.tracing.tracer import Tracer, lift
+
+
+class Entry(NamedTuple):
+    """An accepted step or a firing. Entries are numbered in the order in which they happen."""
+
+    t: Tracer
+    end: Tracer
+    cut: Tracer | None  # where an event or a switch cut the step short, else `end`
+    stretch: Stretch
+    fresh: Tracer | None  # whether the method restarts for this step
+    firing: Firing | None
+    after: Stretch | None  # the stretch that follows a firing, if switches may make it another
+
+    @property
+    def stop(self) -> Stretch:
+        """Another name for `stretch`."""
+        return self.stretch
+
+
+def blank_entry(system: System, stretch: Stretch) -> Entry:
+    """An entry with the fields that this system uses."""
+    t, zero = system.inputs.t0, counter()
+    return Entry(
+        *(t, t, t if system.cuts_steps else None, stretch),
+        lift(True) if system.restarts else None,
+        Firing(zero + NO_EVENT, zero, zero) if system.has_firings else None,
+        stretch if system.has_firings and system.has_switches else None,
+    )
+
+
+def kinds_of_firing(system: System) -> int:
+    return len(system.plan.triggers) + system.plan.has_crossings
+
+
+def fired_again(system: System, entry: Entry, kind: int, u: Tracer) -> Jump:
+    """A firing that has been recorded, and is of this `kind`."""
+    firing, after = entry.firing, entry.after or entry.stretch
+    assert firing is not None
+    if kind == len(system.plan.triggers):
+        return Jump(crossed(system, entry.stretch, after, firing.place, u, entry.t), entry.t, u)
+    trigger = system.plan.triggers[kind]
+    return moving_jump(system, trigger, u, entry.t, firing, entry.stretch, lambda _: after)
+
+
+def replayed(system: System, entry: Entry, u: Tracer) -> Tracer:
+    """The state after a firing that has been recorded."""
+    assert entry.firing is not None
+    count = kinds_of_firing(system)
+    return switch(entry.firing.event, lambda k: fired_again(system, entry, k, u).u, count)
+
+
+class Recorder:
+    """Keeps what a later pass needs. An entry's number is used again if its step is rejected."""
+
+    wants_pieces = False
+
+    def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
+        """Note an attempt."""
+
+    def piece(self, number: Tracer, piece: DenseOutput) -> None:
+        """Note the interpolant of an accepted step."""
+
+    def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
+        """Note a firing, and the state before it."""
+
+
+class Log(NamedTuple):
+    """The firings of one event, padded with NaN."""
+
+    times: Tracer
+    states: Tracer
+    fired: Any  # how many; `None` in a `Solution`
+
+
+class Outcome(NamedTuple):
+    rows: Tracer | None  # the state at each save time; None if there are none
+    u: Tracer
+    t: Tracer
+    status: Tracer
+    saved: Tracer
+    naccept: Tracer
+    nreject: Tracer
+    nf: Tracer
+    unresolved: Tracer | None  # the size of a component that is lost in atol, or zero
+    crossings: Tracer | None  # of switches, as far as they have entries
+    has_slid: Tracer | None
+    logs: list[Log]
+
+    @property
+    def firings(self) -> Tracer:
+        crossings = counter() if self.crossings is None else self.crossings
+        return sum([log.fired for log in self.logs], crossings)
