@@ -58,7 +58,8 @@ class _Backsolve(Marching[None]):
     """`y` is the state, λ, and what the step adds to the gradient."""
 
     def __init__(self, system: System, active: Sequence[bool]) -> None:
-        super().__init__(system, active)
+        # A state that starts on a root of zero may be rebuilt to just below it.
+        super().__init__(System(system.plan._replace(extends_roots=True), system.inputs), active)
         if system.has_firings:
             self.firings, self.before = Ref.new((), np.int32), Stack(self.inputs.u0)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from neuralode.compiler.modes import Mode
 from neuralode.parallel.rows import over_rows
-from neuralode.problems.failures import refuse_if_slid, voice_doubts
+from neuralode.problems.failures import voice_doubts
 from neuralode.problems.functions.traced import Prepare
 from neuralode.problems.normalising import NormalisedProblem
 from neuralode.problems.planning import plan_solve
@@ -20,7 +20,7 @@ from neuralode.problems.values import (
 )
 from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Log, Outcome
-from neuralode.solvers.integrate.system import Inputs, System, Trigger, carried
+from neuralode.solvers.integrate.system import Inputs, Stretch, System, Trigger, carried
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import ROOT, current
@@ -35,6 +35,7 @@ class Driver:
     def __init__(self, problem: NormalisedProblem, mode: Mode, prepare: Prepare) -> None:
         self.problem, self.span, self.backend = problem, problem.span, mode.backend
         self.plan, inputs, self.lines = plan_solve(problem, prepare, self.backend is not None)
+        self.end_moves = is_watched(self.span.given[1]) or "tspan" in problem.moving
         mode.announce()
         self.on_gpu = any_on_gpu((inputs.u0, inputs.theta))
         self.u0 = from_real(inputs.u0, problem.u0.is_complex)
@@ -75,6 +76,8 @@ class Driver:
         inputs = self.inputs
         if saves is not None:
             inputs = inputs._replace(saves=lift(saves.sorted, weak=False))
+        if (self.end_moves or (saves and self._moves(saves))) and System(self.plan, inputs).slides:
+            self.plan = self.plan._replace(keeps_modes=True)
         while True:
             spec, args = self.operands(inputs)
             outcome = spec.outcome(SolveRule(spec, self.backend)(*args))
@@ -87,26 +90,31 @@ class Driver:
             u = lift(np.zeros((0, *outcome.u.shape), outcome.u.dtype), weak=False)
         if saves.rank is not None:
             u, times = u[saves.rank], take(times, saves.rank)
-        if len(u) and (is_watched(saves.given) or "saveat" in self.problem.moving):
-            refuse_if_slid(outcome)
+        if len(u) and self._moves(saves):
             shifts = self._shift(saves.given, settled(saves.given, moving=True))
-            rows = u, lift(times, weak=False), shifts
+            order = slice(-1) if saves.rank is None else saves.rank
+            modes = None if outcome.modes is None else outcome.modes[order]
+            rows = u, lift(times, weak=False), shifts, modes
             u = over_rows(lambda row: self._moved(*row), rows, self.backend)
         t = Tracer(saves.given.value, weak=True)
         return Rows(t, from_real(u, self.u0.is_complex, 1), saves.rank, outcome.saved)
 
-    def _moved(self, u: Tracer, t: Tracer, shift: Tracer) -> Tracer:
-        return carried(System(self.plan, self.inputs).velocity_at(t, -1), u, t, shift)
+    def _moved(self, u: Tracer, t: Tracer, shift: Tracer, modes: Tracer | None) -> Tracer:
+        stretch = None if modes is None else Stretch.unpacked(modes)
+        return carried(System(self.plan, self.inputs).velocity_at(t, -1, stretch), u, t, shift)
+
+    def _moves(self, saves: Saves) -> bool:
+        return is_watched(saves.given) or "saveat" in self.problem.moving
 
     def solution(self, outcome: Outcome, rows: Rows | None) -> Solution:
         report_new_path(System(self.plan, self.inputs), outcome)
         voice_doubts(self.plan, outcome, self.problem.default_atol)
         u, t, span = outcome.u, outcome.t, self.span
-        if is_watched(span.given[1]) or "tspan" in self.problem.moving:
-            refuse_if_slid(outcome)
+        if self.end_moves:
             shift = self._shift(span.given[1], span.end)
             ended = outcome.status == status.SUCCESS
-            u = tnp.where(ended, self._moved(u, self.inputs.t1, shift), u)
+            modes = None if outcome.modes is None else outcome.modes[-1]
+            u = tnp.where(ended, self._moved(u, self.inputs.t1, shift, modes), u)
             t = tnp.where(ended, t + shift, t)
         return Solution(
             Tracer(span.mirrored(t).value, weak=True),

@@ -12,7 +12,7 @@ import numpy as np
 
 from neuralode.autodiff.alarms import arm
 from neuralode.errors import user_stacklevel
-from neuralode.problems.times import InvalidValue, require
+from neuralode.problems.times import require
 from neuralode.problems.values import settled
 from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Outcome
@@ -176,16 +176,6 @@ def guard_derivatives(throw: bool) -> None:
     """Have each transform around a solve complain of a derivative that is not finite."""
     if may_warn():
         arm(BadDerivative(throw), overrules=throw)
-
-
-def refuse_if_slid(outcome: Outcome) -> None:
-    """The derivative in a time is the slope there, which on a surface is not `f`."""
-    if outcome.has_slid is not None:
-        text = (
-            "The solution slides along a switching surface, so it has no derivative in saveat or "
-            "in the end of tspan. Rescale time, so that those are constant."
-        )
-        require(~settled(outcome.has_slid), InvalidValue(text))
 
 
 def voice_doubts(plan: Plan, outcome: Outcome, default_atol: bool) -> None:

@@ -20,7 +20,7 @@ from neuralode.solvers.sensitivity.tangent_control import TangentControl
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.primitives.control import report
 from neuralode.tracing.primitives.custom import Rule, Runner
-from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import current
 
 
@@ -38,8 +38,8 @@ class SolveSpec(NamedTuple):
     def outcome(self, results: Sequence[Tracer | None]) -> Outcome:
         """The outcome whose leaves are `results`."""
         plan, supply = self.plan, iter(results)
-        switches, size = plan.rhs.function.switches, len(Log._fields)
-        optional = plan.notes_sizes, plan.has_crossings, bool(switches and switches.on_state)
+        size = len(Log._fields)
+        optional = plan.notes_sizes, plan.has_crossings, plan.keeps_modes
         always = [True] * (len(Outcome._fields) - len(optional) - 2)
         has_rows = len(results) > len(always) + sum(optional) + size * len(plan.triggers)
         main = [next(supply) if has else None for has in (has_rows, *always, *optional)]
@@ -82,6 +82,10 @@ class SolveRule(Rule):
     def primal(self, *args: Tracer) -> list[Tracer]:
         return trees.leaves(_noted(Integrator(self.spec.system(args)).run()))
 
+    def _with_flat_roots(self, args: Sequence[Tracer]) -> System:
+        plan = self.spec.plan._replace(flattens_roots=self.spec.plan.controls_tangents)
+        return self.spec._replace(plan=plan).system(args)
+
     def _differentiated(
         self, system: System, active: Sequence[bool], recorder: Recorder | None
     ) -> tuple[Outcome, Doubts]:
@@ -99,8 +103,7 @@ class SolveRule(Rule):
         return _noted(loop.run()), loop.doubts
 
     def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[list[Tracer], _Residuals]:
-        plan = self.spec.plan._replace(flattens_roots=self.spec.plan.controls_tangents)
-        system = self.spec._replace(plan=plan).system(args)
+        system = self._with_flat_roots(args)
         sweep = self.spec.sensealg.sweep(system, active[1 : 1 + len(system.inputs.theta)])
         outcome, doubts = self._differentiated(system, active, sweep)
         return trees.leaves(outcome), (sweep, outcome, doubts)
@@ -127,13 +130,14 @@ class SolveRule(Rule):
         active = [t is not None for t in tangents]
 
         def run(*args: Tracer) -> list[Tracer]:
-            system = self.spec.system(args)
-            outcome, (jumped, _) = self._differentiated(system, active, None)
+            system = self._with_flat_roots(args)
+            outcome, (jumped, is_steep) = self._differentiated(system, active, None)
             report_new_path(system, outcome)
             _warn_of_jump(system.inputs, jumped)
-            return trees.leaves(outcome)
+            return [lift(False) if is_steep is None else is_steep, *trees.leaves(outcome)]
 
-        results, slopes = pushed(run, args, tangents)
+        (is_steep, *results), (_, *slopes) = pushed(run, args, tangents)
+        slopes = [x if x is None else tnp.where(is_steep, np.nan, x) for x in slopes]
         return [
             tnp.where(x == x, 0.0 if slope is None else slope, x) if is_float(x.value) else None
             for x, slope in zip(results, slopes)

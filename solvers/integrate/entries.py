@@ -95,7 +95,7 @@ class Outcome(NamedTuple):
     nf: Tracer
     unresolved: Tracer | None  # the size of a component that is lost in atol, or zero
     crossings: Tracer | None  # of switches, as far as they have entries
-    has_slid: Tracer | None
+    modes: Tracer | None  # `Stretch.packed` at each save time, and then at the end
     logs: list[Log]
 
     @property

@@ -114,14 +114,17 @@ class Integrator:
         self.logs = [Stack((t0, u0), max(x.capacity, 1), np.nan) for x in system.plan.triggers]
 
     def run(self) -> Outcome:
-        state = while_loop(
-            self._is_running, lambda s: self._guarded(self._turn(s)), self._guarded(self._start())
-        )
+        state, self.modes = self._guarded(self._start()), None
+        if self.system.plan.keeps_modes:
+            self.modes = Stack(state.stretch.packed(), self.system.rows + 1)
+        state = while_loop(self._is_running, lambda s: self._guarded(self._turn(s)), state)
+        if self.modes:
+            self.modes.write(stop_gradient(state.stretch.packed()), self.system.rows)
         self.doubts = Doubts(state.jumped, state.tangent.is_steep if state.tangent else None)
         unfinished = self._has_more(state)
         code = status.unless_ended(state.status, unfinished, status.MAX_ITERS)
         t = stop_gradient(state.t)
-        saved = self._save(state.save, lambda time: time <= t, lambda _: state.u)
+        saved = self._save(state, lambda time: time <= t, lambda _: state.u)
         counts = state.agenda.counts if state.agenda else []
         attempts = state.turns - sum(counts)
         nf = attempts * self.solver.evaluations + 1 + (self.inputs.dt is None)
@@ -136,7 +139,7 @@ class Integrator:
             nf if state.more_evaluations is None else nf + state.more_evaluations,
             self._unresolved(state, code),
             state.crossings,
-            state.vigil.has_slid if state.vigil else None,
+            self.modes.read() if self.modes else None,
             [Log._make([*log.read(), count]) for log, count in zip(self.logs, counts)],
         )
 
@@ -343,7 +346,7 @@ class Integrator:
             )
             self.recorder.piece(self._number(state), piece)
             cut = self._search(state.stretch, whole, piece) if whole else None
-            return self._save(state.save, lambda t: t < (cut.t if cut else end), piece.at), cut
+            return self._save(state, lambda t: t < (cut.t if cut else end), piece.at), cut
 
         save, cut = cond(needed, interpolate, lambda: (state.save, whole))
         state = state._replace(save=save)
@@ -368,14 +371,16 @@ class Integrator:
         t = stop_gradient(t)
         return _Cut(t, tnp.where(t < whole.t, piece.at(t), whole.u), root_state, vigil, code)
 
-    def _save(self, save: Tracer, is_due: _OfTime, state_at: _OfTime) -> Tracer:
-        """Fill the rows from `save` on while their times are due, and return the next."""
-        rows, saves = self.rows, self.inputs.saves
+    def _save(self, state: LoopState, is_due: _OfTime, state_at: _OfTime) -> Tracer:
+        """Fill the next rows while their times are due, and return the one after."""
+        rows, saves, save = self.rows, self.inputs.saves, state.save
         if rows is None:
             return save
 
         def write(k: Tracer) -> Tracer:
             rows.write(state_at(row(saves, k)), k)
+            if self.modes:
+                self.modes.write(stop_gradient(state.stretch.packed()), k)
             return k + 1
 
         return while_loop(lambda k: is_due(row(saves, k)), write, save)
@@ -428,6 +433,13 @@ class Integrator:
 
         fired, code = switch(firing.event, fire, len(triggers))
         self._record(state, firing, stretch := after(fired.u))
+
+        def affect(own: System, u: Tracer) -> Tracer:
+            return switch(firing.event, lambda k: jump(own, triggers[k], u, t, firing).u, len(triggers))
+
+        if (control := self.tangent_control) and state.tangent:
+            tangent = control.fired(state.tangent, stretch, t, (state.u, fired.u), affect)
+            state = state._replace(tangent=tangent)
         state = state._replace(
             stretch=stretch,
             t=tnp.where(code == status.TERMINATED, fired.t, t),
@@ -435,8 +447,6 @@ class Integrator:
             status=code,
             agenda=events.after(agenda, firing, fired.u, t, self._dt(state)),
         )
-        if self.tangent_control and state.tangent:
-            state = state._replace(tangent=self.tangent_control.disturbed(state.tangent, fired.u))
         return self._restarted(state)
 
     def _record(self, state: LoopState, firing: Firing, after: Stretch) -> None:
@@ -473,6 +483,6 @@ class Integrator:
                 stretch = settled(system.frozen(), stretch, u, stop_gradient(past), t, None)
             new = new._replace(u=past, stretch=stretch, crossings=state.crossings + 1)
         if self.tangent_control and state.tangent:
-            kicked = self.tangent_control.crossed(state.tangent, stretch, u, t)
+            kicked = self.tangent_control.fired(state.tangent, stretch, t, (u, new.u))
             new = new._replace(tangent=choose(lead == NO_LEAD, state.tangent, kicked))
         return self._restarted(new)

@@ -110,6 +110,8 @@ class Plan(NamedTuple):
     notes_sizes: bool  # whether it looks for components that are lost in atol
     controls_tangents: bool  # whether derivatives have a say in the steps
     flattens_roots: bool = False  # see roots.py
+    extends_roots: bool = False
+    keeps_modes: bool = False  # for derivatives in times, since on a surface the slope is not f
 
     @property
     def has_crossings(self) -> bool:
@@ -164,6 +166,16 @@ class Stretch(NamedTuple):
     since: Any = None  # the last timed switch
     until: Any = None  # the next one, or infinity if none is in sight
 
+    def packed(self) -> Tracer:
+        """The modes of one that may slide, as a vector."""
+        assert self.slide is not None
+        return tnp.concatenate([self.modes, self.slide.above, self.slide.lead[None] * 1.0])
+
+    @staticmethod
+    def unpacked(x: Tracer) -> "Stretch":
+        modes, above = x[:-1].reshape(2, -1)
+        return Stretch(None, modes, Slide(above, counter(x[-1])))
+
     def map_modes(self, change: Callable[[Tracer], Tracer]) -> "Stretch":
         slide = self.slide and self.slide._replace(above=change(self.slide.above))
         return self._replace(modes=change(self.modes), slide=slide)
@@ -200,7 +212,7 @@ class System:
         self.slides = on_state and self.mass is None
         self.has_firings = bool(plan.triggers) or plan.has_crossings
         graph = graph if switches is None else field_graph(switches, self.slides)
-        flat = flat_at_zero(graph) if graph is not None and plan.flattens_roots else None
+        flat = flat_at_zero(graph, plan.extends_roots) if graph and plan.flattens_roots else None
         self.graph, self.has_flat_roots = flat or graph, flat is not None  # of f on a stretch
         found = activations_of(self.graph) if self.graph and current().staging else None
         self.activations = found if found and found.types else None

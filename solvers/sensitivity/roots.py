@@ -1,11 +1,13 @@
-"""Roots of zero in `f`, as when a tank is empty, under an adjoint.
+"""Roots of zero in `f`, as when a tank is empty, while a solve is differentiated.
 
-Their slope is infinite, and times the zero tangent of an empty tank makes a cotangent NaN. So an
-adjoint takes that slope as zero, which is right if the state passes through zero or has no tangent
-there. The control of tangents finds any other case, and the gradient is then NaN after all.
+Their slope is infinite, and times the zero tangent of an empty tank makes a derivative NaN. So
+that slope is taken as zero, which is right if the state passes through zero or has no tangent
+there. The control of tangents finds any other case, and the derivative is then NaN after all.
 """
 
 from functools import lru_cache
+
+import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.tracing import tnp
@@ -21,14 +23,20 @@ def _is_root(op: Op) -> bool:
 
 
 @lru_cache(maxsize=256)
-def flat_at_zero(graph: Graph) -> Graph | None:
-    """`graph` with no slope at the zeros of its roots; `None` if it has no root."""
+def flat_at_zero(graph: Graph, below: bool = False) -> Graph | None:
+    """`graph` with no slope at the zeros of its roots, and perhaps zero `below`; `None` if it has
+    no root."""
 
     def apply(op: Op, operands: list[Value]) -> list[Value]:
         if _is_root(op):
             x, *exponent = map(Tracer, operands)
-            is_steep = (x == 0) & (exponent[0] > 0) & (exponent[0] < 1) if exponent else x == 0
-            operands = [tnp.where(is_steep, stop_gradient(x), x).value, *operands[1:]]
+            least = float(np.finfo(x.dtype).tiny) ** (2 / 3)  # a second derivative overflows below
+            stays = not below or op.primitive.name == "cbrt"
+            is_steep = (abs(x) if stays else x) < least
+            for n in exponent:
+                is_steep = is_steep & (n > 0) & (n < 1)
+            edge = stop_gradient(x if stays else tnp.maximum(x, 0.0))
+            operands = [tnp.where(is_steep, edge, x).value, *operands[1:]]
         return rebind(op, operands)
 
     if not any(map(_is_root, graph.ops)):

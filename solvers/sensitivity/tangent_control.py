@@ -12,7 +12,7 @@ keeps the steps stable for every mode. With a multistep method it never sleeps, 
 the history must keep up with the steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import log
 from typing import NamedTuple
 
@@ -106,13 +106,26 @@ class TangentControl:
         kick = _size(rms(stop_gradient(u))) * self.noise
         return self.woken(carry._replace(tangent=carry.tangent + kick))
 
-    def crossed(self, carry: TangentState, stretch: Stretch, u: Tracer, t: Tracer) -> TangentState:
-        """The state after a switch whose time may depend on anything."""
-        kicked = self.disturbed(carry, u)
+    def fired(
+        self,
+        carry: TangentState,
+        stretch: Stretch,
+        t: Tracer,
+        states: tuple[Tracer, Tracer],
+        affect: Callable[[System, Tracer], Tracer] = lambda _, u: u,
+    ) -> TangentState:
+        """The state after a firing or a crossing. What is left at rest on zero is not disturbed,
+        since a root there would take that for a true tangent."""
+        before, after = stop_gradient(states)
+        kicked = self.disturbed(carry, after)
         if carry.is_steep is None:
             return kicked
-        is_empty = (u == 0) & (self.system.field(stretch)(u, t) == 0)
-        return kicked._replace(tangent=tnp.where(is_empty, carry.tangent, kicked.tangent))
+        with Tape(reverse=False) as tape:
+            u, system = self._watched(tape, before)
+            result = affect(system, u)
+        own = tape.push([u, *system.inputs.theta], [carry.tangent, *self.directions], result)
+        is_empty = (after == 0) & (self.system.field(stretch)(after, t) == 0)
+        return kicked._replace(tangent=tnp.where(is_empty, own, kicked.tangent))
 
     def woken(self, carry: TangentState) -> TangentState:
         return carry._replace(wakes_at=tnp.zeros_like(carry.wakes_at))
@@ -212,6 +225,8 @@ class TangentControl:
 
     def _is_steep(self, attempt: Attempt, u: Tracer, tangent: Tracer) -> Tracer:
         """Whether the true derivative of `f` along the `tangent` is infinite at the step's end."""
+        # A state that has just underflowed to zero may have a tangent that has not.
+        tangent = tnp.where(abs(tangent) > float(np.finfo(u.dtype).tiny) ** 0.5, tangent, 0.0)
         with Tape(reverse=False) as tape:
             u, system = self._watched(tape, u)
             system = System(system.plan._replace(flattens_roots=False), system.inputs)

@@ -44,7 +44,6 @@ class Vigil(NamedTuple):
     surface: Tracer  # the elements along whose surface it slides
     kinks: Tracer  # how often each threshold has proved to be one; -inf once it has jumped
     pace: Pace
-    has_slid: Tracer
 
 
 class Crossing(NamedTuple):
@@ -75,7 +74,7 @@ class Lookout:
         no, t0 = lift(False), self.system.inputs.t0
         pace = Pace(counter(), counter(np.full(2, NO_LEAD)), counter(), t0)
         stride, kinks = FIRST_STRIDE * dt.astype(np.float64), lift(np.zeros(self.count), weak=False)
-        return Vigil(no, stretch.modes, stride, stretch.modes > np.inf, kinks, pace, no)
+        return Vigil(no, stretch.modes, stride, stretch.modes > np.inf, kinks, pace)
 
     def search(
         self, stretch: Stretch, vigil: Vigil, piece: DenseOutput, end: Tracer
@@ -169,7 +168,7 @@ class Lookout:
         vigil = Vigil(
             *(lift(False), vigil.seen, vigil.stride),
             tnp.where(sticks, straddles | changed, vigil.surface),
-            *(kinks, pace, vigil.has_slid | sticks),
+            *(kinks, pace),
         )
         # From a start on the surface, the derivative is that on the side for which it leaves.
         has_shift = is_real & (sticks | (t - system.inputs.t0 > reach))

@@ -1,6 +1,8 @@
 """Random solves with random options, against SciPy's DOP853 and its finite differences.
 
 PYTHONPATH=.:tests python -m support.fuzzing_solves FIRST_SEED COUNT [cpu | gpu [kernels]]
+
+Seeds that are a multiple of 1000 apart share a program, and differ in their numbers.
 """
 
 import random
@@ -12,11 +14,14 @@ from scipy.integrate import solve_ivp
 
 import neuralode as node
 from support.emulating import as_kernels
+from support.fuzzing_switches import SURFACES, TIMED
 
 SHAPES = [(), (1,), (2,), (3,), (5,), (9,), (17,), (40,), (2, 3), (7, 2), (33, 1), (3, 1, 4)]
 EXPLICIT = ["Tsit5", "Tsit5", "DP5", "BS3", "Vern7", "RK4"]
 IMPLICIT = ["Rodas5P", "Rosenbrock23"]
 SENSEALGS = ["discrete", "checkpoints", "interpolating", "gauss", "quadrature", "forward"]
+PARAMETERS = ("rate", "inner", "outer", "level", "on", "width", "table", "threshold")
+PROGRAMS = 1000
 JUMP = 0.37  # how far through the span f jumps
 
 
@@ -35,10 +40,12 @@ class Case:
     doses: int
     root: str
     transform: str
+    timed: str  # a kind of switch
+    surfaces: str
 
 
 def make_case(seed):
-    rng = random.Random(seed)
+    rng = random.Random(seed % PROGRAMS)
     solver, members = rng.choice(EXPLICIT + IMPLICIT), rng.choice([0, 0, 0, 1, 3, 11, 19])
     shape = rng.choice(SHAPES)
     sensealgs = SENSEALGS + ["backsolve"] * (solver in EXPLICIT)
@@ -57,6 +64,8 @@ def make_case(seed):
         doses=rng.choice([0, 0, 1, 3]),
         root=rng.choice(["none", "none", "kick", "terminal"]),
         transform=rng.choice(["jit", "jit", "plain", "jvp"]),
+        timed=rng.choice([*TIMED]),
+        surfaces=rng.choice([*SURFACES]),
     )
 
 
@@ -67,7 +76,8 @@ def make_inputs(case):
     def draw(name, low, high, *shape):
         return np.array(rng.uniform(low, high, (case.members,) * (name in case.own) + shape))
 
-    hidden = rng.choice([1, 4, 13])
+    sizes = random.Random(case.seed % PROGRAMS + PROGRAMS)
+    hidden = sizes.choice([1, 4, 13])
     return {
         "u0": draw("u0", -1, 1, *case.shape),
         "rate": draw("rate", 0.2, 1),
@@ -75,10 +85,14 @@ def make_inputs(case):
         "outer": draw("outer", -1, 1, hidden, width) / hidden**0.5,
         "start": draw("start", -0.1, 0.1),
         "end": draw("end", 1.9, 2.1),
-        "saves": draw("saves", 0.11, 1.89, rng.choice([1, 2, 6])),
+        "saves": draw("saves", 0.11, 1.89, sizes.choice([1, 2, 6])),
         "doses": draw("doses", 0.11, 1.89, case.doses),
         "amounts": draw("doses", -0.5, 0.5, case.doses),
         "level": draw("level", 0.6, 1.4),
+        "on": draw("rate", 0.3, 1.2),
+        "width": draw("width", 0.01, 0.3),
+        "table": draw("table", -1, 1, 8),
+        "threshold": draw("threshold", -0.3, 0.3),
     }
 
 
@@ -86,9 +100,14 @@ class Model:
     """Plain NumPy, which neuralode and SciPy are both given."""
 
     def __init__(self, case):
-        self.case = case
+        self.case, self.timed = case, TIMED[case.timed]
+        self.surfaces = SURFACES[case.surfaces]
 
     def f(self, u, p, t):
+        return self.smooth(u, p, t) + self.case.way * self.surfaces.term(u, p, self.case.way * t)
+
+    def smooth(self, u, p, t):
+        """All but the switches on the state."""
         case = self.case
         if case.coupling == "network":
             drive = np.tanh(u @ p["inner"]) @ p["outer"]
@@ -97,6 +116,7 @@ class Model:
         else:
             drive = np.cos(np.mean(u) * p["inner"][0, 0] + u)
         du = drive * (1 + 0.5 * np.sin(3 * t)) - case.way * p["rate"] * u
+        du = du + self.timed.term(p, case.way * t) * np.cos(u)
         return du + np.where(case.way * t < JUMP, 0.4, -0.2) if case.jumps else du
 
     def condition(self, u, p, t):
@@ -123,11 +143,12 @@ def ours(case, x):
         terminal = case.root == "terminal"
         affect = None if terminal else model.kick
         events.append(node.Event(model.condition, affect, terminal=terminal, max_firings=4))
-    p = {name: x[name] for name in ("rate", "inner", "outer", "level")}
+    p = {name: x[name] for name in PARAMETERS}
     u0, span = x["u0"].astype("f4" if case.single else "f8"), (way * x["start"], way * x["end"])
     if case.members:
         spans = np.stack(np.broadcast_arrays(*span), -1) if "end" in case.own else None
-        own = {"rate": p.pop("rate")} if "rate" in case.own else None
+        own = {name: p[name] for name in ("rate", "on")} if "rate" in case.own else None
+        p |= dict.fromkeys(own or (), 0.0)
         shared = node.ODEProblem(model.f, u0[0], span if spans is None else (0, 1), p)
         problem = node.EnsembleProblem(shared, u0=u0, p=own, tspan=spans)
     else:
@@ -139,7 +160,7 @@ def ours(case, x):
         problem,
         getattr(node, case.solver)(),
         saveat=way * x["saves"],
-        tstops=[way * JUMP] * case.jumps,
+        tstops=[way * JUMP] * (case.jumps and case.seed % 2),
         events=events,
         sensealg=node.DiscreteAdjoint(3) if case.sensealg == "checkpoints" else case.sensealg,
         compile=True,
@@ -153,43 +174,54 @@ def scipy_member(case, x):
     """The saved rows, zero where never reached, and the last state and time."""
     model, way, shape = Model(case), case.way, case.shape
     u, t, rows = x["u0"], x["start"], np.zeros((len(x["saves"]), *shape))
-    stops = sorted([*zip(x["doses"], x["amounts"]), (JUMP, None), (x["end"], None)])
+    marks = [s for s in (JUMP, *model.timed.times(x)) if x["start"] < s < x["end"]]
+    stops = [*zip(x["doses"], x["amounts"]), *((s, None) for s in (*marks, x["end"]))]
+    sides = model.surfaces.first_sides(u, x, t)
 
-    def crossing(s, y):
+    def root(s, y):
         return model.condition(y.reshape(shape), x, way * s)
 
-    crossing.terminal = True
-    for stop, amount in stops:
+    for stop, amount in sorted(stops, key=lambda pair: pair[0]):
+        inside = t + 1e-13, stop - 1e-13
+
+        def smooth(s, y, inside=inside):
+            return way * model.smooth(y.reshape(shape), x, way * np.clip(s, *inside))
+
         while t < stop:
-            inside = t + 1e-13, stop - 1e-13
+            sides = model.surfaces.unless_let_go(sides, smooth(t, np.ravel(u)), x)
+            events = [*model.surfaces.exits(sides, smooth, x), *[root] * (case.root != "none")]
+            for event in events:
+                event.terminal = True
             sol = solve_ivp(
-                lambda s, y, inside=inside: (
-                    way * np.ravel(model.f(y.reshape(shape), x, way * np.clip(s, *inside)))
-                ),
+                lambda s, y, sides=sides: np.ravel(model.surfaces.held(sides, smooth(s, y), x)),
                 (t, stop),
                 np.ravel(u),
                 "DOP853",
                 dense_output=True,
-                events=None if case.root == "none" else crossing,
+                events=events,
                 rtol=1e-13,
                 atol=1e-13,
+                max_step=0.02 if sides.size else np.inf,
             )
             for k in np.flatnonzero((x["saves"] >= t) & (x["saves"] < sol.t[-1])):
                 rows[k] = sol.sol(x["saves"][k]).reshape(shape)
             u, t = sol.y[:, -1].reshape(shape), sol.t[-1]
-            if sol.status == 1 and case.root == "terminal":
-                return rows, u, way * t
-            if sol.status == 1:
-                u = model.kick(u, x, way * t)
+            for event in (x for x, times in zip(events, sol.t_events) if len(times)):
+                if event is not root:
+                    sides = event.then(sides)
+                elif case.root == "terminal":
+                    return rows, u, way * t
+                else:
+                    sides = model.surfaces.first_sides(u := model.kick(u, x, way * t), x, t)
         if amount is not None:
-            u = model.dose(u, x, way * t, amount)
+            sides = model.surfaces.first_sides(u := model.dose(u, x, way * t, amount), x, t)
     return rows, u, way * t
 
 
 def scipys(case, x):
     if not case.members:
         return score(*scipy_member(case, x))
-    own = {*case.own, "amounts"} if "doses" in case.own else case.own
+    own = {*case.own, *["amounts"] * ("doses" in case.own), *["on"] * ("rate" in case.own)}
     members = [{k: v[m] if k in own else v for k, v in x.items()} for m in range(case.members)]
     return score(*map(np.array, zip(*[scipy_member(case, member) for member in members])))
 

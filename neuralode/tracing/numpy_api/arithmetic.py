@@ -273,7 +273,7 @@ def _absolute(x: ArrayLike) -> Tracer:
 def _remainder(x: ArrayLike, y: ArrayLike) -> Tracer:
     x, y = promote(x, y)
     rest = apply("fmod", x, y)
-    return where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+    return where(where(y < 0, -rest, rest) < 0, rest + y, rest)
 
 
 @implements(np.floor_divide)
