@@ -77,7 +77,6 @@ def train(p0, observed, args):
     options = {
         "constraints": None if args.learn_stencil else {"physics": node.Frozen()},
         "callback": lambda state, value: value < 2e-8,  # close enough: stop
-        "compile": "auto" if args.vjp == "vectorized" else False,  # a tape is never compiled
     }
     rough = node.sciml_train(loss, p0, node.Adam(0.01), maxiters=min(args.maxiters, 20), **options)
     fit = node.sciml_train(loss, rough.minimizer, node.BFGS(), maxiters=args.maxiters, **options)
@@ -140,7 +139,7 @@ if __name__ == "__main__":
         "--vjp",
         choices=["vectorized", "tape"],
         default="vectorized",
-        help="a tape runs in Python, far more slowly: try it with --maxiters 1",
+        help="how products with the Jacobian are made",
     )
     parser.add_argument("--learn-stencil", action="store_true", help="fit the transport as well")
     parser.add_argument("--maxiters", type=int, default=800, help="for each optimiser, at most")

@@ -139,13 +139,20 @@ class BadDerivative:
 
 @dataclass(frozen=True)
 class UnheldJump:
-    def __call__(self, t: SupportsFloat) -> None:
-        warnings.warn(
-            f"f jumps near t = {float(t):.2g}, at a switch that cannot be seen into. If that time "
-            "depends on what is differentiated, the derivative misses its share. Make the choice "
-            "in code that can be traced, or with an Event. If the time is fixed, add it to tstops.",
-            stacklevel=user_stacklevel(),
+    """Raises where the derivative is known to be wrong, and warns where it may be."""
+
+    is_opaque: bool
+
+    def __call__(self, t: SupportsFloat, by_state: SupportsInt) -> None:
+        text = (
+            f"f jumps at t = {float(t):.2g}, by a switch that cannot be held: it is in code that "
+            "cannot be traced, or in a table far larger than the state. If that time depends on "
+            "what is differentiated, the derivative misses its share. Choose with `if` or np.where "
+            "in plain NumPy, use an Event, or smooth the jump. A fixed time can go in tstops."
         )
+        if int(by_state) and not self.is_opaque:
+            raise ValueError(text)
+        warnings.warn(text, stacklevel=user_stacklevel())
 
 
 @dataclass(frozen=True)

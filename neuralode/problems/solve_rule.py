@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from neuralode.adjoints.base import Sensealg
+from neuralode.adjoints.base import FiniteDiffVJP, Sensealg
 from neuralode.adjoints.sweep import Gradient, Sweep
 from neuralode.autodiff.forward import is_float
 from neuralode.autodiff.tape import pushed
@@ -15,6 +15,7 @@ from neuralode.problems.failures import GradientFailure, UnheldJump
 from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Log, Outcome, Recorder
 from neuralode.solvers.integrate.loop import Doubts, Integrator
+from neuralode.solvers.integrate.sentry import Sighting
 from neuralode.solvers.integrate.system import Inputs, Plan, System
 from neuralode.solvers.sensitivity.tangent_control import TangentControl
 from neuralode.tracing import tnp, trees
@@ -63,9 +64,10 @@ def report_new_path(system: System, outcome: Outcome) -> None:
         report(outcome.status == status.NEW_PATH, guard.missed, *point)
 
 
-def _warn_of_jump(inputs: Inputs, jumped: Tracer | None) -> None:
+def _report_jump(sensealg: Sensealg, inputs: Inputs, jumped: Sighting | None) -> None:
     if jumped is not None:
-        report(jumped == jumped, UnheldJump(), inputs.users_time(jumped))
+        handler = UnheldJump(is_opaque=isinstance(sensealg.autojacvec, FiniteDiffVJP))
+        report(jumped.t == jumped.t, handler, inputs.users_time(jumped.t), jumped.by_state)
 
 
 class SolveRule(Rule):
@@ -113,7 +115,7 @@ class SolveRule(Rule):
     ) -> list[Tracer | None]:
         sweep, outcome, (jumped, is_steep) = residuals
         report_new_path(sweep.system, outcome)
-        _warn_of_jump(sweep.inputs, jumped)
+        _report_jump(self.spec.sensealg, sweep.inputs, jumped)
         gradient = _noted(sweep.run(outcome, self.spec.outcome(cotangents), self.spec.throw))
         handler = GradientFailure(repr(self.spec.sensealg))
         time = sweep.inputs.users_time(gradient.t)
@@ -133,7 +135,7 @@ class SolveRule(Rule):
             system = self._with_flat_roots(args)
             outcome, (jumped, is_steep) = self._differentiated(system, active, None)
             report_new_path(system, outcome)
-            _warn_of_jump(system.inputs, jumped)
+            _report_jump(self.spec.sensealg, system.inputs, jumped)
             return [lift(False) if is_steep is None else is_steep, *trees.leaves(outcome)]
 
         (is_steep, *results), (_, *slopes) = pushed(run, args, tangents)

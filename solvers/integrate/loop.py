@@ -6,6 +6,7 @@ nothing to the program.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from neuralode.solvers.integrate.events import (
 )
 from neuralode.solvers.integrate.keeping import Recording
 from neuralode.solvers.integrate.selecting import choose, switch
-from neuralode.solvers.integrate.sentry import time_of_jump
+from neuralode.solvers.integrate.sentry import Sighting, look_for_jump
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import Proposal, Step, VectorField
@@ -65,7 +66,7 @@ class LoopState(NamedTuple):
     horizon: Horizon | None
     vigil: Vigil | None
     crossings: Tracer | None  # those that have entries
-    jumped: Tracer | None  # when the sentry first saw f jump, or NaN
+    jumped: Sighting | None  # the sentry's first
     owed: Tracer | None  # to `u`, by rounding
     peak: Tracer | None  # the largest size of each component so far
 
@@ -73,7 +74,7 @@ class LoopState(NamedTuple):
 class Doubts(NamedTuple):
     """What may have spoilt a derivative, where that was looked for."""
 
-    jumped: Tracer | None
+    jumped: Sighting | None
     is_steep: Tracer | None
 
 
@@ -177,7 +178,7 @@ class Integrator:
             self.timetable.start(stretch, first) if self.timetable else None,
             self.lookout.start(stretch, first) if self.lookout else None,
             counter() if plan.has_crossings else None,
-            t + np.nan if self.moving and plan.rhs.function.hides_jumps else None,
+            Sighting(t + np.nan, lift(False)) if self.moving and plan.rhs.function.hides_jumps else None,
             tnp.zeros_like(u) if plan.compensated else None,
             tnp.zeros_like(u) if plan.notes_sizes else None,
         )
@@ -283,15 +284,11 @@ class Integrator:
             return new
         return self._pass_stops(new, self.inputs.stops, state.stretch.stop)
 
-    def _watched(self, state: LoopState, u: Tracer, t: Tracer, accepted: Tracer) -> Tracer | None:
+    def _watched(self, state: LoopState, u: Tracer, t: Tracer, accepted: Tracer) -> Sighting | None:
         if (jumped := state.jumped) is None:
             return None
-
-        def look() -> Tracer:
-            found = time_of_jump(self.system, state.stretch, (state.u, state.t), (u, t))
-            return tnp.where(*found, np.nan)
-
-        return cond(accepted & (jumped != jumped), look, lambda: jumped)
+        look = partial(look_for_jump, self.system, state.stretch, (state.u, state.t), (u, t))
+        return cond(accepted & (jumped.t != jumped.t), look, lambda: jumped)
 
     def _reviewed(
         self, state: LoopState, lookout: Lookout, vigil: Vigil, accepted: Tracer

@@ -6,19 +6,26 @@ sees. Across a step, the change in a continuous `f` halves with the distance, an
 
 from typing import NamedTuple
 
+import numpy as np
+
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers.integrate.dense_output import weak
 from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.norms import is_jump
 from neuralode.tracing import tnp
-from neuralode.tracing.primitives.control import while_loop
+from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import counter
-from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.tracer import Tracer, lift
 
 HALVINGS = 20
 STAYS = 0.9  # of the change, if it is a jump. That of a square root falls to 0.71.
 UNEVEN = 0.55  # of the change, in one half: with less, the first halving is the last
+
+
+class Sighting(NamedTuple):
+    t: Tracer  # NaN if there is no jump
+    by_state: Tracer  # whether the state crossed a threshold, rather than the time
 
 
 class _End(NamedTuple):
@@ -33,10 +40,10 @@ class _Halved(NamedTuple):
     share: Tracer  # of the last change, which this half has
 
 
-def time_of_jump(
+def look_for_jump(
     system: System, stretch: Stretch, start: tuple[Tracer, Tracer], end: tuple[Tracer, Tracer]
-) -> tuple[Tracer, Tracer]:
-    """Whether `f` jumps on the straight line between two pairs of a state and a time, and when."""
+) -> Sighting:
+    """Where `f` jumps on the straight line between two pairs of a state and a time."""
     system, (u, t), (u1, t1) = system.frozen(), stop_gradient(start), stop_gradient(end)
     f, inputs = system.field(stretch), system.inputs
     allowed = inputs.tolerance.allowed(abs(u))
@@ -63,4 +70,11 @@ def time_of_jump(
         _Halved(at(zero), at(zero + 1), counter(), zero + 1),
     )
     jumps = (found.turns == HALVINGS) & (found.share > STAYS) & stands_out(found)
-    return jumps, t + found.high.s * (t1 - t)
+    # A state that starts on a threshold leaves it at a time that something else decides.
+    jumps, time = jumps & (found.low.s > 0), t + found.high.s * (t1 - t)
+
+    def sighted() -> Sighting:
+        later = _End(found.high.s, f(u + weak(found.low.s) * (u1 - u), time))
+        return Sighting(time, change(found.low, later) < change(later, found.high))
+
+    return cond(jumps, sighted, lambda: Sighting(t + np.nan, lift(False)))

@@ -23,6 +23,7 @@ ROUNDINGS = 64  # within which two crossings are one
 # A threshold is released once so many steps have been cut, one after another, for a kink of it.
 PATIENCE = 32
 AUDIT = 16  # steps, after which it is held again until it next proves to be a kink
+MANY = 64  # elements, whose jumps count as kinks in a solve with no derivative
 ECHOES = 256  # crossings of the same surfaces, over which their pace is judged
 
 
@@ -93,7 +94,7 @@ class Lookout:
 
         regions = tnp.concatenate([least, loosest]), tnp.concatenate([most, zeros + np.inf])
         search = Search(read, piece.t, tnp.concatenate([modes[cut:], zeros]), regions)
-        exit = search.sampled(end, vigil.stride, 0.5 * piece.h)
+        exit = search.sampled(end, vigil.stride, piece.h)
         _, high, found, stride = search.narrowed(exit, self.epsilon)
         seen = tnp.concatenate([modes[:cut], search.sides_at(high)[:-2]])
         return vigil._replace(is_due=found, seen=seen, stride=stride), high.t
@@ -195,6 +196,8 @@ class Lookout:
         """How often each threshold has now proved to be a kink, and a status."""
         owner, code = self._owner(surface.lead), counter(status.SUCCESS)
         before = row(vigil.kinks, owner)
+        if not self.moving:  # error control finds the value sooner than a cut for each element
+            jumps = jumps & ~row(np.array(self.switches.sizes) > MANY, owner)
         count = tnp.where(jumps, -np.inf, before + (steps <= vigil.pace.step + 1))
         if self.moving:
             code = tnp.where(jumps & (before >= PATIENCE), status.LATE_JUMP, code)

@@ -11,7 +11,7 @@ from math import prod
 import numpy as np
 
 from neuralode.solvers.switches.holding import IN_PLACE_OF_RULE, Switches
-from neuralode.solvers.switches.kinds import is_stepped, kind_of
+from neuralode.solvers.switches.kinds import is_stepped, kind_of, shape_of_sides
 from neuralode.solvers.switches.kinks import is_kink, known_numbers, meets_infinity
 from neuralode.tracing.ir import Graph, Op, Shape, Value, Var, type_of
 from neuralode.tracing.primitives import arrays
@@ -20,6 +20,8 @@ from neuralode.tracing.primitives.elementwise import CAST, SEAM, STOP_GRADIENT
 from neuralode.tracing.tracer import Tracer
 
 LARGEST_TIMED = 64  # elements of an array like the state, such as a source that moves along a grid
+# A table of pairs has too many crossings to locate, and modes would make it an array in memory.
+LEAST_TABLE, TABLE_GAIN = 2**14, 32
 _LINEAR = frozenset(
     {"add", "subtract", "negative", "cast", "select", "broadcast", "reshape", "transpose", "slice"}
     | {"place", "gather", "seam", "absolute", "maximum", "minimum", "reduce", "copysign"}
@@ -27,18 +29,20 @@ _LINEAR = frozenset(
 _VIEWS = (arrays.BROADCAST, arrays.RESHAPE, arrays.TRANSPOSE, arrays.SLICE, CAST)
 
 
-def find_switches(graph: Graph, theta: Sequence[Tracer]) -> Switches | None:
-    """Those of a graph of (*theta, u) or (*theta, u, t)."""
+def find_switches(graph: Graph, theta: Sequence[Tracer]) -> tuple[Switches | None, bool]:
+    """Those of a graph of (*theta, u) or (*theta, u, t), and whether it may jump elsewhere too."""
+    is_hiding = _hides_steps(graph, len(theta))
     if not _has_thresholds(graph, tuple(range(len(theta), len(graph.inputs)))):
-        return None
+        return None, is_hiding
     scalars = tuple(x.value if isinstance(x.value, np.generic) else None for x in theta)
     with np.errstate(all="ignore"):
-        return _switches(graph, scalars, tuple(not x.is_constant for x in theta))
+        found, has_tables = _switches(graph, scalars, tuple(not x.is_constant for x in theta))
+    return found, is_hiding or has_tables
 
 
 @lru_cache(maxsize=256)
-def hides_thresholds(graph: Graph, parameters: int) -> bool:
-    """Whether a jump may lie in a loop or a map, where it cannot be held."""
+def _hides_steps(graph: Graph, parameters: int) -> bool:
+    """Whether a jump may lie in a loop or a map."""
     moving = _moved(graph, graph.inputs[parameters:])
     return any(_has_steps(inner) for op in _users(graph, moving) for inner in op.subgraphs())
 
@@ -152,7 +156,7 @@ def _is_affine(graph: Graph, timed: Sequence[Op], moving: set[Var]) -> bool:
 @lru_cache(maxsize=256)
 def _switches(
     given: Graph, scalars: tuple[np.generic | None, ...], varied: tuple[bool, ...]
-) -> Switches | None:
+) -> tuple[Switches | None, bool]:
     graph, origins = _opened(given)
     u, *t = graph.inputs[len(scalars) :]
     moving, by_state = _moved(graph, [u, *t]), _moved(graph, [u], smoothly=False)
@@ -179,12 +183,14 @@ def _switches(
     # The level of a jump must be smooth, so the kinks that it is made from are held too.
     jumps = {*filter(may_jump, others), *_tested_extremes(graph, makers).intersection(others)}
     needed = jumps | (feeding := _feeding(graph, jumps))
-    others = [op for op in others if op in needed]
+    most = max(LEAST_TABLE, TABLE_GAIN * u.type.size)
+    tables = {op for op in others if op in needed and prod(shape_of_sides(op)) > most}
+    others = [op for op in others if op in needed and op not in tables]
     if not (timed or others):
-        return None
+        return None, bool(tables)
     by_theta = _moved(graph, [x for x, moves in zip(graph.inputs, varied) if moves])
     places = {op: k for k, op in enumerate(graph.ops)}
-    return Switches(
+    switches = Switches(
         graph,
         places=tuple(places[op] for op in timed + others),
         timed=len(timed),
@@ -194,3 +200,4 @@ def _switches(
         is_nested=not feeding.isdisjoint(others),
         origins=tuple(origins[places[op]] for op in timed + others),
     )
+    return switches, bool(tables)

@@ -1,6 +1,7 @@
 """Finding the first time at which a level leaves its region."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.tracer import Tracer, lift
 
 FINEST = 2.0**-30  # of the interval: a stride below this is not refined at once
-BENT = 1 / 8  # at twice this, a parabola through three levels would turn between the outer two
+BENT = 1 / 20  # of the change across four samples: a cubic through them then cannot turn
 
 
 class Sample(NamedTuple):
@@ -71,12 +72,14 @@ class Search:
         def advance(state: tuple[Exit, Tracer]) -> tuple[Exit, Tracer]:
             (_, a, _, stride), least = state
             stride = tnp.maximum(tnp.minimum(stride, longest), least)
-            c = self.sample(tnp.minimum(a.t + stride, end))
-            b = self.sample(a.t + 0.5 * (c.t - a.t))
-            is_bent = self._is_bent(a.levels, b.levels, c.levels)
-            early, late = (tnp.any(self.has_left(x)) for x in (b, c))
-            onward = Exit(choose(early, a, b), choose(early, b, c), early | late, 2 * stride)
-            again = Exit(a, a, lift(False), 0.5 * (c.t - a.t))
+            d = self.sample(tnp.minimum(a.t + stride, end))
+            b, c = (self.sample(a.t + k / 3 * (d.t - a.t)) for k in (1, 2))
+            is_bent = self._is_bent(a.levels, b.levels, c.levels, d.levels)
+            onward = Exit(c, d, tnp.any(self.has_left(d)), 2 * stride)
+            for low, high in ((b, c), (a, b)):
+                found = tnp.any(self.has_left(high))
+                onward = choose(found, Exit(low, high, found, stride), onward)
+            again = Exit(a, a, lift(False), 0.5 * (d.t - a.t))
             # A level that is all rounding is bent at any stride, which therefore has to grow.
             is_stuck = is_bent & (stride <= least)
             least = tnp.where(is_stuck, 4 * least, tnp.maximum(0.5 * least, finest))
@@ -85,12 +88,10 @@ class Search:
         start = Exit(self.first, self.first, lift(False), stride)
         return while_loop(lambda s: ~s[0].found & (s[0].high.t < end), advance, (start, finest))[0]
 
-    def _is_bent(self, a: Tracer, b: Tracer, c: Tracer) -> Tracer:
-        def room(x: Tracer) -> Tracer:
-            return abs(tnp.minimum(x - self.least, self.most - x))
-
-        nearest = tnp.minimum(tnp.minimum(room(a), room(b)), room(c))
-        return tnp.any(abs(b - 0.5 * (a + c)) > BENT * tnp.maximum(abs(c - a), nearest))
+    def _is_bent(self, a: Tracer, b: Tracer, c: Tracer, d: Tracer) -> Tracer:
+        rooms = [abs(tnp.minimum(x - self.least, self.most - x)) for x in (a, b, c, d)]
+        bend = tnp.maximum(abs(b - a - (d - a) / 3), abs(c - d + (d - a) / 3))
+        return tnp.any(bend > BENT * tnp.maximum(abs(d - a), reduce(tnp.minimum, rooms)))
 
     def narrowed(self, exit: Exit, resolution: float) -> Exit:
         """The exit within that part of its width, or between neighbouring floats."""

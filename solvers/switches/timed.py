@@ -16,7 +16,7 @@ from neuralode.tracing.tracer import Tracer
 
 STEPS_AHEAD = 4
 FIRST_STRIDE = 2.0**-10  # of the first step
-RESOLUTION = 2.0**-80
+RESOLUTION = 2.0**-80  # near zero, neighbouring floats are too close to wait for
 
 
 class Horizon(NamedTuple):

@@ -71,7 +71,7 @@ def test_every_combination(name, autojacvec, compile, dtype, xp):
 
     x = xp.asarray(POINT, dtype)
     (du0, dp), compiled = node.grad(loss, (0, 1), has_aux=True)(x[:2], {"k": x[2:4], "a": x[4]})
-    assert compiled == (compile and autojacvec == "vectorized")
+    assert compiled == (compile and autojacvec != "finite_diff")
     assert isinstance(du0, xp.ndarray) and du0.dtype == dp["k"].dtype == dtype
     found = np.hstack(node.cpu([du0, dp["k"], dp["a"]]))
     assert_allclose(found, reference_gradient(), atol=2e-5 if dtype == np.float64 else 2e-3)
@@ -202,7 +202,7 @@ def test_a_captured_value(how):
     assert found == pytest.approx(-(E**-2), rel=1e-5)
 
 
-@pytest.mark.parametrize("autojacvec", ["tape", "finite_diff"])
+@pytest.mark.parametrize("autojacvec", [node.TapeVJP(compile=False), "finite_diff"])
 def test_a_value_captured_on_a_late_branch(autojacvec):
     def loss(k):
         early, late = k[0], k[1]

@@ -28,7 +28,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("flags", ["", "--learn-stencil", "--sensealg interpolating --seed 1"])
+@pytest.mark.parametrize("flags", ["--vjp tape", "--learn-stencil", "--sensealg interpolating --seed 1", ""])
 def test_diffusion_sorption(run, flags, xp):
     device = "cpu" if xp is np else "gpu"
     results = run("diffusion_sorption", "--device", device, *flags.split(), picture="breakthrough")
@@ -116,3 +116,10 @@ def test_bouncing_ball(run):
     found = [results[name] for name in ("height", "drag", "restitution")]
     assert found == pytest.approx([2.0, 0.12, 0.85], abs=0.005)
     assert results["impacts"] == 4 and results["impact_time_error"] < 2e-3
+
+
+def test_pumping_schedule(run):
+    results = run("pumping_schedule")
+    assert results["on"] + results["off"] == pytest.approx([5.5, 16.2, 8.0, 20.5], abs=0.1)
+    assert [results["rate"], results["siphon"]] == pytest.approx([0.4, 1.3], abs=0.02)
+    assert results["fit_error"] < 0.012  # the noise is 0.01

@@ -25,7 +25,7 @@ E = math.exp(-1)
 WAYS = {
     "compiled": {"compile": True},
     "eager": {"compile": False},
-    "tape": {"sensealg": node.DiscreteAdjoint(autojacvec="tape")},
+    "tape": {"sensealg": node.DiscreteAdjoint(autojacvec=node.TapeVJP(compile=False))},
     "differences": {"sensealg": node.InterpolatingAdjoint(autojacvec="finite_diff")},
 }
 SENSEALGS = (

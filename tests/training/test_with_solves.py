@@ -67,19 +67,20 @@ def sorption_model(xp, sensealg, **options):
     return loss, start
 
 
+EAGER_TAPE = node.InterpolatingAdjoint(autojacvec=node.TapeVJP(compile=False))
+
+
 def test_the_sorption_model_on_a_tape_has_the_compiled_gradient_of_the_cpu(xp):
     loss, start = sorption_model(np, node.DiscreteAdjoint())
     expected = node.grad(loss)(start)
-    loss, start = sorption_model(xp, node.InterpolatingAdjoint(autojacvec="tape"))
+    loss, start = sorption_model(xp, EAGER_TAPE)
     gradient = node.grad(loss)(start)
     assert is_float32_on(xp, gradient)
     np.testing.assert_allclose(to_host(gradient), expected, atol=1e-3 * np.abs(expected).max())
 
 
 def test_every_optimiser_lowers_the_sorption_loss_on_a_tape(xp):
-    loss, p = sorption_model(
-        xp, node.InterpolatingAdjoint(autojacvec="tape"), dt=2.5, adaptive=False
-    )
+    loss, p = sorption_model(xp, EAGER_TAPE, dt=2.5, adaptive=False)
     for opt in (node.Adam(0.005), node.BFGS(), node.LBFGS()):
         with pytest.warns(node.EagerWarning):
             fit = node.sciml_train(loss, p, opt, maxiters=2)

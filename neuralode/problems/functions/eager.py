@@ -11,7 +11,7 @@ from neuralode.adjoints.differences import Differenced
 from neuralode.errors import TraceError
 from neuralode.problems.forcing import Interpolated, noting_kinks
 from neuralode.problems.functions.purity import Impure, Monitor
-from neuralode.problems.functions.shadows import shadowed
+from neuralode.problems.functions.shadows import Shadowed, shadow_of
 from neuralode.problems.functions.traced import FunctionSpec, Prepare, Prepared
 from neuralode.problems.values import from_real, to_real
 from neuralode.tracing import trees
@@ -180,7 +180,11 @@ class _Wrapping:
         prepared = _prepare(function, t0)
         if spec.name != "f" or self.differences or function.provenance:  # f gets no further tracer
             return prepared
-        return shadowed(prepared, spec, t0)
+        shadow, function.hides_jumps = shadow_of(spec, t0)
+        if shadow is None:
+            return prepared
+        both = Shadowed(shadow.function, len(shadow.theta), function)
+        return Prepared(both, shadow.theta + prepared.theta, [], lines=shadow.lines)
 
     def end(self) -> None:
         self.has_ended = True

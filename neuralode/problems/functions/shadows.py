@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from neuralode.problems.functions.traced import (
     FunctionSpec,
-    GraphFunction,
     Prepared,
     require_no_memory,
     trace_either_way,
@@ -21,10 +20,10 @@ from neuralode.tracing.traces import ROOT, current, running_in
 
 
 class Shadowed(NamedTuple):
-    """Its theta is the first `count` elements for the graph, and then those of the function."""
+    """Its theta is the graph's, and from `cut` on the function's."""
 
-    shadow: GraphFunction
-    count: int  # type: ignore[assignment]
+    shadow: UserFunction
+    cut: int
     function: UserFunction
     timed: bool = True
     graph: None = None
@@ -42,34 +41,29 @@ class Shadowed(NamedTuple):
         return self.shadow.guard
 
     def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
-        return self.function(theta[self.count :], u, t)
+        return self.function(theta[self.cut :], u, t)
 
     def held(self, graph: Graph, args: Sequence[Tracer], *modes: Tracer) -> Tracer:
         """The user's own code runs too wherever it takes the held branch, for what it prints."""
         assert self.switches is not None
         with running_in(ROOT):
             *theta, u, t, own = (Tracer(x.known()) for x in (*args, modes[0]))
-            sides = applied(reading_graph(self.switches, None), *theta[: self.count], u, t, own)[0]
+            sides = applied(reading_graph(self.switches, None), *theta[: self.cut], u, t, own)[0]
             if not tnp.any(abs(sides - own) > 0):
                 self(theta, u, t)
-        return applied(graph, *args[: self.count], *args[-2:], *modes)[0]
+        return applied(graph, *args[: self.cut], *args[-2:], *modes)[0]
 
 
-def shadowed(eager: Prepared, spec: FunctionSpec, t0: Tracer) -> Prepared:
-    """`eager`, with its switches held if it has any and can be traced."""
+def shadow_of(spec: FunctionSpec, t0: Tracer) -> tuple[Prepared | None, bool]:
+    """The traced function, if it has switches to hold; and else whether it may jump unseen."""
     with suppress(Exception), silenced():
-        first = _unnoticed(spec, t0, checks=False)
-        assert isinstance(traced := first.function, GraphFunction)
+        traced = _unnoticed(spec, t0, checks=False).function
         # Each new path restarts the solve, which is worth it for a derivative or a pulse.
         is_wanted = current() is not ROOT or traced.guard is None
         if traced.switches is None or not (is_wanted or traced.switches.timed):
-            eager.function.hides_jumps = bool(traced.hides_jumps or traced.guard)  # type: ignore[misc]
-            return eager
-        found = _unnoticed(spec, t0, checks=True)
-        assert isinstance(found.function, GraphFunction)
-        function = Shadowed(found.function, len(found.theta), eager.function)
-        return Prepared(function, found.theta + eager.theta, [], lines=found.lines)
-    return eager
+            return None, traced.hides_jumps or traced.guard is not None
+        return _unnoticed(spec, t0, checks=True), False
+    return None, True
 
 
 def _unnoticed(spec: FunctionSpec, t0: Tracer, checks: bool) -> Prepared:

@@ -13,7 +13,7 @@ from neuralode.problems.forcing import Interpolated, noting_kinks
 from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
 from neuralode.problems.values import from_real, in_precision, to_real
 from neuralode.solvers.integrate.system import Guard, UserFunction
-from neuralode.solvers.switches.finding import find_switches, hides_thresholds
+from neuralode.solvers.switches.finding import find_switches
 from neuralode.solvers.switches.holding import Switches, applied
 from neuralode.tracing import memory, trees
 from neuralode.tracing.adapting.functions import Calls, adapt
@@ -238,8 +238,8 @@ def trace(
     tracing = Tracing(spec, partial(again, kinks=[]), calls, key)
     if spec.name != "f":
         return Prepared(body, theta, kinks, tracing)
-    switches = find_switches(whole, theta)
-    body = body._replace(switches=switches, hides_jumps=hides_thresholds(body.graph, len(theta)))
+    switches, hides_jumps = find_switches(whole, theta)
+    body = body._replace(switches=switches, hides_jumps=hides_jumps)
     chosen = [graph.ops[places[k]].outs[0] for k in switches.origins] if switches else []
     return Prepared(body, theta, [], tracing, tuple(x.trace.lines.get(x, "") for x in chosen))
 

@@ -109,7 +109,7 @@ def test_the_other_stable_adjoints(sensealg):
     assert node.grad(final)(50.0) == pytest.approx(-3.699358247e-4, rel=2e-5)
 
 
-@pytest.mark.parametrize("autojacvec", ["tape", "finite_diff"])
+@pytest.mark.parametrize("autojacvec", [node.TapeVJP(compile=False), "finite_diff"])
 def test_eager_gradients(autojacvec):
     def final(p):
         problem = node.ODEProblem(relaxing, 0.0, (0, 2), p)
