@@ -10,8 +10,8 @@ from neuralode.adjoints.continuous import BackwardStep, ContinuousAdjoint, March
 from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
-from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.entries import Entry, Outcome, replayed
+from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import Solver, Step, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver

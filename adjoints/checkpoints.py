@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
-from neuralode.solvers.integrate.events import NO_EVENT
 from neuralode.solvers.integrate.entries import Entry, replayed
+from neuralode.solvers.integrate.events import NO_EVENT
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp

@@ -18,8 +18,8 @@ from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
 from neuralode.solvers.integrate.dense_output import DenseOutput
-from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.entries import Entry, Outcome
+from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import System

@@ -10,9 +10,9 @@ from neuralode.adjoints.checkpoints import Checkpoints, StepStart
 from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.entries import Entry, Outcome
 from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.keeping import Kept, Replaying
-from neuralode.solvers.integrate.entries import Entry, Outcome
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import VectorField
 from neuralode.solvers.sensitivity.tangent_control import Attempt

@@ -11,8 +11,15 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers import status
+from neuralode.solvers.integrate.entries import (
+    Entry,
+    Outcome,
+    Recorder,
+    blank_entry,
+    fired_again,
+    kinds_of_firing,
+)
 from neuralode.solvers.integrate.events import NO_EVENT, Firing
-from neuralode.solvers.integrate.entries import Entry, Outcome, Recorder, blank_entry, fired_again, kinds_of_firing
 from neuralode.solvers.integrate.selecting import switch
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.sensitivity.tangent_control import Attempt

@@ -38,11 +38,15 @@ def main(gpu):
     for model in (lotka, swarm, wide):
         w = model(gpu, activation="relu")
         truth = reference(w, gpu, 2**15)
-        peer, _, theirs = min((measure(w, *job) for job in diffrax_jobs(w, gpu)), key=lambda x: x[0])
+        peer, _, theirs = min(
+            (measure(w, *job) for job in diffrax_jobs(w, gpu)), key=lambda x: x[0]
+        )
         rows = {kinks: ours(w, gpu, kinks=kinks) for kinks in ("ignore", "resolve")}
         for name, (warm, result) in (rows | {"diffrax": (peer, theirs)}).items():
             error = np.linalg.norm(result - truth) / np.linalg.norm(truth)
-            print(f"{model.__name__} with relu, {name}: {peer / warm:.2f}x diffrax, error {error:.0e}")
+            print(
+                f"{model.__name__} with relu, {name}: {peer / warm:.2f}x diffrax, error {error:.0e}"
+            )
 
 
 if __name__ == "__main__":

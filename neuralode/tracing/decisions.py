@@ -5,7 +5,7 @@ from typing import Any
 
 from neuralode.errors import NeedsValues, user_line
 from neuralode.tracing.ir import Primitive, Value, Var
-from neuralode.tracing.traces import Stage, current
+from neuralode.tracing.traces import LOOP_REMEDY, Stage, current
 
 MAX_REPEATED_TESTS = 10_000
 _CHOICES = frozenset(
@@ -40,7 +40,7 @@ class Explorer(Stage):
         if self._tests > MAX_REPEATED_TESTS:
             raise NeedsValues(
                 "A `while` loop on a traced value does not end while that value is unknown.",
-                "Give the loop a fixed length, and use np.where inside it.",
+                LOOP_REMEDY,
             )
         return super().decide(condition)
 

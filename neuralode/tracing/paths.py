@@ -184,7 +184,9 @@ def trace_paths(
                 found.append(trace.follow(run, script))
             except TraceError:
                 raise
-            except Exception:  # another function of this name took it; it is learnt again if need be
+            except (
+                Exception
+            ):  # another function of this name took it; it is learnt again if need be
                 continue
         blank = Tracer(arrays.full(types[0].shape, 0, types[0].dtype))
         values, result = pack(_merged(found, blank))

@@ -13,6 +13,10 @@ from neuralode.tracing.ir import Concrete, Constant, Graph, Op, Primitive, Type,
 
 MAX_OPERATIONS = 200_000
 MAX_DECISIONS = 48
+LOOP_REMEDY = (
+    "Give the loop a fixed length, and use np.where inside it; or, in a right-hand side, pass "
+    'sensealg=DiscreteAdjoint(autojacvec="tape").'
+)
 
 
 class Trace:
@@ -179,7 +183,7 @@ class Stage(Trace):
             raise NeedsValues(
                 f"More than {MAX_DECISIONS} tests of traced values follow one another, as in a "
                 "`while` loop whose length depends on the data.",
-                "Give the loop a fixed length, and use np.where inside it.",
+                LOOP_REMEDY,
             )
         answer = self.script[position] if position < len(self.script) else True
         self.decisions.append((condition, answer))

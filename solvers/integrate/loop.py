@@ -178,7 +178,9 @@ class Integrator:
             self.timetable.start(stretch, first) if self.timetable else None,
             self.lookout.start(stretch, first) if self.lookout else None,
             counter() if plan.has_crossings else None,
-            Sighting(t + np.nan, lift(False)) if self.moving and plan.rhs.function.hides_jumps else None,
+            Sighting(t + np.nan, lift(False))
+            if self.moving and plan.rhs.function.hides_jumps
+            else None,
             tnp.zeros_like(u) if plan.compensated else None,
             tnp.zeros_like(u) if plan.notes_sizes else None,
         )
@@ -432,7 +434,9 @@ class Integrator:
         self._record(state, firing, stretch := after(fired.u))
 
         def affect(own: System, u: Tracer) -> Tracer:
-            return switch(firing.event, lambda k: jump(own, triggers[k], u, t, firing).u, len(triggers))
+            return switch(
+                firing.event, lambda k: jump(own, triggers[k], u, t, firing).u, len(triggers)
+            )
 
         if (control := self.tangent_control) and state.tangent:
             tangent = control.fired(state.tangent, stretch, t, (state.u, fired.u), affect)

@@ -143,7 +143,10 @@ class Lookout:
         changed = (abs(vigil.seen - modes) > 0) & surface.shares
         earlier, later = (
             sliding.settled(system, stretch, u, u, t, tnp.where(straddles, side, otherwise))
-            for side, otherwise in [(behind, np.nan), (ahead, tnp.where(changed, vigil.seen, np.nan))]
+            for side, otherwise in [
+                (behind, np.nan),
+                (ahead, tnp.where(changed, vigil.seen, np.nan)),
+            ]
         )
         beyond = system.velocity_at(t, 1, later)(u, t)
         jumps = is_jump(slope, beyond, u, span, system.inputs.tolerance)
@@ -205,4 +208,6 @@ class Lookout:
             code = tnp.where(is_lost, status.CHATTERING + owner, code)
         else:  # fixed steps can chatter their way through
             count = tnp.where(is_lost, np.inf, count)
-        return tnp.where(surface.is_crossed & (np.arange(self.count) == owner), count, vigil.kinks), code
+        return tnp.where(
+            surface.is_crossed & (np.arange(self.count) == owner), count, vigil.kinks
+        ), code

@@ -102,7 +102,9 @@ def _opened(graph: Graph) -> tuple[Graph, list[int]]:
                 names.update(zip(own.outs, outs := [Var(None, x.type) for x in own.outs]))
                 args = [names[x] if type(x) is Var else x for x in own.args]
                 ops.append(Op(own.primitive, args, own.params, outs))
-            ops.append(Op(CUSTOM, op.args, op.params, ruled := [Var(None, x.type) for x in op.outs]))
+            ops.append(
+                Op(CUSTOM, op.args, op.params, ruled := [Var(None, x.type) for x in op.outs])
+            )
             for x, other, out in zip(inner.outputs, ruled, op.outs):
                 own_result = names[x] if type(x) is Var else x
                 ops.append(Op(IN_PLACE_OF_RULE, [own_result, other], {}, [out]))

@@ -1,7 +1,7 @@
 """`f` with its thresholds held, so that it is smooth throughout a step.
 
-The modes of all thresholds lie in one vector, those of the timed ones first. Where a mode is NaN the
-threshold is *released*, and takes the side that its level gives it.
+The modes of all thresholds lie in one vector, those of the timed ones first. Where a mode is NaN
+the threshold is *released*, and takes the side that its level gives it.
 """
 
 from collections.abc import Callable, Sequence
@@ -162,7 +162,7 @@ class Switches(NamedTuple):
     def pressures(
         self, args: Sequence[Tracer], below: Tracer, above: Tracer, lead: Tracer
     ) -> tuple[list[Tracer], list[Tracer]]:
-        """`f` on each side of the surface of the element `lead`, and how fast each moves its level."""
+        """`f` on each side of the surface of `lead`, and how fast each moves its level."""
         slopes, (*theta, u, t) = [self.value(args, x) for x in (below, above)], args
         with Tape(reverse=False) as tape:
             point = tape.watch([u, t])

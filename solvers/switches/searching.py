@@ -33,7 +33,7 @@ class Exit(NamedTuple):
 
 
 class Search:
-    """Of the levels that `read` gives for a time, from `start` on. The `modes` hold in `regions`."""
+    """Of the levels that `read` gives, from the time `start` on. The `modes` hold in `regions`."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Search:
         return Exit(self.first, last, tnp.any(self.has_left(last)), stride)
 
     def sampled(self, end: Tracer, stride: Tracer, longest: Tracer) -> Exit:
-        """Samples are taken so closely that a level is nearly straight wherever it nears an edge."""
+        """Samples lie so close that a level is nearly straight wherever it nears an edge."""
         finest = FINEST * (end - self.first.t) + 16 * TIME_ROUNDING * abs(end)
 
         def advance(state: tuple[Exit, Tracer]) -> tuple[Exit, Tracer]:

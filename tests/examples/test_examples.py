@@ -28,7 +28,9 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("flags", ["--vjp tape", "--learn-stencil", "--sensealg interpolating --seed 1", ""])
+@pytest.mark.parametrize(
+    "flags", ["--vjp tape", "--learn-stencil", "--sensealg interpolating --seed 1", ""]
+)
 def test_diffusion_sorption(run, flags, xp):
     device = "cpu" if xp is np else "gpu"
     results = run("diffusion_sorption", "--device", device, *flags.split(), picture="breakthrough")

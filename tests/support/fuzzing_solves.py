@@ -206,7 +206,7 @@ def scipy_member(case, x):
             for k in np.flatnonzero((x["saves"] >= t) & (x["saves"] < sol.t[-1])):
                 rows[k] = sol.sol(x["saves"][k]).reshape(shape)
             u, t = sol.y[:, -1].reshape(shape), sol.t[-1]
-            for event in (x for x, times in zip(events, sol.t_events) if len(times)):
+            for event in (e for e, times in zip(events, sol.t_events) if len(times)):
                 if event is not root:
                     sides = event.then(sides)
                 elif case.root == "terminal":

@@ -30,7 +30,9 @@ TIMED = {
     "window": Timed(lambda p, s: 2.0 * ((s - p["on"]) ** 2 < p["width"] ** 2), _around),
     "spike": Timed(lambda p, s: 3 * np.maximum(0, 1 - abs(s - p["on"]) / p["width"]), _around),
     "table": Timed(lambda p, s: np.interp(s, _around(p), [0, 2, -0.3]), _around),
-    "held": Timed(lambda p, s: p["table"][int(3 * s + p["on"])], lambda p: (np.arange(9) - p["on"]) / 3),
+    "held": Timed(
+        lambda p, s: p["table"][int(3 * s + p["on"])], lambda p: (np.arange(9) - p["on"]) / 3
+    ),
     "periodic": Timed(
         lambda p, s: np.where((s - p["on"]) % 0.7 < p["width"], 1.0, -0.1),
         lambda p: np.add.outer(p["on"] + 0.7 * np.arange(-2, 4), [0, p["width"]]).ravel(),

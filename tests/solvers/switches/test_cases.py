@@ -56,7 +56,15 @@ CASES = {
     "held control": (held_control, 0.0, 2, np.zeros(20), 0, 0.0, SHARES),
     "spike": (spike, 0.0, 24, 0.1, 0, 0.4956671054, -6.914535482),
     "slope of a table": (controlled, 0.0, 10, 1.0, 0, 1.0, 1.0),
-    "pulse": (lambda u, p, t: np.where(t < p, 1, 0) - u, 0.0, 1, 0.4, 0, 0.1809321949, 0.5488116361),
+    "pulse": (
+        lambda u, p, t: np.where(t < p, 1, 0) - u,
+        0.0,
+        1,
+        0.4,
+        0,
+        0.1809321949,
+        0.5488116361,
+    ),
     "pulse by a table": (
         lambda u, p, t: node.Interpolated([0, p], [1, 0], "constant")(t) - u,
         *(0.0, 1, 0.4, 0, 0.1809321949, 0.5488116361),

@@ -99,12 +99,16 @@ def test_second_derivatives(interpreted):
     def total(x):
         return final(x, lambda u, x, t: np.where(u > x[0], 3.0, x[1]))  # x₀ + 3 (1 - x₀ / x₁)
 
-    np.testing.assert_allclose(node.hessian(total)(np.array([0.4, 1.0])), [[0, 3], [3, -2.4]], atol=1e-8)
+    np.testing.assert_allclose(
+        node.hessian(total)(np.array([0.4, 1.0])), [[0, 3], [3, -2.4]], atol=1e-8
+    )
 
 
 def test_surfaces_that_are_reached_at_once_keep_their_own_derivatives(interpreted):
     jumps, p = np.array([1.0, 2.0, 4.0]), np.full(3, 0.5)
-    assert node.grad(final)(p, lambda u, p, t: 1 + jumps * (u > p), np.zeros(3)) == pytest.approx(-jumps)
+    assert node.grad(final)(p, lambda u, p, t: 1 + jumps * (u > p), np.zeros(3)) == pytest.approx(
+        -jumps
+    )
     assert node.grad(final)(p, lambda u, p, t: np.sum(jumps * (t > p))) == pytest.approx(-jumps)
 
 
@@ -228,7 +232,9 @@ def test_under_finite_differences_a_jump_warns_and_a_kink_does_not():
     slope = partial(node.grad(final), sensealg=node.DiscreteAdjoint(autojacvec="finite_diff"))
     with pytest.warns(UserWarning, match=r"f jumps at t = 0\.45"):
         slope(1.0, lambda u, p, t: p * float(faster(u, 0.45, t)))
-    assert slope(1.0, lambda u, p, t: p * max(1.0, u + 0.55)) == pytest.approx(np.exp(0.55), rel=1e-2)
+    assert slope(1.0, lambda u, p, t: p * max(1.0, u + 0.55)) == pytest.approx(
+        np.exp(0.55), rel=1e-2
+    )
 
 
 def test_an_opaque_f_may_run_under_a_tape_that_never_follows_it():
@@ -251,7 +257,9 @@ def test_an_eager_f_with_switches_still_sees_plain_numbers():
 
 
 def test_stop_gradient_hides_a_switch(interpreted):
-    assert node.grad(final)(1.0, lambda u, p, t: faster(node.stop_gradient(u), 0.45, t) + 0 * p) == 0
+    assert (
+        node.grad(final)(1.0, lambda u, p, t: faster(node.stop_gradient(u), 0.45, t) + 0 * p) == 0
+    )
 
 
 def test_a_switch_that_an_event_sets_has_its_derivative(interpreted):
@@ -294,7 +302,9 @@ def test_unless_kinks_are_ignored():
         return sol.u_final[0], sol.stats.naccept
 
     differentiated = node.grad(steps, has_aux=True)
-    with_care, without = (node.jit(partial(differentiated, kinks=x))(1.0) for x in ("resolve", "ignore"))
+    with_care, without = (
+        node.jit(partial(differentiated, kinks=x))(1.0) for x in ("resolve", "ignore")
+    )
     assert with_care[1] > without[1] == steps(1.0)[1]
     assert without[0] == pytest.approx(with_care[0], rel=0.2)
     with pytest.raises(ValueError, match='"resolve" or "ignore"'):

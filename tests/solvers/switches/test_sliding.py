@@ -21,11 +21,15 @@ def by_cases(v, mu):
 @pytest.mark.parametrize("friction", [by_sign, by_cases])
 def test_a_block_at_rest_sticks_until_the_pull_outgrows_friction(friction, xp):
     def travelled(mu):  # (3 - mu)³ / 6
-        problem = node.ODEProblem(lambda u, mu, t: [u[1], t - friction(u[1], mu)], [0, 0], (0, 3), mu)
+        problem = node.ODEProblem(
+            lambda u, mu, t: [u[1], t - friction(u[1], mu)], [0, 0], (0, 3), mu
+        )
         sol = node.solve(problem, **TIGHT)
         return sol.u_final[0], sol.stats.naccept
 
-    (value, steps), slope = node.cpu(node.jit(node.value_and_grad(travelled, has_aux=True))(xp.asarray(1.0)))
+    (value, steps), slope = node.cpu(
+        node.jit(node.value_and_grad(travelled, has_aux=True))(xp.asarray(1.0))
+    )
     assert (value, slope) == pytest.approx((8 / 6, -2)) and steps < 40
 
 
@@ -38,7 +42,9 @@ def thermostat(u, p, t):
 @pytest.mark.parametrize("solver", [node.Tsit5(), node.Rodas5P()])
 def test_a_surface_may_move_away(solver):
     def cost(p):
-        return node.solve(node.ODEProblem(thermostat, [0, 0], (0, 5), p), solver, **TIGHT).u_final[1]
+        return node.solve(node.ODEProblem(thermostat, [0, 0], (0, 5), p), solver, **TIGHT).u_final[
+            1
+        ]
 
     def exact(p):
         warm, cool = -np.log(1 - p["day"] / 3), p["dusk"] + np.log(p["day"] / 0.2)
