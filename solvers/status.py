@@ -38,7 +38,7 @@ Codes = TypeVar("Codes", Tracer, np.ndarray)
 
 def cause(status: Codes) -> Codes:
     """The place of its name among `RETCODES`."""
-    return np.minimum(status, CHATTERING)
+    return status - (status > CHATTERING) * (status - CHATTERING)
 
 
 def failed(status: Codes) -> Codes:

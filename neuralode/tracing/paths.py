@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -27,7 +27,8 @@ from neuralode.tracing.traces import ROOT, concrete, current, interpret, running
 
 MOST_PATHS = 32
 _Script = tuple[int, ...]
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @dataclass
@@ -124,7 +125,7 @@ class _Follower(Explorer):
             self.decisions.append((question, bool(answer)))
         else:
             with running_in(self):
-                self.decisions.append(((Tracer(question) == answer).value, True))
+                self.decisions.append((cast(Var, (Tracer(question) == answer).value), True))
         return answer
 
     def _evaluated(self, question: Var) -> int:
@@ -132,10 +133,11 @@ class _Follower(Explorer):
             raise _NoAnswer
         graph, _ = self.finish([question])
         known = {x: concrete(value) for x, value in self.origins.items()} | self.values
-        if any(known.get(x) is None for x in graph.inputs):
+        given = [value for x in graph.inputs if (value := known.get(x)) is not None]
+        if len(given) < len(graph.inputs):
             raise _NoAnswer
         with running_in(ROOT), np.errstate(all="ignore"):
-            return int(interpret(graph, [known[x] for x in graph.inputs])[0])
+            return int(Tracer(interpret(graph, given)[0]))
 
 
 def _merged(paths: Sequence[_Path], blank: Tracer, depth: int = 0) -> tuple[Tracer, Tracer]:

@@ -1,8 +1,4 @@
-"""The loop that every solve runs: each turn attempts a step, fires an event or crosses a switch.
-
-Whatever a problem does not use (stops, events, switches, step control) is `None` in the state, and adds
-nothing to the program.
-"""
+"""The loop that every solve runs: a turn attempts a step, fires an event or crosses a switch."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,58 +13,28 @@ from neuralode.solvers.integrate.dense_output import DenseOutput
 from neuralode.solvers.integrate.entries import Log, Outcome, Recorder, blank_entry
 from neuralode.solvers.integrate.events import (
     NO_EVENT,
-    Agenda,
-    Events,
-    Firing,
-    Jump,
     RootState,
-    jump,
-    moving_jump,
 )
 from neuralode.solvers.integrate.keeping import Recording
-from neuralode.solvers.integrate.selecting import choose, switch
+from neuralode.solvers.integrate.restarts import Restarts
+from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.sentry import Sighting, look_for_jump
+from neuralode.solvers.integrate.state import LoopState
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import Proposal, Step, VectorField
 from neuralode.solvers.magnitudes import lingering, unresolved
 from neuralode.solvers.norms import all_finite
-from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl, TangentState
+from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl
 from neuralode.solvers.summation import compensated
-from neuralode.solvers.switches.crossing import Crossing, Lookout, Vigil
+from neuralode.solvers.switches.crossing import Lookout, Vigil
 from neuralode.solvers.switches.holding import applied
-from neuralode.solvers.switches.sliding import settled
-from neuralode.solvers.switches.surfaces import NO_LEAD, crossed, restored
-from neuralode.solvers.switches.timed import Horizon, Timetable
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import Stack, counter, row
-from neuralode.tracing.tracer import Operand, Tracer, lift
-from neuralode.tracing.trees import Tree
+from neuralode.tracing.tracer import Tracer, lift
 
 _OfTime = Callable[[Tracer], Tracer]
-
-
-class LoopState(NamedTuple):
-    t: Tracer
-    u: Tracer
-    solver_state: Tree
-    status: Tracer
-    naccept: Tracer
-    turns: Tracer  # attempts and firings
-    save: Tracer  # the next save time
-    proposal: Proposal | None
-    stretch: Stretch
-    fresh: Tracer | None
-    more_evaluations: Tracer | None  # those of restarts and of interpolants
-    agenda: Agenda | None
-    tangent: TangentState | None
-    horizon: Horizon | None
-    vigil: Vigil | None
-    crossings: Tracer | None  # those that have entries
-    jumped: Sighting | None  # the sentry's first
-    owed: Tracer | None  # to `u`, by rounding
-    peak: Tracer | None  # the largest size of each component so far
 
 
 class Doubts(NamedTuple):
@@ -88,11 +54,6 @@ class _Cut(NamedTuple):
     status: Tracer
 
 
-def _counted(state: LoopState, evaluations: Operand) -> LoopState:
-    so_far = state.more_evaluations
-    return state._replace(more_evaluations=None if so_far is None else so_far + evaluations)
-
-
 class Integrator:
     """One solve. With `moving`, forward mode through it finds the derivatives of events' times."""
 
@@ -106,13 +67,14 @@ class Integrator:
         self.system, self.solver, self.inputs = system, system.solver, system.inputs
         self.recorder, self.tangent_control = recorder or Recorder(), tangent_control
         self.controller = controller_of(self.solver)
-        self.events = Events(system) if system.plan.triggers else None
-        self.moving, switches = moving, system.plan.rhs.function.switches
-        self.timetable = Timetable(system.frozen()) if switches and switches.timed else None
-        self.lookout = Lookout(system.frozen(), moving) if switches and switches.on_state else None
-        u0, t0 = self.inputs.u0, self.inputs.t0
-        self.rows = Stack(u0, system.rows, np.nan) if system.rows else None
-        self.logs = [Stack((t0, u0), max(x.capacity, 1), np.nan) for x in system.plan.triggers]
+        self.moving = moving
+        self.restarts = restarts = Restarts(system, self.recorder, tangent_control, moving)
+        self.events, self.timetable, self.lookout = (
+            restarts.events,
+            restarts.timetable,
+            restarts.lookout,
+        )
+        self.rows = Stack(self.inputs.u0, system.rows, np.nan) if system.rows else None
 
     def run(self) -> Outcome:
         state, self.modes = self._guarded(self._start()), None
@@ -141,7 +103,7 @@ class Integrator:
             self._unresolved(state, code),
             state.crossings,
             self.modes.read() if self.modes else None,
-            [Log._make([*log.read(), count]) for log, count in zip(self.logs, counts)],
+            [Log._make([*log.read(), count]) for log, count in zip(self.restarts.logs, counts)],
         )
 
     def _unresolved(self, state: LoopState, code: Tracer) -> Tracer | None:
@@ -162,7 +124,7 @@ class Integrator:
         proposal = Proposal(first, self.controller.init(first))
         code = status.unless_ended(counter(), ~all_finite(u), status.BAD_STATE)
         code = status.unless_ended(code, ~all_finite(slope), status.BAD_SLOPE)
-        code = self._constrained(code, f, u, t)
+        code = self.restarts.constrained(code, f, u, t)
         restarts, plan = self.system.restarts, self.system.plan
         if plan.notes_sizes:
             start = self.inputs.tolerance, u, slope, self.inputs.t1 - t
@@ -195,20 +157,9 @@ class Integrator:
         code = tnp.where(is_new, status.NEW_PATH, state.status)
         return state._replace(status=code, t=tnp.where(is_new, t, state.t))
 
-    def _constrained(self, code: Tracer, f: VectorField, u: Tracer, t: Tracer) -> Tracer:
-        if not self.system.constrained:
-            return code
-        consistent = self.system.dae(f).is_consistent(u, t, self.inputs.tolerance)
-        return status.unless_ended(code, ~consistent, status.INCONSISTENT)
-
-    def _is_due(self, state: LoopState) -> Operand:
-        if not (self.events and state.agenda):
-            return False
-        return self.events.due(state.agenda, state.t).event != NO_EVENT
-
     def _has_more(self, state: LoopState) -> Tracer:
         more = state.t < self.inputs.t1
-        return more | self._is_due(state) if self.events else more
+        return more | self.restarts.is_due(state) if self.events else more
 
     def _is_running(self, state: LoopState) -> Tracer:
         allowed = (state.status == status.SUCCESS) & (state.turns < self.inputs.maxiters)
@@ -223,11 +174,11 @@ class Integrator:
         is_due = state.vigil.is_due if state.vigil else lift(False)
         if self.timetable and state.horizon:
             stretch, horizon = self.timetable.look_ahead(
-                state.stretch, state.horizon, state.t, self._dt(state)
+                state.stretch, state.horizon, state.t, state.dt(self.inputs)
             )
             state = state._replace(stretch=stretch, horizon=horizon)
             is_due = is_due | self.timetable.is_due(stretch, state.t)
-        return cond(is_due, lambda: self._cross(state), lambda: self._advance(state))
+        return cond(is_due, lambda: self.restarts.cross(state), lambda: self._advance(state))
 
     def _advance(self, state: LoopState) -> LoopState:
         events, agenda, state = self.events, state.agenda, state._replace(turns=state.turns + 1)
@@ -237,27 +188,17 @@ class Integrator:
         return cond(
             firing.event == NO_EVENT,
             lambda: self._attempt(state),
-            lambda: self._fire(state, events, agenda, firing),
+            lambda: self.restarts.fire(state, events, agenda, firing),
         )
-
-    def _number(self, state: LoopState) -> Tracer:
-        steps = state.naccept if state.crossings is None else state.naccept + state.crossings
-        return sum(state.agenda.counts, steps) if state.agenda else steps
-
-    def _dt(self, state: LoopState) -> Tracer:
-        dt = stop_gradient(state.proposal.dt) if state.proposal else self.inputs.dt
-        if dt is None:
-            raise ValueError("Fixed steps need dt.")
-        return dt if self.inputs.dtmax is None else tnp.minimum(dt, self.inputs.dtmax)
 
     def _attempt(self, state: LoopState) -> LoopState:
         memo = Recording()
-        end, h, arrives = aim(state.t, self._dt(state), self.system.target(state.stretch))
+        end, h, arrives = aim(state.t, state.dt(self.inputs), self.system.target(state.stretch))
         f = self.system.field(state.stretch, memo)
         carried = state.solver_state
         resumed = self.system.resumed(state.fresh, state.stretch, state.u, state.t, carried)
         if state.fresh is not None and not self.solver.one_step:
-            state = _counted(state, counter(state.fresh))
+            state = state.counted(counter(state.fresh))
         step = self.solver.step(f, state.u, resumed, state.t, h)
         attempt = Attempt(
             state.turns, state.stretch, state.fresh, state.t, h, state.u, carried, memo.kept
@@ -271,7 +212,7 @@ class Integrator:
         entry = blank_entry(self.system, state.stretch)._replace(
             t=state.t, end=end, cut=t if self.system.cuts_steps else None, fresh=state.fresh
         )
-        self.recorder.step(self._number(state), entry, attempt)
+        self.recorder.step(state.number, entry, attempt)
         new = new._replace(
             t=tnp.where(accepted, t, state.t),
             u=tnp.where(accepted, u, state.u),
@@ -284,7 +225,7 @@ class Integrator:
             new = self._reviewed(new, self.lookout, new.vigil, accepted)
         if self.inputs.stops is None or state.stretch.stop is None:
             return new
-        return self._pass_stops(new, self.inputs.stops, state.stretch.stop)
+        return self.restarts.pass_stops(new, self.inputs.stops, state.stretch.stop)
 
     def _watched(self, state: LoopState, u: Tracer, t: Tracer, accepted: Tracer) -> Sighting | None:
         if (jumped := state.jumped) is None:
@@ -343,14 +284,14 @@ class Integrator:
             piece = DenseOutput(
                 state.t, h, state.u, self.solver.dense(f, state.u, step, state.t, h)
             )
-            self.recorder.piece(self._number(state), piece)
+            self.recorder.piece(state.number, piece)
             cut = self._search(state.stretch, whole, piece) if whole else None
             return self._save(state, lambda t: t < (cut.t if cut else end), piece.at), cut
 
         save, cut = cond(needed, interpolate, lambda: (state.save, whole))
         state = state._replace(save=save)
         if self.solver.dense_evaluations:
-            state = _counted(state, self.solver.dense_evaluations * counter(needed))
+            state = state.counted(self.solver.dense_evaluations * counter(needed))
         if not cut:
             return state, end, step.u
         agenda = agenda._replace(root_state=cut.root_state) if agenda else None
@@ -383,107 +324,3 @@ class Integrator:
             return k + 1
 
         return while_loop(lambda k: is_due(row(saves, k)), write, save)
-
-    def _pass_stops(self, state: LoopState, stops: Tracer, first: Tracer) -> LoopState:
-        def is_behind(stop: Tracer) -> Tracer:
-            return row(stops, stop) <= state.t
-
-        def passed() -> LoopState:
-            stop = while_loop(is_behind, lambda k: k + 1, first)
-            return self._restarted(state._replace(stretch=state.stretch._replace(stop=stop)))
-
-        return cond(is_behind(first) & (state.t < self.inputs.t1), passed, lambda: state)
-
-    def _restarted(self, state: LoopState) -> LoopState:
-        code = state.status
-        if self.system.constrained:  # a firing that is due will restore the constraints
-            f = self.system.field(state.stretch)
-            code = tnp.where(
-                self._is_due(state), code, self._constrained(code, f, state.u, state.t)
-            )
-        if self.solver.one_step:  # any other method is restarted by `System.resumed`
-            anew = self.system.solver_state(state.stretch, state.u, state.t)
-            state = _counted(state._replace(solver_state=anew), 1)
-        if self.tangent_control and state.tangent:
-            state = state._replace(tangent=self.tangent_control.woken(state.tangent))
-        return state._replace(status=code, fresh=lift(True))
-
-    def _fire(self, state: LoopState, events: Events, agenda: Agenda, firing: Firing) -> LoopState:
-        system, triggers, t = self.system, self.system.plan.triggers, state.t
-
-        def after(u: Tracer) -> Stretch:
-            if not system.has_switches:
-                return state.stretch
-            return settled(system.frozen(), state.stretch, *stop_gradient((state.u, u)), t, None)
-
-        def fire(k: int) -> tuple[Jump, Tracer]:
-            trigger, code = triggers[k], state.status
-            if self.moving:
-                fired = moving_jump(system, trigger, state.u, t, firing, state.stretch, after)
-            else:
-                fired = jump(system, trigger, state.u, t, firing)
-            has_room = firing.number < trigger.capacity
-            entry = (fired.t, fired.before)
-            cond(has_room, lambda: self.logs[k].write(entry, firing.number), lambda: None)
-            code = status.unless_ended(code, ~all_finite(fired.u), status.UNSTABLE)
-            if trigger.limited:
-                code = status.unless_ended(code, ~has_room, status.TOO_MANY_FIRINGS)
-            return fired, status.unless_ended(code, trigger.ends(firing.number), status.TERMINATED)
-
-        fired, code = switch(firing.event, fire, len(triggers))
-        self._record(state, firing, stretch := after(fired.u))
-
-        def affect(own: System, u: Tracer) -> Tracer:
-            return switch(
-                firing.event, lambda k: jump(own, triggers[k], u, t, firing).u, len(triggers)
-            )
-
-        if (control := self.tangent_control) and state.tangent:
-            tangent = control.fired(state.tangent, stretch, t, (state.u, fired.u), affect)
-            state = state._replace(tangent=tangent)
-        state = state._replace(
-            stretch=stretch,
-            t=tnp.where(code == status.TERMINATED, fired.t, t),
-            u=fired.u,
-            status=code,
-            agenda=events.after(agenda, firing, fired.u, t, self._dt(state)),
-        )
-        return self._restarted(state)
-
-    def _record(self, state: LoopState, firing: Firing, after: Stretch) -> None:
-        entry = blank_entry(self.system, state.stretch)
-        entry = entry._replace(t=state.t, end=state.t, firing=firing, after=entry.after and after)
-        self.recorder.jump(self._number(state), entry, state.u)
-
-    def _cross(self, state: LoopState) -> LoopState:
-        system, (u, t, dt) = self.system, stop_gradient((state.u, state.t, self._dt(state)))
-
-        def on_state() -> Crossing:
-            assert self.lookout and state.vigil
-            return self.lookout.cross(state.stretch, state.vigil, state.naccept, u, t, dt)
-
-        def timed() -> Crossing:
-            assert self.timetable and state.horizon
-            moves = self.moving and system.switches.times_move
-            stretch, lead = self.timetable.cross(state.stretch, state.horizon, u, t, dt, moves)
-            return Crossing(stretch, state.vigil, lead, counter(status.SUCCESS))
-
-        if state.vigil and state.horizon:
-            stretch, vigil, lead, code = cond(state.vigil.is_due, on_state, timed)
-        else:
-            stretch, vigil, lead, code = on_state() if state.vigil else timed()
-        new = state._replace(stretch=stretch, vigil=vigil, status=code)
-        if state.crossings is not None and (self.moving or system.constrained):
-            firing = Firing(counter(len(system.plan.triggers)), lead, state.crossings)
-            self._record(state, firing, stretch)
-            if self.moving:
-                past = crossed(system, state.stretch, stretch, lead, state.u, t)
-            else:
-                past = restored(system, stretch, state.u, t)
-            if system.constrained:
-                stretch = settled(system.frozen(), stretch, u, stop_gradient(past), t, None)
-            new = new._replace(u=past, stretch=stretch, crossings=state.crossings + 1)
-        if self.tangent_control and state.tangent:
-            kicked = self.tangent_control.fired(state.tangent, stretch, t, (u, new.u))
-            new = new._replace(tangent=choose(lead == NO_LEAD, state.tangent, kicked))
-        return self._restarted(new)

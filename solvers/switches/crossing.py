@@ -66,7 +66,7 @@ class Lookout:
     def _spread(self, flags: Tracer) -> Tracer:
         """From a flag for each threshold to one for each element."""
         sizes = self.switches.sizes
-        return tnp.concatenate([np.broadcast_to(flags[k], (n,)) for k, n in enumerate(sizes)])
+        return tnp.concatenate([tnp.broadcast_to(flags[k], (n,)) for k, n in enumerate(sizes)])
 
     def _owner(self, element: Tracer) -> Tracer:
         return counter(tnp.sum(self.ends <= element))
@@ -141,13 +141,9 @@ class Lookout:
         is_own = (np.arange(len(modes)) >= self.switches.cut) & (modes == modes) & ~is_free
         straddles = (behind != ahead) & surface.shares & is_own
         changed = (abs(vigil.seen - modes) > 0) & surface.shares
-        earlier, later = (
-            sliding.settled(system, stretch, u, u, t, tnp.where(straddles, side, otherwise))
-            for side, otherwise in [
-                (behind, np.nan),
-                (ahead, tnp.where(changed, vigil.seen, np.nan)),
-            ]
-        )
+        behind = tnp.where(straddles, behind, np.nan)
+        ahead = tnp.where(straddles, ahead, tnp.where(changed, vigil.seen, np.nan))
+        earlier, later = (sliding.settled(system, stretch, u, u, t, x) for x in (behind, ahead))
         beyond = system.velocity_at(t, 1, later)(u, t)
         jumps = is_jump(slope, beyond, u, span, system.inputs.tolerance)
         # At rest on a kink, both the jump and the speed of the level are rounding errors.

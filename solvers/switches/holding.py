@@ -108,7 +108,7 @@ class Switches(NamedTuple):
             if (k := numbers.get(op)) is None:
                 return rebind(op, operands)
             kind, mode = _kind(op), own[k]
-            level = np.broadcast_to(kind.level(op, mode, *x), mode.shape)
+            level = tnp.broadcast_to(kind.level(op, mode, *x), mode.shape)
             side = kind.side(op, stop_gradient(level)).astype(FLOAT64)
             if pick is not None:
                 mode = pick(k, mode, side, level)
@@ -117,7 +117,7 @@ class Switches(NamedTuple):
                 mode = tnp.where(mode == mode, mode, side)
             precision = level.dtype if op.outs[0].dtype.kind == "f" else FLOAT64
             result = kind.held(op, mode.astype(precision), *x)
-            return [np.broadcast_to(result, op.outs[0].shape).value]
+            return [tnp.broadcast_to(result, op.outs[0].shape).value]
 
         inputs = [x.value for x in args[: len(self.graph.inputs)]]
         value = interpret(self.graph, inputs, apply)[0]

@@ -70,7 +70,7 @@ def _larger(op: Op, side: Tracer, x: Tracer, y: Tracer) -> Tracer:
 
 
 def _remainder(op: Op, side: Tracer, x: Tracer, y: Tracer) -> Tracer:
-    exact = np.fmod(x, y)  # which x - side * y is not
+    exact = tnp.fmod(x, y)  # which x - side * y is not
     return exact + (tnp.rint(stop_gradient((x - exact) / y)) - side) * y
 
 

@@ -33,7 +33,7 @@ def rates(system: System, modes: Tracer, u: Tracer, t: Tracer, slope: Tracer) ->
     """How fast the levels change while the state does at `slope`."""
     with Tape(reverse=False) as tape:
         point = tape.watch([u, t])
-        levels = system.read(modes, *point).levels
+        levels = system.read(modes, point[0], point[1]).levels
     return tape.push(point, [slope, 1.0], levels)
 
 
@@ -50,7 +50,7 @@ def _probed(system: System, modes: Tracer, u: Tracer, t: Tracer, h: Tracer) -> T
     with Tape(reverse=False) as tape:
         point = tape.watch([u, t, *[theta[k] for k in varied]])
         watched = dict(enumerate(theta)) | dict(zip(varied, point[2:]))
-        levels = system.with_theta(list(watched.values())).read(modes, *point[:2]).levels
+        levels = system.with_theta(list(watched.values())).read(modes, point[0], point[1]).levels
     return tape.push(point, [x * scattered(x, k) for k, x in enumerate(sizes)], levels)
 
 
