@@ -57,9 +57,12 @@ class Missed:
     version: int
 
     def __call__(self, *inputs: Concrete) -> None:
+        self.note(inputs)
+        raise NewPath(self, inputs)
+
+    def note(self, inputs: Sequence[Concrete]) -> None:
         if (paths := paths_of(self.name)).version == self.version:
             paths.missed = inputs
-        raise NewPath
 
 
 def again_after_new_paths(function: Callable[P, R]) -> Callable[P, R]:
@@ -70,8 +73,8 @@ def again_after_new_paths(function: Callable[P, R]) -> Callable[P, R]:
         for _ in range(0 if current().staging else 4 * MOST_PATHS):
             try:
                 return function(*args, **kwargs)
-            except NewPath:
-                continue
+            except NewPath as error:
+                Missed.note(*error.args)  # it may come from a worker in another process
         return function(*args, **kwargs)
 
     return repeated

@@ -1,5 +1,7 @@
 """The tape compiles the paths that f takes, and never replays a stale one."""
 
+from concurrent.futures import ProcessPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -53,9 +55,11 @@ def test_a_compiled_program_learns_the_paths_that_new_values_take(xp):
         assert node.cpu(both(xp.asarray(p))) == pytest.approx(climbed(p))
 
 
-def test_members_may_take_different_paths():
-    p = np.array([0.3, 0.7, 0.5])
-    sol = node.solve(node.EnsembleProblem(node.ODEProblem(counting, 0.0, (0, 1)), p=p), **TAPE)
+def test_members_may_take_different_paths_in_other_processes():
+    p = np.array([0.3, 0.6, 0.5])
+    ensemble = node.EnsembleProblem(node.ODEProblem(counting, 0.0, (0, 1)), p=p)
+    with ProcessPoolExecutor(1) as executor:
+        sol = node.solve(ensemble, executor=executor, **TAPE)
     assert sol.stats.compiled and sol.u_final == pytest.approx(climbed(p)[0])
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import neuralode as node
+from support.backends import compile_with_nvrtc, cuda_source, each_backend, run, traced
 
 TIGHT = {"rtol": 1e-9, "atol": 1e-11}
 
@@ -53,6 +54,31 @@ def test_a_surface_may_move_away(solver):
     p = {"day": 1.0, "dusk": 2.0}
     value, slope = node.jit(node.value_and_grad(cost))(p)
     assert value == pytest.approx(exact(p)) and slope == pytest.approx(node.grad(exact)(p))
+
+
+def bills(day):
+    rooms = node.ODEProblem(thermostat, [0, 0], (0, 5), {"day": 1.0, "dusk": 2.0})
+    return (
+        node.solve(
+            node.EnsembleProblem(rooms, p={"day": day})
+            if day.ndim
+            else rooms.remake(p=rooms.p | {"day": day})
+        )
+        .u_final[..., 1]
+        .sum()
+    )
+
+
+@each_backend("emulator", "kernels", "gpu", "gpu-kernels")
+@pytest.mark.parametrize("day", [np.array(1.0), np.array([0.5, 1.0, 1.5])], ids=["one", "ensemble"])
+def test_on_each_schedule_of_the_gpu(backend, day):
+    expected = 3 / (3 - day) + 2 + np.log(1 - day / 3) - day / (3 - day) - 0.2 / day
+    np.testing.assert_allclose(run(backend, node.grad(bills), [day]), expected, rtol=1e-4)
+
+
+def test_nvrtc_builds_a_slide():
+    built, log = compile_with_nvrtc(cuda_source(traced(node.grad(bills), [np.array(1.0)])[1]))
+    assert built, log
 
 
 def test_the_derivative_in_a_time_is_the_slope_along_the_surface():
