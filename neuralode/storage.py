@@ -36,7 +36,7 @@ _STORED_AS = {
     "neuralode.problems.solution:Rows": "neuralode.solving.solution:Rows",
     "neuralode.problems.solution:Solution": "neuralode.solving.solution:Solution",
     "neuralode.problems.solution:Stats": "neuralode.solving.solution:Stats",
-    "neuralode.solvers.integrate.loop:Log": "neuralode.solvers.loop:Log",
+    "neuralode.solvers.integrate.entries:Log": "neuralode.solvers.loop:Log",
 }
 _FOUND_AT = {stored: current for current, stored in _STORED_AS.items()}
 

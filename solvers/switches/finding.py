@@ -31,6 +31,8 @@ _VIEWS = (arrays.BROADCAST, arrays.RESHAPE, arrays.TRANSPOSE, arrays.SLICE, CAST
 
 def find_switches(graph: Graph, theta: Sequence[Tracer]) -> tuple[Switches | None, bool]:
     """Those of a graph of (*theta, u) or (*theta, u, t), and whether it may jump elsewhere too."""
+    if any(x.type.ref for op in graph.ops for x in op.outs):  # the inside of an inner adjoint
+        return None, False
     is_hiding = _hides_steps(graph, len(theta))
     if not _has_thresholds(graph, tuple(range(len(theta), len(graph.inputs)))):
         return None, is_hiding

@@ -17,7 +17,7 @@ FINEST = 2.0**-30  # of the interval: a stride below this is not refined at once
 BENT = 1 / 20  # of the change across four samples: a cubic through them then cannot turn
 
 
-class Sample(NamedTuple):
+class Glance(NamedTuple):
     t: Tracer
     sides: Tracer
     levels: Tracer
@@ -26,8 +26,8 @@ class Sample(NamedTuple):
 class Exit(NamedTuple):
     """If `found`, a level leaves its region between these two. Otherwise `high` is the end."""
 
-    low: Sample
-    high: Sample
+    low: Glance
+    high: Glance
     found: Tracer
     stride: Tracer  # between samples, for the next search
 
@@ -48,13 +48,13 @@ class Search:
         self.least = tnp.where(self.first.levels < regions[0], self.first.levels, regions[0])
         self.most = tnp.where(self.first.levels > regions[1], self.first.levels, regions[1])
 
-    def sample(self, t: Tracer) -> Sample:
-        return Sample(t, *self.read(t))
+    def sample(self, t: Tracer) -> Glance:
+        return Glance(t, *self.read(t))
 
-    def is_outside(self, x: Sample) -> Tracer:
+    def is_outside(self, x: Glance) -> Tracer:
         return (x.levels < self.least) | (x.levels > self.most)
 
-    def has_left(self, x: Sample) -> Tracer:
+    def has_left(self, x: Glance) -> Tracer:
         """It may also come to rest on the edge of a region that does not include its edge."""
         on_edge = (x.levels == self.least) | (x.levels == self.most)
         has_moved = (x.levels != self.first.levels) & (abs(x.sides - self.modes) > 0)
@@ -106,7 +106,7 @@ class Search:
         def is_wide(b: _Narrowing) -> Tracer:
             return (b.high.t - b.low.t > narrowest) & (b.low.t < b.middle) & (b.middle < b.high.t)
 
-        def has_left(x: Sample) -> Tracer:
+        def has_left(x: Glance) -> Tracer:
             return tnp.where(passes, self.is_outside(x), self.has_left(x))
 
         def narrow(b: _Narrowing) -> _Narrowing:
@@ -129,15 +129,15 @@ class Search:
         found = while_loop(is_wide, narrow, _Narrowing(exit.low, exit.high, lift(False), one, one))
         return exit._replace(low=found.low, high=found.high)
 
-    def sides_at(self, x: Sample) -> Tracer:
+    def sides_at(self, x: Glance) -> Tracer:
         """The modes, with the new sides of those that have left, or that others have displaced."""
         is_displaced = (x.levels == self.first.levels) & (self.least == self.most)
         return tnp.where(self.has_left(x) | is_displaced, x.sides, self.modes)
 
 
 class _Narrowing(NamedTuple):
-    low: Sample
-    high: Sample
+    low: Glance
+    high: Glance
     left: Tracer  # whether the last guess became `high`
     weight: Tracer  # of the levels at `high`
     caution: Tracer

@@ -8,7 +8,7 @@ back, and what it prints or logs is dropped.
 import builtins
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -49,6 +49,7 @@ IRREVERSIBLE = frozenset(
 
 class _Rehearsing(threading.local):
     answer: Callable[[object], Any] | None = None  # in place of a solve
+    outside: Sequence[Session] = ()  # of the solve that is running, which hides those in its `f`
 
 
 _rehearsing = _Rehearsing()
@@ -67,9 +68,13 @@ def solved(problem: trees.Tree, run: Callable[[], R]) -> R:
     """`run()`, the solve of a `problem`, which a rehearsal does not repeat."""
     if _rehearsing.answer is not None:
         return _rehearsing.answer(problem)
-    with suspended():
-        result = run()
-    for session in open_sessions():
+    outside, _rehearsing.outside = _rehearsing.outside, open_sessions()
+    try:
+        with suspended():
+            result = run()
+    finally:
+        _rehearsing.outside = outside
+    for session in (x for x in open_sessions() if x not in outside):
         session.has_solved = True
         if session.solves is not None:
             session.solves.append(_held((problem, result)))

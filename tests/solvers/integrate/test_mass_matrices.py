@@ -63,9 +63,9 @@ def test_a_dose_moves_the_algebraic_unknown_too(xp):
     np.testing.assert_allclose(gradient, complex_step(expected, x), rtol=5e-5)
 
 
-def test_a_jump_in_a_constraint_raises_unless_an_event_restores_it():
+def test_an_unseen_jump_in_a_constraint_raises_unless_an_event_restores_it():
     def rhs(u, p, t):
-        return [u[1], u[1] - (t > 1)]
+        return [u[1], u[1] - (node.stop_gradient(t) > 1)]
 
     problem = node.ODEProblem(rhs, [0.0, 0], (0, 3), mass_matrix=SINGULAR)
     with pytest.raises(node.SolverError, match="algebraic equations"):

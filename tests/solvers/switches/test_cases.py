@@ -104,7 +104,7 @@ def test_eager(name):
 @pytest.mark.parametrize("sensealg", SENSEALGS)
 @pytest.mark.parametrize("name", CASES)
 def test_under_every_sensealg(name, sensealg, monkeypatch):
-    if name != "tanks":  # the others take so few steps that compiling is the slower way
+    if name not in ("tanks", "held control"):  # for the others, compiling is the slower way
         monkeypatch.setattr(modes, "Backend", lambda strict: None)
     check(name, sensealg=SENSEALGS[sensealg])
 
