@@ -13,7 +13,7 @@ from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from neuralode.errors import NeedsValues, NewPath, TraceError
+from neuralode.errors import NewPath, TraceError
 from neuralode.tracing import tnp
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.adapting.rehearsal import silenced
@@ -38,6 +38,15 @@ class Paths:
     scripts: list[_Script] = field(default_factory=list)
     version: int = 0
     missed: Sequence[Concrete] | None = None  # the inputs of this version's graph, off its paths
+    jumps: bool = False  # whether the function has been seen to
+
+    def note_jump(self) -> None:
+        self.jumps = True
+        raise NewPath
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.scripts) > MOST_PATHS
 
     def add(self, script: _Script) -> None:
         self.scripts = sorted({script, *(x for x in self.scripts if x != script[: len(x)])})
@@ -74,7 +83,8 @@ def again_after_new_paths(function: Callable[P, R]) -> Callable[P, R]:
             try:
                 return function(*args, **kwargs)
             except NewPath as error:
-                Missed.note(*error.args)  # it may come from a worker in another process
+                if error.args:
+                    Missed.note(*error.args)  # it may come from a worker in another process
         return function(*args, **kwargs)
 
     return repeated
@@ -197,12 +207,6 @@ def trace_paths(
         values, result = pack(_merged(found, blank))
         return Traced(*trace.finish(values), result), run
 
-    if len(paths.scripts) > MOST_PATHS:
-        raise NeedsValues(
-            f"The function takes more than {MOST_PATHS} paths, so it is recorded at every "
-            "evaluation instead.",
-            "Use np.where, or give its loops a fixed length.",
-        )
     if paths.missed is not None or not paths.scripts:
         with silenced(), _Follower(hoist) as trace:
             (graph, _, _), run = replayed(trace)

@@ -125,7 +125,10 @@ class Integrator:
         code = status.unless_ended(counter(), ~all_finite(u), status.BAD_STATE)
         code = status.unless_ended(code, ~all_finite(slope), status.BAD_SLOPE)
         code = self.restarts.constrained(code, f, u, t)
-        restarts, plan = self.system.restarts, self.system.plan
+        restarts, plan, horizon = self.system.restarts, self.system.plan, None
+        if self.timetable:
+            moves = self.moving and self.system.switches.times_move
+            stretch, horizon = self.timetable.start(stretch, first, moves)
         if plan.notes_sizes:
             start = self.inputs.tolerance, u, slope, self.inputs.t1 - t
             self._seed = lingering(*stop_gradient(start))
@@ -137,7 +140,7 @@ class Integrator:
             counter() if restarts or self.solver.dense_evaluations else None,
             self.events.start(u, t, dt) if self.events else None,
             self.tangent_control.start(u, t, first) if self.tangent_control else None,
-            self.timetable.start(stretch, first) if self.timetable else None,
+            horizon,
             self.lookout.start(stretch, first) if self.lookout else None,
             counter() if plan.has_crossings else None,
             Sighting(t + np.nan, lift(False))
@@ -231,7 +234,10 @@ class Integrator:
         if (jumped := state.jumped) is None:
             return None
         look = partial(look_for_jump, self.system, state.stretch, (state.u, state.t), (u, t))
-        return cond(accepted & (jumped.t != jumped.t), look, lambda: jumped)
+        found = cond(accepted & (jumped.t != jumped.t), look, lambda: jumped)
+        if (on_jump := self.system.plan.rhs.function.on_jump) and found.t == found.t:
+            on_jump()
+        return found
 
     def _reviewed(
         self, state: LoopState, lookout: Lookout, vigil: Vigil, accepted: Tracer

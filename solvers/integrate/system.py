@@ -62,6 +62,10 @@ class UserFunction(Protocol):
         """Whether it may have others, which cannot be."""
 
     @property
+    def on_jump(self) -> Callable[[], None] | None:
+        """If it runs eagerly: what to call on meeting one of those, to start again with it held."""
+
+    @property
     def guard(self) -> Guard | None: ...
 
     @property

@@ -74,6 +74,9 @@ class Switches(NamedTuple):
         """How many thresholds are not timed."""
         return len(self.places) - self.timed
 
+    def only_timed(self) -> "Switches":
+        return self._replace(places=self.places[: self.timed], is_nested=False)
+
     def split(self, modes: Tracer) -> list[Tracer]:
         ends = np.cumsum(self.sizes).tolist()
         shapes = map(shape_of_sides, self.ops)

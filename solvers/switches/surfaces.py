@@ -37,14 +37,14 @@ def rates(system: System, modes: Tracer, u: Tracer, t: Tracer, slope: Tracer) ->
     return tape.push(point, [slope, 1.0], levels)
 
 
-def _probed(system: System, modes: Tracer, u: Tracer, t: Tracer, h: Tracer) -> Tracer:
-    """The change in the levels along a pseudo-random direction."""
+def probed(system: System, modes: Tracer, u: Tracer, t: Tracer, h: Tracer | None) -> Tracer:
+    """The change in the levels along a pseudo-random direction. Without `h`, the time stays."""
     rhs, theta = system.plan.rhs, system.inputs.theta
     varied = [k for k, moves in enumerate(system.switches.varied, rhs.start) if moves]
     varied = [k for k in varied if theta[k].dtype.kind == "f" and theta[k].size]
     sizes: Sequence[Tracer] = [
         abs(u) + system.inputs.tolerance.atol,
-        abs(t) + h,
+        tnp.zeros_like(t) if h is None else abs(t) + h,
         *[tnp.where(theta[k] == 0, 1.0, abs(theta[k])) for k in varied],
     ]
     with Tape(reverse=False) as tape:
@@ -63,7 +63,7 @@ def surface_at(
     """
     levels, (least, most) = system.read(modes, u, t).levels, system.switches.regions(modes)
     speeds, rises = rates(system, modes, u, t, slope), levels - most > least - levels
-    delays, changed = _probed(system, modes, u, t, h) / speeds, abs(seen - modes) > 0
+    delays, changed = probed(system, modes, u, t, h) / speeds, abs(seen - modes) > 0
     arrives = changed & tnp.where(rises, speeds > 0, speeds < 0) & (abs(delays) < np.inf)
     lead = counter((counter(changed) + counter(arrives)).argmax())
     delay, edge = row(delays, lead), tnp.where(rises, most, least)

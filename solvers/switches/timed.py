@@ -8,7 +8,7 @@ from neuralode.solvers.integrate.system import Stretch, System, nudge
 from neuralode.solvers.switches.holding import Reading
 from neuralode.solvers.switches.searching import Search
 from neuralode.solvers.switches.sliding import settled
-from neuralode.solvers.switches.surfaces import NO_LEAD, surface_at
+from neuralode.solvers.switches.surfaces import NO_LEAD, probed, surface_at
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond
 from neuralode.tracing.primitives.stacks import counter
@@ -33,9 +33,19 @@ class Timetable:
     def __init__(self, system: System) -> None:
         self.system, self.switches = system, system.switches
 
-    def start(self, stretch: Stretch, dt: Tracer) -> Horizon:
-        stride = FIRST_STRIDE * dt.astype(np.float64)
-        return Horizon(self.system.inputs.t0, stretch.modes[: self.switches.cut], stride)
+    def start(self, stretch: Stretch, dt: Tracer, moving: bool) -> tuple[Stretch, Horizon]:
+        """A switch that a parameter puts on the very start is crossed there, if its time is
+        `moving`, so that it has the derivative of a delay."""
+        system, modes, cut = self.system, stretch.modes, self.switches.cut
+        u, t = system.inputs.u0, system.inputs.t0
+        horizon = Horizon(t, modes[:cut], FIRST_STRIDE * dt.astype(np.float64))
+        if not moving:
+            return stretch, horizon
+        before = system.read(modes, u, t - nudge(t)).sides
+        has_passed = (before != modes) & (np.arange(len(modes)) < cut)
+        has_passed = has_passed & (probed(system, modes, u, t, None) != 0)
+        earlier = settled(system, stretch, u, u, t, tnp.where(has_passed, before, np.nan))
+        return earlier._replace(until=tnp.where(tnp.any(has_passed), t, np.inf)), horizon
 
     def look_ahead(
         self, stretch: Stretch, horizon: Horizon, t: Tracer, dt: Tracer

@@ -66,9 +66,10 @@ def test_members_may_take_different_paths_in_other_processes():
 def test_an_iteration_to_a_tolerance():
     def f(u, p, t):
         root = 1.0
-        while abs(root * root - p * u) > 1e-9:
+        while True:  # for ever, if it were ever called with u below zero
+            if abs(root * root - p * u) < 1e-9:
+                return root
             root = (root + p * u / root) / 2
-        return root
 
     def height(p):  # (1 + √p / 2)²
         return node.solve(node.ODEProblem(f, 1.0, (0, 1), p), **TAPE).u_final
@@ -85,6 +86,18 @@ def test_past_the_limit_it_records_at_every_evaluation(monkeypatch):
     monkeypatch.setattr(paths, "MOST_PATHS", 1)
     with pytest.warns(node.EagerWarning, match="more than 1 paths"):
         assert final(0.7, compile="auto") == pytest.approx(climbed(0.7)[0], rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::neuralode.EagerWarning")
+@pytest.mark.parametrize("autojacvec", ["tape", None])
+def test_a_schedule_with_too_many_paths_keeps_its_pulse(autojacvec, monkeypatch):
+    monkeypatch.setattr(paths, "MOST_PATHS", 2)
+    options = {"sensealg": node.DiscreteAdjoint(autojacvec=autojacvec), "compile": "auto"}
+    for table in ([0.0] * 70 + [5.0] + [0.0] * 30, 5.0 * (np.arange(101) == 70)):
+        found = node.value_and_grad(final)(
+            1.0, lambda u, p, t, x=table: p * x[int(100 * t)], **options
+        )
+        assert found == pytest.approx((0.05, 0.05))
 
 
 @pytest.mark.filterwarnings("ignore::neuralode.EagerWarning")

@@ -11,7 +11,7 @@ from neuralode.adjoints.differences import Differenced
 from neuralode.errors import TraceError
 from neuralode.problems.forcing import Interpolated, noting_kinks
 from neuralode.problems.functions.purity import Impure, Monitor
-from neuralode.problems.functions.shadows import Shadowed, shadow_of
+from neuralode.problems.functions.shadows import shadowed
 from neuralode.problems.functions.traced import FunctionSpec, Prepare, Prepared
 from neuralode.problems.values import from_real, to_real
 from neuralode.tracing import trees
@@ -66,6 +66,7 @@ class PythonFunction:
 
     timed = True
     switches = guard = graph = None
+    on_jump: Callable[[], None] | None = None
 
     def __init__(self, spec: FunctionSpec, captured: Sequence[Var], differences: bool) -> None:
         self.spec, self.captured = spec._replace(writes={}), list(captured)
@@ -180,11 +181,10 @@ class _Wrapping:
         prepared = _prepare(function, t0)
         if spec.name != "f" or self.differences or function.provenance:  # f gets no further tracer
             return prepared
-        shadow, function.hides_jumps = shadow_of(spec, t0)
-        if shadow is None:
-            return prepared
-        both = Shadowed(shadow.function, len(shadow.theta), function)
-        return Prepared(both, shadow.theta + prepared.theta, [], lines=shadow.lines)
+        if isinstance(found := shadowed(prepared, spec, t0), Prepared):
+            return found
+        function.hides_jumps, function.on_jump = found
+        return prepared
 
     def end(self) -> None:
         self.has_ended = True

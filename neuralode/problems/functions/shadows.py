@@ -1,12 +1,13 @@
 """An eager `f` with switches. It is also traced, since only a graph can be held on one branch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from neuralode.problems.functions.traced import (
     FunctionSpec,
     Prepared,
+    name_of,
     require_no_memory,
     trace_either_way,
 )
@@ -15,8 +16,9 @@ from neuralode.solvers.switches.holding import Switches, applied, reading_graph
 from neuralode.tracing import memory, tnp
 from neuralode.tracing.adapting.rehearsal import silenced
 from neuralode.tracing.ir import Graph
+from neuralode.tracing.paths import paths_of
 from neuralode.tracing.tracer import Tracer
-from neuralode.tracing.traces import ROOT, current, running_in
+from neuralode.tracing.traces import ROOT, running_in
 
 
 class Shadowed(NamedTuple):
@@ -27,6 +29,7 @@ class Shadowed(NamedTuple):
     function: UserFunction
     timed: bool = True
     graph: None = None
+    on_jump: None = None
 
     @property
     def switches(self) -> Switches | None:
@@ -54,16 +57,54 @@ class Shadowed(NamedTuple):
         return applied(graph, *args[: self.cut], *args[-2:], *modes)[0]
 
 
-def shadow_of(spec: FunctionSpec, t0: Tracer) -> tuple[Prepared | None, bool]:
-    """The traced function, if it has switches to hold; and else whether it may jump unseen."""
+class Paced(Shadowed):
+    """For an `f` with too many paths. Those that are known give the times of its switches, and it
+    gives the values itself: no step calls it beyond such a time."""
+
+    @property
+    def switches(self) -> Switches | None:
+        return self.shadow.switches and self.shadow.switches.only_timed()
+
+    @property
+    def hides_jumps(self) -> bool:
+        return True
+
+    @property
+    def guard(self) -> None:
+        return None
+
+    def held(self, graph: Graph, args: Sequence[Tracer], *modes: Tracer) -> Tracer:
+        return self(args[:-2], *args[-2:])
+
+
+class Unheld(NamedTuple):
+    """What is known of an eager `f` that gets no graph."""
+
+    hides_jumps: bool = True
+    on_jump: Callable[[], None] | None = None
+
+
+def shadowed(eager: Prepared, spec: FunctionSpec, t0: Tracer) -> Prepared | Unheld:
+    """`eager` with its switches held, if it has any that can be, and need to be."""
     with suppress(Exception), silenced():
         traced = _unnoticed(spec, t0, checks=False).function
-        # Each new path restarts the solve, which is worth it for a derivative or a pulse.
-        is_wanted = current() is not ROOT or traced.guard is None
-        if traced.switches is None or not (is_wanted or traced.switches.timed):
-            return None, traced.hides_jumps or traced.guard is not None
-        return _unnoticed(spec, t0, checks=True), False
-    return None, True
+        paths = None if traced.guard is None else paths_of(name_of(spec))
+        if traced.switches is None and paths is None:
+            return Unheld(traced.hides_jumps)
+        # The tests of an iteration change often and to no effect, and each new path restarts the
+        # solve. So they are held only for a pulse, or once a derivative has met a jump.
+        if paths is not None and not (traced.switches and traced.switches.timed):
+            if paths.is_full or traced.switches is None:
+                return Unheld()
+            if not paths.jumps:
+                return Unheld(True, paths.note_jump)
+        found, kind = (
+            _unnoticed(spec, t0, checks=True),
+            Paced if paths and paths.is_full else Shadowed,
+        )
+        both = kind(found.function, len(found.theta), eager.function)
+        return Prepared(both, found.theta + eager.theta, [], lines=found.lines)
+    return Unheld()
 
 
 def _unnoticed(spec: FunctionSpec, t0: Tracer, checks: bool) -> Prepared:

@@ -15,7 +15,7 @@ from neuralode.problems.values import from_real, in_precision, to_real
 from neuralode.solvers.integrate.system import Guard, UserFunction
 from neuralode.solvers.switches.finding import find_switches
 from neuralode.solvers.switches.holding import Switches, applied
-from neuralode.tracing import memory, trees
+from neuralode.tracing import memory, paths, trees
 from neuralode.tracing.adapting.functions import Calls, adapt
 from neuralode.tracing.adapting.rehearsal import silenced
 from neuralode.tracing.adapting.stores import forkable_lock
@@ -117,6 +117,7 @@ class GraphFunction(NamedTuple):
     switches: Switches | None = None
     hides_jumps: bool = False
     guard: Guard | None = None
+    on_jump: None = None
 
     def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
         args = [*theta, u, t, *extra] if self.timed else [*theta, u, *extra]
@@ -152,7 +153,16 @@ def prepare_traced(spec: FunctionSpec, t0: Tracer, records: bool = False) -> Pre
     """`trace`, with its errors marked as those that an eager solve may not meet."""
     try:
         with _one_at_a_time:
-            return (trace_either_way if records and spec.name == "f" else trace)(spec, t0)
+            if not (records and spec.name == "f"):
+                return trace(spec, t0)
+            found = trace_either_way(spec, t0)
+        if found.function.guard is not None and paths_of(name_of(spec)).is_full:
+            raise NeedsValues(
+                f"f takes more than {paths.MOST_PATHS} paths, so it is recorded at every "
+                "evaluation. Its switches in time are still found, and those in the state are not.",
+                "Index an array instead of a list, use np.where, or give loops a fixed length.",
+            )
+        return found
     except Impure:
         raise
     except Exception as error:
@@ -183,12 +193,15 @@ def require_no_memory(prepared: Sequence[Prepared]) -> None:
 
 def trace_either_way(spec: FunctionSpec, t0: Tracer, checks: bool = True) -> Prepared:
     """With all its paths if those can be explored, and else with those that it has taken."""
-    name = f"{defined_at(spec.function) or type(spec.function)} {spec.u.shape}"
     with _one_at_a_time:
-        if not paths_of(name).scripts:
-            with suppress(NeedsValues):
-                return trace(spec, t0, checks)
-        return trace(spec, t0, checks, name)
+        with suppress(NeedsValues):
+            return trace(spec, t0, checks)
+        return trace(spec, t0, checks, name_of(spec))
+
+
+def name_of(spec: FunctionSpec) -> str:
+    """That under which its paths are kept, the same in every process."""
+    return f"{defined_at(spec.function) or type(spec.function)} {spec.u.shape}"
 
 
 def trace(

@@ -252,7 +252,7 @@ class _Rehearsal:
         if not ours:
             return None
         theirs: dict[Sample, np.ndarray] = {}
-        for sample, _ in samples:
+        for sample in ours:  # off the traced path, a `while` loop might never end
             with suppress(Exception):  # the function need not be defined there
                 theirs[sample] = self.plain(sample)
         for sample in list(theirs)[:1]:

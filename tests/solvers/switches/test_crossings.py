@@ -117,6 +117,18 @@ def test_a_start_on_the_threshold_takes_the_side_for_which_it_leaves(interpreted
     assert found == pytest.approx((2, 1))
 
 
+@pytest.mark.parametrize(
+    ("f", "slope"),
+    [
+        (lambda u, lag, t: 2.0 * (t >= lag), -2),
+        (lambda u, lag, t: 2.0 * (t > lag) + 5.0 * (t >= 0), -2),
+        (lambda u, lag, t: t * 0 + ((t - lag) % 0.6 < 0.5), -1),
+    ],
+)
+def test_a_lag_of_zero_has_the_derivative_of_a_delay(f, slope, interpreted):
+    assert node.grad(final)(0.0, f) == pytest.approx(slope)
+
+
 def test_a_branch_is_held_no_further_than_its_domain():
     def f(u, p, t):  # it takes 2 (√p - log(1 + √p)) to reach p
         return 1 + np.sqrt(p - u) if u < p else 3.0
