@@ -5,7 +5,6 @@ graphs as they were, and a flag does not.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -15,16 +14,18 @@ from neuralode.tracing.adapting.functions import Calls, watching
 from neuralode.tracing.adapting.rehearsal import silenced
 from neuralode.tracing.adapting.sessions import Level
 from neuralode.tracing.adapting.states import State
+from neuralode.tracing.adapting.stores import ClassStore, SequenceStore, may_remove
 from neuralode.tracing.branching import Traced
 from neuralode.tracing.ir import Value, Var
 from neuralode.tracing.tracer import Tracer
 
 MOST_STATES = 8
+MANY_CALLS = 10_007  # a prime, so that a report at every hundredth call is not due
 Retrace = Callable[[Callable[[], None]], Traced]  # calls its argument before each path
 _Change = tuple[State, State]
 
 
-def _edits(change: _Change) -> Iterator[tuple[Callable[[object], None], object, object]]:
+def _edits(change: _Change) -> Iterator[tuple[partial[None], object, object]]:
     """For each place that changed: how to set it, and what it held before and after."""
     before, after = change
     old = {id(store.holder): contents for store, contents in before.contents.items()}
@@ -32,6 +33,25 @@ def _edits(change: _Change) -> Iterator[tuple[Callable[[object], None], object, 
         for key, value in contents.items():
             if (was := old.get(id(store.holder), contents).get(key)) is not value:
                 yield partial(store.put, key), was, value
+
+
+def _trends(change: _Change) -> Iterator[Callable[[], None]]:
+    """For each counter, log or queue that changed: how to set it as it would be much later."""
+    classes = [x for store, x in change[0].contents.items() if isinstance(store, ClassStore)]
+    for put, old, new in _edits(change):
+        if old is None:  # an instance's counter may start as its class's
+            old = next((x[put.args[0]] for x in classes if put.args[0] in x), None)
+        if type(old) is type(new) is int:
+            yield partial(put, new + 10**6 * (new - old))
+    earlier = {id(store.holder): contents for store, contents in change[0].contents.items()}
+    for store, contents in change[1].contents.items():
+        items, was = list(contents.values()), earlier.get(id(store.holder))
+        if not isinstance(store, SequenceStore) or was is None or not may_remove():
+            continue
+        if len(items) > len(was):
+            yield partial(store.holder.extend, items[len(was) :] * MANY_CALLS)
+        elif 0 < len(items) < len(was):
+            yield partial(store.reset, {0: items[0] if items[0] is was[0] else items[-1]})
 
 
 def _is_set_up(change: _Change) -> bool:
@@ -83,9 +103,8 @@ def remembers(functions: Sequence[tuple[Retrace, Calls]]) -> bool | None:
         undo(changes)
         if change is not None:
             change[1].restore_values()
-            for put, old, new in _edits(change) if much_later else ():
-                if type(old) is type(new) is int:
-                    put(new + 10**6 * (new - old))
+            for advance in _trends(change) if much_later else ():
+                advance()
 
     starts: list[_Change | None] = [] if any(map(_is_set_up, changes)) else [None]
     starts += changes[:: -(-len(changes) // MOST_STATES)]
@@ -93,9 +112,13 @@ def remembers(functions: Sequence[tuple[Retrace, Calls]]) -> bool | None:
         with watching(checks=False), silenced():
             for retrace, _ in functions:
                 first, *others = [retrace(partial(enter, change)) for change in starts]
-                if any(type(old) is type(new) is int for _, old, new in _edits(changes[0])):
-                    with suppress(Exception):  # a limit on the number of calls
+                try:
+                    if any(_trends(changes[0])):
                         others.append(retrace(partial(enter, changes[0], True)))
+                except TraceError:
+                    raise
+                except Exception:  # a limit on the number of calls
+                    pass
                 for other in others:
                     pairs = zip(first.captured, other.captured)
                     if other.graph != first.graph or not all(

@@ -249,12 +249,11 @@ def test_the_span_and_the_save_times(how, span):
     assert_allclose(dtimes, -times * u, rtol=1e-5)
 
 
-def test_a_parameter_that_only_places_a_jump_is_refused():
+def test_a_parameter_that_only_places_a_jump_has_its_derivative_unless_it_is_held():
     def loss(p, hold):
         return total(lambda u, p, t: np.where(t < hold(p[0]), p[1], 0), p=p, tstops=[0.5])
 
-    with pytest.raises(node.TraceError, match="where it switches"):
-        node.grad(loss)(np.array([0.5, 1.0]), lambda x: x)
+    assert_allclose(node.grad(loss)(np.array([0.5, 1.0]), lambda x: x), [1, 0.5])
     assert_allclose(node.grad(loss)(np.array([0.5, 1.0]), node.stop_gradient), [0, 0.5])
 
 

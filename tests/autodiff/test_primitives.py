@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 import neuralode as node
 from neuralode.autodiff import rules
 from neuralode.autodiff.activations import STANDS_FOR
+from neuralode.solvers.switches.holding import IN_PLACE_OF_RULE
 from neuralode.tracing.ir import Constant, Primitive, type_of
 from neuralode.tracing.primitives.composites import Stencil, spectrum_shape
 from neuralode.tracing.primitives.elementwise import PARTIALS
@@ -67,6 +68,7 @@ CASES = {
     "erfc": [((A,), {}, scipy.special.erfc)],
     "scale": [((A, B), {}, np.multiply)],
     "stop_gradient": [((A,), {}, lambda a: A)],
+    "seam": [((A,), {}, np.copy)],
     "select": [((A > 0.5, A, B), {}, np.where)],
     "cast": [
         ((A,), {"dtype": np.dtype(float)}, np.copy),
@@ -95,6 +97,7 @@ FIRST_ORDER = [
     p.name
     for p in Primitive.registry.values()
     if not (p.structural or p.multiple or p in STANDS_FOR)  # those: test_activations.py
+    and p is not IN_PLACE_OF_RULE  # a mark, which is never applied
 ]
 
 

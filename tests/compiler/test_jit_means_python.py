@@ -169,15 +169,61 @@ def with_memory(kind):
         total[:] += x
         return 2 * total
 
-    return locals()[kind]
+    history, queue, frame = [], [2.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0], pd.DataFrame({"w": [1.0]})
+
+    def logs(x):
+        history.append(x)
+        return x * (1 if len(history) < 50 else 2)
+
+    def pops(x):
+        return x * queue.pop()
+
+    def decays(x):
+        frame["w"] *= 0.9
+        return x * frame.w.values[0]
+
+    class Counting:
+        calls = 0
+
+        def method(self, x):
+            self.calls += 1
+            return x * (1 if self.calls < 50 else 2)
+
+    return (locals() | {"counts": Counting().method})[kind]
 
 
-@pytest.mark.parametrize("kind", ["anneals", "switches", "reads", "accumulates"])
+@pytest.mark.parametrize(
+    "kind", "anneals switches reads accumulates logs pops decays counts".split()
+)
 def test_a_function_with_a_memory_runs_eagerly(kind):
     compiled, plain, inputs = node.jit(with_memory(kind)), with_memory(kind), [X, 30 * X, X]
     with pytest.warns(EagerWarning, match="test_jit_means_python"):
         found = [compiled(x) for x in inputs]
     np.testing.assert_allclose(found, [plain(x) for x in inputs])
+
+
+@pytest.mark.parametrize("kind", [pd.Series, collections.UserDict, collections.ChainMap])
+def test_a_callback_may_change_a_setting_in_a_librarys_container(kind):
+    settings = kind({"target": 1.0})
+
+    def callback(state, value):
+        settings["target"] = 2.0
+
+    with pytest.warns(EagerWarning, match="callback changes"):
+        fit = node.sciml_train(
+            lambda p: (p - settings["target"]) ** 2,
+            *(0.0, node.Descent(0.4)),
+            maxiters=30,
+            callback=callback,
+            save_best=False,
+        )
+    assert fit.minimizer == pytest.approx(2)
+
+
+def test_the_check_takes_no_points_from_a_sampler():
+    sobol = scipy.stats.qmc.Sobol(1, scramble=False)
+    slope = node.grad(lambda p: p * sobol.random(1)[0, 0])
+    assert [slope(1.0) for _ in range(4)] == [0, 0.5, 0.75, 0.25]
 
 
 def test_the_check_leaves_no_trace(capsys, caplog):

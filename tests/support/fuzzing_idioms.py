@@ -88,8 +88,9 @@ def compare_solves(new, points):
     ours, plain, (u0, (a, b), _) = new(), new(), points[0]
     p = plain.parameters(a, b)
     problem = node.ODEProblem(ours.f, u0, (0.0, 1.0), ours.parameters(a, b))
-    # Fixed steps, so that a jump in f is met in the same way.
-    found = node.solve(problem, node.Euler(), dt=0.125, adaptive=False).u_final
+    # Fixed steps that no switch cuts, so that a jump in f is met in the same way.
+    with mock.patch("neuralode.problems.functions.traced.find_switches", lambda *_: (None, False)):
+        found = node.solve(problem, node.Euler(), dt=0.125, adaptive=False).u_final
     expected = u0
     for t in np.arange(8) / 8:
         expected = expected + np.array(plain.f(expected.copy(), p, float(t)), float) / 8

@@ -87,7 +87,7 @@ def _is_to_check(reach: Reach, known: Acquaintance, kinds: Hashable) -> bool:
         is_due = _watching.calls is not None and _watching.calls.checks
     else:
         is_trusted = kinds in known.checked and not known.has_diverged
-        is_due = not (is_trusted or reach.iterators or current().provenance)
+        is_due = not (is_trusted or reach.iterators or reach.draws_for_good or current().provenance)
     return is_due and not is_rehearsing() and reach.names.isdisjoint(IRREVERSIBLE)
 
 

@@ -5,7 +5,7 @@ import io
 import itertools
 import random
 import sys
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Hashable, Iterator
 from functools import cache, lru_cache, partial
 from types import (
@@ -133,6 +133,8 @@ class Reach:
         self.arrays: list[np.ndarray] = []
         self.tracers: list[Tracer] = []
         self.generators: list[Any] = []
+        self.frames: list[Any] = []  # pandas' Series and DataFrames
+        self.has_samplers = False  # whose state cannot be put back
         self.long_lists: list[list[object]] = []
         self.iterators: list[Iterator[object]] = []
         self._seen: dict[int, object] = {}
@@ -156,6 +158,12 @@ class Reach:
     def consumes(self) -> bool:
         """Whether a call may take items from an iterator, which cannot be put back."""
         return any(not isinstance(x, itertools.count) for x in self.iterators)
+
+    @property
+    def draws_for_good(self) -> bool:
+        """Whether a call may move a source of random numbers that cannot be put back."""
+        samples = self.has_samplers and not self.names.isdisjoint({"random", "rvs", "integers"})
+        return samples or "spawn" in self.names
 
     def may_read(self, key: Hashable) -> bool:
         """Whether the code names this key, or may come upon it."""
@@ -258,6 +266,11 @@ class Reach:
             self._add([value.keywords])
         elif hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
             self.iterators.append(value)
+        elif issubclass(kind, (UserDict, UserList, ChainMap)):
+            self._add([vars(value).get("data"), vars(value).get("maps")])
+        elif hasattr(kind, "__pandas_priority__") and hasattr(kind, "iloc"):
+            self.frames.append(value)
+        self.has_samplers |= kind.__module__.startswith("scipy.stats")
         bases = self._visit_classes(kind)
         slots = [k for c in bases for k, x in vars(c).items() if type(x) is MemberDescriptorType]
         if slots:

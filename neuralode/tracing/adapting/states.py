@@ -40,6 +40,17 @@ def _owner(x: Tracer) -> ViewBase:
     return found
 
 
+def _is_same_frame(a: Any, b: Any) -> bool:
+    """Cells may hold tracers, which must not be compared."""
+    if "O" not in {x.kind for x in (b.dtypes if b.ndim == 2 else [b.dtype])}:
+        return bool(a.equals(b))
+    cells = zip(*(x.to_numpy(object).flat for x in (a, b)))
+    return a.shape == b.shape and all(
+        x is y or (np.isscalar(x) and np.isscalar(y) and (x == y or (x != x and y != y)))
+        for x, y in cells
+    )
+
+
 class State:
     """Made straight after the `reach`, or with `again` at any later time."""
 
@@ -51,6 +62,7 @@ class State:
             for x in reach.arrays
             if x.size <= largest and x.flags.writeable and not x.dtype.hasobject
         ]
+        self._frames = [(x, x.copy()) for x in reach.frames if x.size <= largest]
         self._tracers = [(x, x.parts) for x in map(_owner, reach.tracers)]
         self._lengths = [(x, len(x)) for x in reach.long_lists]
         self.generators = [(x, state_of(x)) for x in reach.generators]
@@ -72,10 +84,14 @@ class State:
     def changes(self) -> list[Hashable]:
         """Something that identifies each place that has changed since, generators apart."""
         found: list[Hashable] = [id(x) for x, data in self._arrays if x.tobytes() != data]
+        found += [id(x) for x, _ in self._changed_frames()]
         found += [id(x) for x, parts in self._tracers if x.parts is not parts]
         for store, contents in self.contents.items():
             found += [(id(store.holder), key) for key in store.changes(contents)]
         return found
+
+    def _changed_frames(self) -> list[tuple[Any, Any]]:
+        return [(x, copy) for x, copy in self._frames if not _is_same_frame(x, copy)]
 
     def has_grown(self) -> bool:
         """Whether a container has another number of items."""
@@ -84,7 +100,7 @@ class State:
 
     def has_new_numbers(self) -> bool:
         """Whether something held has been given another value since. A log only grows."""
-        if any(x.tobytes() != data for x, data in self._arrays):
+        if any(x.tobytes() != data for x, data in self._arrays) or self._changed_frames():
             return True
         for store, contents in self.contents.items():
             for key in store.changes(contents):
@@ -112,6 +128,8 @@ class State:
             store.reset(contents)
         for items, length in self._lengths if may_remove() else ():
             del items[length:]
+        for frame, copy in self._changed_frames():
+            type(frame).__init__(frame, copy.copy())
         for array, data in self._arrays:
             if array.tobytes() != data:
                 array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)

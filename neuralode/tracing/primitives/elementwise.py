@@ -145,7 +145,7 @@ SCALE = define(
 )
 STOP_GRADIENT = define("stop_gradient", None, host=lambda x: x, device=lambda xp, x: x)
 # An operand of comparisons at which what they select is continuous, so that they are no switches.
-SEAM = define("seam", None, host=lambda x: x, device=lambda xp, x: x)
+SEAM = define("seam", 1, host=lambda x: x, device=lambda xp, x: x)
 SELECT = Primitive("select", _select_type, _select, elementwise=True)
 CAST = Primitive(
     "cast", lambda x, dtype: Type(x.shape, dtype), lambda x, dtype: x.astype(dtype),
