@@ -36,6 +36,28 @@ INLINE unsigned load_acquiring(unsigned *word) {
 extern __shared__ __align__(16) char fast[];
 #endif /* An emulator of the GPU brings its own. */
 
+/* Wait for the kernels before this one, and let the next get ready meanwhile. */
+INLINE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* For the formulas in vector_maths.py. */
+INLINE f64 AT_MOST(f64 limit, f64 a) { return limit < a ? limit : a; }
+INLINE f64 PICK(bool which, f64 a, f64 b) { return which ? a : b; }
+
+/* One instruction, which takes a subnormal for zero: the cube of either's root is infinite. */
+INLINE f32 flushing_rsqrt(f32 x) {
+#ifdef __CUDA_ARCH__
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return fabsf(x);
+#else
+  return rsqrtf(x + 0);
+#endif
+}
+
 /* The blocks add up to 2^31, so the top bit flips when the last arrives and no reset is needed. */
 INLINE void grid_barrier(i32 *status) {
   __syncthreads();

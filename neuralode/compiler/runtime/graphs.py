@@ -24,6 +24,9 @@ SET_CONDITION = f"""
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
 extern "C" __global__ void run0(
     unsigned long long condition, const unsigned char *flag, long long *status, int price) {{
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
   unsigned long long *const launched = (unsigned long long *)status + {gpu_meter.LAUNCHED};
   const bool is_spent = price &&
       (long long)atomicAdd(launched, price) + price + status[{gpu_meter.LONGEST}] >
@@ -46,6 +49,7 @@ class GraphExecutable(GpuExecutable):
         super().__init__(prepared, plan)
         # An older driver has no graph for the whole program, and the host launches each kernel.
         self.whole = driver.version() >= driver.CONDITIONALS_SINCE
+        self.overlaps = gpu.generation >= 90  # see `await_inputs` in prelude.h
         modules = list(nvrtc.modules(json.loads(listed)))
         if self.whole:
             modules.append((SET_CONDITION, [-1]))
@@ -67,7 +71,7 @@ class _GraphWorkspace(GpuWorkspace):
 
     def __init__(self, program: GraphExecutable) -> None:
         super().__init__(program, program.plan.blocks)
-        self.kernels, self.whole = program.kernels, program.whole
+        self.kernels, self.whole, self.overlaps = program.kernels, program.whole, program.overlaps
         self.plans: dict[str, Any] = {}
         given, small = program.types[: program.first_output], self.arena.offsets
         offsets, size = packed([t._replace(ref=k is not None) for t, k in zip(given, small)])
@@ -169,7 +173,7 @@ class _GraphWorkspace(GpuWorkspace):
         for action, earlier in nodes:
             after = [node for k in earlier for node in added[k]]
             if isinstance(action, Launch):
-                added.append([graph.add_kernel(after, self._call(action))])
+                added.append([graph.add_kernel(after, self._call(action), self.overlaps)])
             elif isinstance(action, Fourier):
                 added.append(self._add_transform(graph, after, action))
             else:
@@ -185,12 +189,15 @@ class _GraphWorkspace(GpuWorkspace):
         arguments = [condition, self._address(action.flag), self.status.data.ptr, price]
         test = KernelCall(self.kernels[-1], 1, 1, 0, arguments)
         node, bodies = graph.add_conditional(
-            [graph.add_kernel(after, test)], condition, action.repeats, 1 + bool(action.otherwise)
+            [graph.add_kernel(after, test, self.overlaps)],
+            condition,
+            action.repeats,
+            1 + bool(action.otherwise),
         )
         for body, nodes in zip(bodies, (action.then, action.otherwise)):
             last = self._add(body, nodes)
             if action.repeats:
-                body.add_kernel(last, test)
+                body.add_kernel(last, test, self.overlaps)
         return node
 
 
