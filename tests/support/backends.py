@@ -19,7 +19,12 @@ from neuralode.tracing import devices
 from neuralode.tracing.branching import trace_function
 from neuralode.tracing.ir import type_of
 from neuralode.tracing.packing import export, pack, unpack
-from support.emulating import EmulatedKernels, build_for_emulator, everything_large
+from support.emulating import (
+    EmulatedKernels,
+    EmulatedWorkspace,
+    build_for_emulator,
+    everything_large,
+)
 
 FAST_BYTES = 160 * 1024
 SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -37,9 +42,7 @@ class Emulated(Executable):
         self.pool = (ctypes.c_int * 3)(blocks, plan.threads, max(n.fast for n in plan.memory))
 
     def new_workspace(self):
-        workspace = cpu._CpuWorkspace(self)
-        workspace.frame[:] = 0xFF  # a GPU's memory does not start as zeros
-        return workspace
+        return EmulatedWorkspace(self)
 
 
 def with_compiler(command):

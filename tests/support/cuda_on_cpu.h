@@ -22,7 +22,7 @@
 
 struct Index { unsigned x; };
 struct Meeting { int arrived, round; unsigned mask; };
-struct Thread { jmp_buf state; ucontext_t start; bool begun, done; char mailbox[8]; };
+struct Thread { jmp_buf state; ucontext_t start; bool begun, done, vote; char mailbox[8]; };
 
 static Index threadIdx, blockIdx, gridDim, blockDim;
 static char *fast;
@@ -40,6 +40,14 @@ static void meet(Meeting *meeting, int size) {
 }
 
 static void __syncthreads() { meet(blocks + (running - threads) / blockDim.x, blockDim.x); }
+static int __syncthreads_or(bool vote) {
+  int any = 0;
+  running->vote = vote;
+  __syncthreads();
+  for (unsigned k = 0; k < blockDim.x; k++) any |= (running - threadIdx.x)[k].vote;
+  __syncthreads();
+  return any;
+}
 static void __syncwarp(unsigned mask) { // parts of a warp may be meeting at the same time
   if (!(mask >> threadIdx.x % 32 & 1)) abort();
   Meeting *const first = warps + (running - threads) / 32 * 32, *meeting = first;
@@ -68,7 +76,7 @@ template <class T> static T __shfl_xor_sync(unsigned mask, T value, int bits) {
 }
 
 static int min(int a, int b) { return a < b ? a : b; }
-static void atomicMax(int *word, int value) { if (value > *word) *word = value; }
+template <class T> static T atomicMax(T *word, T x) { return x > *word ? std::exchange(*word, x) : *word; }
 static unsigned add_releasing(unsigned *word, unsigned x) { return (*word += x) - x; }
 static unsigned load_acquiring(unsigned *word) { return pause_thread(), *word; }
 static long long __double_as_longlong(double x) { long long b; memcpy(&b, &x, 8); return b; }

@@ -22,7 +22,7 @@ from neuralode.compiler.cpu import composites, products, transposing
 from neuralode.compiler.cpu import lowering as cpu_lowering
 from neuralode.compiler.kernels import lowering, rows, shapes, steps
 from neuralode.compiler.loops import pairs
-from neuralode.compiler.runtime import cpu, running
+from neuralode.compiler.runtime import cpu, gpu_meter, running
 from neuralode.compiler.runtime.executable import Executable
 from neuralode.tracing.primitives.composites import FFT, spectrum_shape
 
@@ -79,6 +79,17 @@ def as_kernels():
         running.executable.cache_clear()
 
 
+class EmulatedWorkspace(cpu._CpuWorkspace):
+    def __init__(self, program):
+        super().__init__(program)
+        self.frame[:] = 0xFF  # a GPU's memory does not start as zeros
+
+    def launch(self):
+        with gpu_meter.metered(self.status):
+            self.function(*self.arguments)
+        return self.status.tolist()[:3]
+
+
 class EmulatedKernels(Executable):
     """The schedule of many kernels. They run in a random order that their graph allows, so that a
     missing edge shows, and NumPy stands in for cuFFT."""
@@ -98,8 +109,7 @@ class EmulatedKernels(Executable):
         self.threads, self.pool, self.function = 2, None, None
 
     def new_workspace(self):
-        workspace = cpu._CpuWorkspace(self)
-        workspace.frame[:] = 0xFF  # a GPU's memory does not start as zeros
+        workspace = EmulatedWorkspace(self)
         workspace.function = functools.partial(self.run, workspace.arena.table)
         return workspace
 
@@ -118,6 +128,7 @@ class EmulatedKernels(Executable):
             return np.frombuffer(memory, dtype).reshape(shape)
 
         def perform(action):
+            gpu_meter.count_launch()
             if isinstance(action, steps.Fourier):
                 return transform(action, array)
             main = self.plan.memory.main

@@ -1,14 +1,19 @@
-"""What CPU code pays to its meter, through which it can be stopped.
+"""What generated code pays to its meter, through which it can be stopped.
 
-Each turn of a `while`, each member of a map and each large loop pays for itself. Smaller statements
-are paid for by the turn or member around them.
+On the CPU, each turn of a `while`, each member of a map and each large loop pays for itself.
+Smaller statements are paid for by the turn or member around them. On a GPU, a `while` or a loop
+over members reports its work so far once in many turns, since that takes a trip to memory.
 """
 
 from math import prod
 
 from neuralode.compiler.loops import ir
+from neuralode.compiler.loops.teams import GRID_THREADS, Team
 
 LARGE = 200_000
+GPU_OPERATION = 8  # one GPU thread is about this much slower than the CPU
+GPU_WAIT = 64  # the operations that a thread could do while its team meets at a barrier
+REPORTED_WORK, MOST_UNREPORTED_TURNS = 2**20, 256
 
 
 def is_large(statement: ir.Statement) -> bool:
@@ -41,3 +46,31 @@ class Prices:
                 self._functions[s.function] = self.of(s.function.body)
             return self._functions[s.function]
         return 0
+
+
+class GpuPrices(Prices):
+    """The work of one thread of a team, with one turn of each loop inside."""
+
+    def __init__(self, team: Team) -> None:
+        super().__init__()
+        self.team = team
+
+    def _of_statement(self, s: ir.Statement) -> int:
+        if isinstance(s, ir.Loop):
+            threads = GRID_THREADS if self.team.kind == "grid" else self.team.threads
+            share = s.work if s.ordered else s.work // threads
+            return GPU_OPERATION * (share + GPU_WAIT * self.team.cooperates)
+        if isinstance(s, ir.Map):
+            return GpuPrices(s.team).of(s.body)
+        if isinstance(s, (ir.While, ir.Serial)):
+            return self.of(s.body)
+        return super()._of_statement(s)
+
+
+def is_spent(team: Team, body: ir.Block, turns: str, lanes: str) -> str:
+    """CUDA that counts a turn in the variable `turns`, and tells whether to leave the loop."""
+    price = GpuPrices(team).of(body)
+    period = min(1 << (REPORTED_WORK // 2 // price).bit_length(), MOST_UNREPORTED_TURNS)
+    kind = "_in_group" if team.is_group else f"_in_{team.kind}" * team.cooperates
+    arguments = ["status", f"(i64){turns} * {price}", *[lanes] * team.is_group]
+    return f"++{turns} % {period} == 0 && is_spent{kind}({', '.join(arguments)})"

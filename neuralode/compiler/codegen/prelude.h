@@ -5,7 +5,8 @@ typedef long long i64;
 typedef float f32;
 typedef double f64;
 
-enum { ROWS_NEEDED, BAD_INDEX, REPORTED, ARRIVED }; /* the words of `status` */
+enum { ROWS_NEEDED, BAD_INDEX, REPORTED, ARRIVED, VERDICT }; /* the words of `status` */
+enum { LIMIT = 3, LONGEST, LAUNCHED }; /* its 64-bit words, on a GPU: see gpu_meter.py */
 
 #ifdef ON_GPU
 
@@ -35,6 +36,28 @@ INLINE unsigned load_acquiring(unsigned *word) {
 extern __shared__ __align__(16) char fast[];
 #endif /* An emulator of the GPU brings its own. */
 
+/* Wait for the kernels before this one, and let the next get ready meanwhile. */
+INLINE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* For the formulas in vector_maths.py. */
+INLINE f64 AT_MOST(f64 limit, f64 a) { return limit < a ? limit : a; }
+INLINE f64 PICK(bool which, f64 a, f64 b) { return which ? a : b; }
+
+/* One instruction, which takes a subnormal for zero: the cube of either's root is infinite. */
+INLINE f32 flushing_rsqrt(f32 x) {
+#ifdef __CUDA_ARCH__
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return fabsf(x);
+#else
+  return rsqrtf(x + 0);
+#endif
+}
+
 /* The blocks add up to 2^31, so the top bit flips when the last arrives and no reset is needed. */
 INLINE void grid_barrier(i32 *status) {
   __syncthreads();
@@ -45,6 +68,29 @@ INLINE void grid_barrier(i32 *status) {
     }
   }
   __syncthreads();
+}
+
+/* Note the work of a loop so far, and tell whether the program is to stop. */
+INLINE bool is_spent(i32 *status, i64 work) {
+  const i64 longest = atomicMax((i64 *)status + LONGEST, work);
+  const volatile i64 *const meter = (i64 *)status;
+  return (work > longest ? work : longest) + meter[LAUNCHED] > meter[LIMIT];
+}
+
+/* All threads of a team must get one answer, or some would wait at a barrier for ever. */
+INLINE bool is_spent_in_group(i32 *status, i64 work, unsigned lanes) {
+  return __ballot_sync(lanes, !(lanes & (1u << threadIdx.x % 32) - 1) && is_spent(status, work));
+}
+
+INLINE bool is_spent_in_block(i32 *status, i64 work) {
+  return __syncthreads_or(threadIdx.x == 0 && is_spent(status, work));
+}
+
+INLINE bool is_spent_in_grid(i32 *status, i64 work) {
+  grid_barrier(status); /* everyone has read the last verdict */
+  if (blockIdx.x == 0 && threadIdx.x == 0) status[VERDICT] = is_spent(status, work);
+  grid_barrier(status);
+  return ((volatile i32 *)status)[VERDICT];
 }
 
 #else

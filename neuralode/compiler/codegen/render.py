@@ -211,12 +211,6 @@ class Writer(Expressions):
     def _pay(self, work: int) -> None:
         self.code.line(f"pay(meter, {work});")
 
-    def _turn(self, body: Block) -> None:
-        """The body of a loop that may run for long."""
-        if not self.team.on_gpu:
-            self._pay(self.unit.prices.of(body))
-        self.block(body)
-
     def _write_serial(self, serial: ir.Serial) -> None:
         alone = Writer(self.unit, Team("thread"), self.code, self.inside_map)
         with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):
@@ -258,17 +252,23 @@ class Writer(Expressions):
                 self.block(block)
 
     @contextmanager
-    def _while(self, header: str, flag: Callable[[], Text]) -> Iterator[None]:
-        """A loop that goes on while `flag` holds in any active lane."""
+    def _while(self, header: str, flag: Callable[[], Text], body: Block) -> Iterator[None]:
+        """A loop that goes on while `flag` holds in any active lane. Each turn costs `body`."""
+        turns = self.code.variable("unsigned", "0") if self.team.on_gpu else ""
         with self.code.block(header):
             narrowed = self._narrowed(going := flag())
             self.code.line(f"if (!{narrowed[1]}) break;")
             with self._where(going, narrowed):
+                if not self.team.on_gpu:
+                    self._pay(self.unit.prices.of(body))
                 yield
+            if self.team.on_gpu:
+                spent = metering.is_spent(self.team, body, turns, self.mask.code)
+                self.code.line(f"if ({spent}) break;")
 
     def _write_while(self, loop: ir.While) -> None:
-        with self._while("for (;;)", lambda: self.value(loop.flag, Point())):
-            self._turn(loop.body)
+        with self._while("for (;;)", lambda: self.value(loop.flag, Point()), loop.body):
+            self.block(loop.body)
 
     def _write_call(self, call: ir.Call) -> None:
         function = call.function
@@ -309,14 +309,14 @@ class Writer(Expressions):
             self.code.line("__syncthreads();")  # a product may still be using shared memory
             writer._claim_scratch(slot)
             writer.block(map.prologue)
-            with writer._counting(first, slot, map.workers, slots):
+            with writer._counting(first, slot, map.workers, slots, map.body):
                 writer._members(map, first)
 
     def _counting(
-        self, name: str, start: str, stop: int, step: object
+        self, name: str, start: str, stop: int, step: object, body: Block
     ) -> AbstractContextManager[None]:
         header = f"for (i32 {name} = {start};; {name} += {step})"
-        return self._while(header, lambda: Text(f"({name} < {stop})", BOOL))
+        return self._while(header, lambda: Text(f"({name} < {stop})", BOOL), body)
 
     def _claim_scratch(self, slot: str) -> None:
         main, own = in_total(self.unit.memory).main, self.unit.memory[self.team]
@@ -332,14 +332,14 @@ class Writer(Expressions):
         code.line(f"{self.unit.declaration(map.worker)} = {first}{lane};")
         self.declare_locals(map.body)
         m = code.name("m")
-        with self._counting(m, first, map.members, map.workers):
+        with self._counting(m, first, map.members, map.workers, map.body):
             number = Text(f"({m}{lane})", INT32, in_lanes)
             if in_lanes:
                 self.mask = self.operation("less", [number, Text(str(map.members), INT32)], BOOL)
                 last = Text(str(map.members - 1), INT32)
                 number = self.operation("minimum", [number, last], INT32)
             code.line(f"{self.unit.declaration(map.member)} = {number.code};")
-            self._turn(map.body)
+            self.block(map.body)
 
     def _in_a_function(self, loop: ir.Loop) -> None:
         """Beside a barrier of the whole GPU a call costs nothing, and small functions compile

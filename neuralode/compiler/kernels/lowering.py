@@ -20,6 +20,7 @@ RECOMPUTED_SIZE = 2**18  # a smaller array stays in the cache
 RECOMPUTED_WEIGHT = 2000
 SEGMENT_TERMS = 32  # for each thread, on average
 SORTED_RUN = 256
+SKIPS = True
 
 
 class KernelBuilder(pairs.PairBuilder):
@@ -96,6 +97,13 @@ class KernelBuilder(pairs.PairBuilder):
 
     def _parts(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> int:
         return shapes.parts(ir.Reduce(kind, extents, body), shape)
+
+    def tests_bounds(self, source: Array) -> bool:
+        """Where one test serves a wide load."""
+        return SKIPS and source.shape[-1] * source.expr.dtype.itemsize % 16 == 0
+
+    def is_tiled(self, reduction: ir.Reduce, shape: Shape) -> bool:
+        return shapes.product(reduction, shape) is not None
 
     def _dense(self, x: Array) -> Load:
         whole = isinstance(x.expr, Load) and not (x.expr.offset or x.expr.children)

@@ -49,8 +49,8 @@ template <class T, class Factor, int WIDTH, int THREADS> struct Panel {
       const i32 i = DEEP ? slow : quick, k = DEEP ? quick : slow;
       const i32 last = Factor::LENGTH - (DEEP ? 1 : WIDE);
       const i32 index = Factor::LENGTH % WIDTH ? min(origin + i, last) : origin + i;
-      const bool inside = !ragged || start + k < terms;
-      const T *from = factor + Factor::own(index) + Factor::summed(inside ? start + k : 0);
+      const bool inside = (!ragged || start + k < terms) && Factor::has(index, start + k);
+      const T *from = factor + Factor::own(index) + Factor::summed(!ragged || inside ? start + k : 0);
       start_copy<WIDE * sizeof(T)>(panel + at(i, k), from, inside);
     }
   }
@@ -198,8 +198,8 @@ struct Product {
     T sum = 0;
 #pragma unroll 1
     for (i32 k = first_slice(part) * DEPTH; k < end && sum == sum; k++) {
-      const T x = left[Left::own(row) + Left::summed(k)];
-      const T y = right[Right::own(column) + Right::summed(k)];
+      const T x = Left::has(row, k) ? left[Left::own(row) + Left::summed(k)] : 0;
+      const T y = Right::has(column, k) ? right[Right::own(column) + Right::summed(k)] : 0;
       if (!(Left::GUARDED && x == 0) && !(Right::GUARDED && y == 0)) sum += x * y;
     }
     return sum;

@@ -6,7 +6,7 @@ from neuralode.compiler.codegen.cooperative import unravel
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.kernels import shapes
-from neuralode.compiler.loops.ir import REDUCED, Apply, Load, Loop
+from neuralode.compiler.loops.ir import REDUCED, Coordinate, Load, Loop
 
 Axes = list[tuple[int, int]]  # the length and stride of each, outermost first
 
@@ -16,7 +16,7 @@ def write_product(
 ) -> tuple[int, shapes.Tile, int]:
     """Returns the number of blocks, their tile, and their bytes of shared memory."""
     code, reduction = writer.code, loop.reduction
-    assert reduction is not None and isinstance(reduction.body, Apply)
+    assert reduction is not None
     product = shapes.product(reduction, loop.shape)
     assert product is not None
     tile = min(product.tiles(gpu), key=lambda x: product.microseconds(x, reduction.parts))
@@ -32,24 +32,16 @@ def write_product(
     point = Point(place(f"(blockIdx.x / {down * across})", product.batch))
     top = code.temporary("i32", f"blockIdx.x / {across} % {down} * {tile.rows}")
     left = code.temporary("i32", f"blockIdx.x % {across} * {tile.columns}")
-    guarded = [
-        reduction.body.name == "scale" and factor is reduction.body.children[0]
-        for factor in (product.left, product.right)
-    ]
-    for name, factor, axes, is_guarded in zip(
-        ("Left", "Right"), (product.left, product.right), (product.rows, product.columns), guarded
-    ):
-        strides = dict(factor.strides)
-        own = [(loop.shape[k], strides[k]) for k in axes]
-        summed = [(n, strides.get(k, 0)) for k, n in enumerate(reduction.extents, REDUCED) if n > 1]
-        code.line(_factor(name, factor, own, summed, is_guarded))
+    summed = {k: n for k, n in enumerate(reduction.extents, REDUCED) if n > 1}
+    code.line(_factor("Left", product.left, {k: loop.shape[k] for k in product.rows}, summed))
+    code.line(_factor("Right", product.right, {k: loop.shape[k] for k in product.columns}, summed))
     sizes = [*tile[:4], stages, terms, reduction.parts]
     code.line(f"typedef Product<{element}, Left, Right, {', '.join(map(str, sizes))}> P;")
     part = writer.value(reduction.part, point).code if reduction.part else "0"
-    a, b = (writer.address(x, point) for x in (product.left, product.right))
+    a, b = (writer.address(x.load, point) for x in (product.left, product.right))
     code.line(f"const P product = {{{a}, {b}, {part}}};")
     if tile.in_groups:
-        form = f"Left, Right, {tile.rows}, {tile.columns}, {terms}"
+        form = f"Left, Right, {tile.rows}, {tile.columns}, {terms}, {tile.shares}"
         code.line(f"multiply_in_groups<{form}>(product, {top}, {left});")
     else:
         code.line(f"product.multiply({top}, {left});")
@@ -77,21 +69,34 @@ def write_product(
     return product.blocks(tile), tile, max(stages * stage, result)
 
 
-def _factor(name: str, load: Load, own: Axes, summed: Axes, guarded: bool) -> str:
-    """A struct that tells `Product` how to read a factor."""
-    own, summed = _merged(own), _merged(summed)
-    deep = abs(summed[-1][1]) <= abs(own[-1][1])
-    length, stride = (summed if deep else own)[-1]
+def _factor(name: str, factor: shapes.Factor, own: dict[int, int], summed: dict[int, int]) -> str:
+    """A struct that tells `Product` how to read a factor, whose axes have the given lengths."""
+    load, lengths = factor.load, own | summed
+
+    def axes(x: Load | Coordinate, group: dict[int, int]) -> Axes:
+        return _merged([(n, dict(x.strides).get(k, 0)) for k, n in group.items()])
+
+    across, along = axes(load, own), axes(load, summed)
+    deep = abs(along[-1][1]) <= abs(across[-1][1])
+    length, stride = (along if deep else across)[-1]
     steps = [s for _, s in load.strides if s != 1] + [load.offset, *load.scales]
-    single = sum(s == 1 for _, s in load.strides) == 1
+    units = [axis for axis, s in load.strides if s == 1]
+    if factor.bounds:  # they must not cut through a wide load
+        cut = any(axis in units for x in factor.bounds for axis, _ in x.strides)
+        steps += [int(cut), *(lengths.get(axis, 1) for axis in units)]
     wide = 16 // load.dtype.itemsize
-    if stride != 1 or not single or any(n % wide for n in (length, *steps)):
+    if stride != 1 or len(units) != 1 or any(n % wide for n in (length, *steps)):
         wide = 1
+    tests = [
+        f"({_offset(axes(x, own), 'i')}) + ({_offset(axes(x, summed), 'k')}) + {x.offset} >= 0"
+        for x in factor.bounds
+    ]
     return (
-        f"struct {name} {{ enum {{ LENGTH = {prod(n for n, _ in own)}, DEEP = {int(deep)}, "
-        f"WIDE = {wide}, GUARDED = {int(guarded)} }}; "
-        f"INLINE i32 own(unsigned i) {{ return {_offset(own)}; }} "
-        f"INLINE i32 summed(unsigned i) {{ return {_offset(summed)}; }} }};"
+        f"struct {name} {{ enum {{ LENGTH = {prod(own.values())}, DEEP = {int(deep)}, "
+        f"WIDE = {wide}, GUARDED = {int(factor.guarded)} }}; "
+        f"INLINE i32 own(unsigned i) {{ return {_offset(across, 'i')}; }} "
+        f"INLINE i32 summed(unsigned k) {{ return {_offset(along, 'k')}; }} "
+        f"INLINE bool has(unsigned i, unsigned k) {{ return {' & '.join(tests) or 'true'}; }} }};"
     )
 
 
@@ -106,9 +111,9 @@ def _merged(axes: Axes) -> Axes:
     return merged
 
 
-def _offset(axes: Axes) -> str:
+def _offset(axes: Axes, flat: str) -> str:
     terms = []
     for k, (n, stride) in enumerate(axes):
-        index = f"i / {prod(m for m, _ in axes[k + 1 :])}u" + (f" % {n}u" if k else "")
+        index = f"{flat} / {prod(m for m, _ in axes[k + 1 :])}u" + (f" % {n}u" if k else "")
         terms.append(f"(i32)({index}) * {stride}")
     return " + ".join(terms)

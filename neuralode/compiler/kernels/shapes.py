@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Reduce, Scalar
+from neuralode.compiler.loops.ir import REDUCED, Apply, Coordinate, Expr, Load, Number, Reduce, Scalar
 from neuralode.compiler.loops.teams import SHORT
 from neuralode.tracing.ir import Shape
 
@@ -37,10 +37,11 @@ class Tile(NamedTuple):
     speed: float  # relative to the first
     in_groups: bool = False  # see warpgroups.h
     resident: int = 1  # how many blocks must fit a multiprocessor
+    shares: int = 1  # of the terms, each with warps of its own
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps_down * self.warps_across
+        return 32 * self.warps_down * self.warps_across * self.shares
 
 
 TILES = (
@@ -57,6 +58,7 @@ TILES = (
     Tile(128, 64, 8, 1, 1.6, True, 2),
     Tile(64, 64, 4, 1, 1.3, True),
     Tile(64, 32, 4, 1, 1.15, True),
+    Tile(64, 32, 4, 1, 1.15, True, 1, 2),
 )
 TERMS_PER_MICROSECOND = 250_000  # of one multiprocessor
 # The least that a slice takes, waiting for memory. Without it, long sums get too few parts.
@@ -64,28 +66,61 @@ SLICE_MICROSECONDS = 0.45
 SLICE_BYTES = 128  # of the summed axis, in shared memory at a time
 
 
+class Factor(NamedTuple):
+    """An element of an array, or zero where one of the `bounds` is negative."""
+
+    load: Load
+    bounds: list[Coordinate]
+    guarded: bool  # where it is zero so is the term, whatever the other factor
+
+
+def _bounds(test: Expr) -> list[Coordinate] | None:
+    """The integers that are all at least zero where `test` holds, if it is that simple."""
+    match test, test.children:
+        case Apply(name="logical_and"), (a, b):
+            first, second = _bounds(a), _bounds(b)
+            return first and second and first + second
+        case Apply(name="less_equal"), (Number() as start, Coordinate() as at):
+            return [Coordinate(at.offset - start.value.item(), at.strides)]
+        case Apply(name="less"), (Coordinate() as at, Number() as end):
+            backward = tuple((axis, -stride) for axis, stride in at.strides)
+            return [Coordinate(end.value.item() - 1 - at.offset, backward)]
+    return None
+
+
+def _factor(x: Expr, guarded: bool) -> Factor | None:
+    bounds: list[Coordinate] | None = []
+    match x, x.children:
+        case Apply(name="inside"), (test, inner, Number(value=0)):
+            x, bounds = inner, _bounds(test)
+    if not isinstance(x, Load) or bounds is None:
+        return None
+    simple = all(isinstance(index, Scalar) for index in x.children)
+    return Factor(x, bounds, guarded) if simple else None
+
+
 class Product(NamedTuple):
     """A sum of `left * right`, with the axes of its result in three groups."""
 
-    left: Load
-    right: Load
+    left: Factor
+    right: Factor
     batch: list[int]
     rows: list[int]
     columns: list[int]
     sizes: tuple[int, int, int, int]  # of those groups, and the number of terms
 
     @property
-    def depth(self) -> int:
-        return SLICE_BYTES // self.left.dtype.itemsize
+    def itemsize(self) -> int:
+        return self.left.load.dtype.itemsize
 
     def stage_bytes(self, tile: Tile) -> int:
         if tile.in_groups:
-            return 2 * tile.columns * SLICE_BYTES
-        return (tile.rows + tile.columns) * (self.depth + 8) * self.left.dtype.itemsize
+            return 2 * tile.columns * SLICE_BYTES * tile.shares
+        return (tile.rows + tile.columns) * (SLICE_BYTES + 8 * self.itemsize)
 
     def tiles(self, gpu: Abilities = H100) -> Iterator[Tile]:
         """Those that fit the registers, and twice into shared memory."""
-        single = self.left.dtype.itemsize == 4
+        single = self.itemsize == 4
         for tile in TILES:
             allowed = (
                 gpu.warpgroups and single if tile.in_groups else single or prod(tile[:2]) <= 4096
@@ -103,7 +138,7 @@ class Product(NamedTuple):
         each = rounds * tile.rows * tile.columns * 32 / tile.speed / TERMS_PER_MICROSECOND
         if tile.resident > rounds:  # it has given up registers for nothing
             each *= 1.5
-        return (slices + 2) * max(each, SLICE_MICROSECONDS)
+        return (slices / tile.shares + 2) * max(each * tile.shares, SLICE_MICROSECONDS)
 
 
 def product(reduction: Reduce, shape: Shape) -> Product | None:
@@ -111,18 +146,18 @@ def product(reduction: Reduce, shape: Shape) -> Product | None:
     body = reduction.body
     if reduction.kind != "add" or not isinstance(body, Apply) or body.dtype.kind != "f":
         return None
-    factors = [
-        x
-        for x in body.children
-        if isinstance(x, Load) and all(isinstance(index, Scalar) for index in x.children)
-    ]
+    guards = body.name == "scale", False
+    factors = [x for x in map(_factor, body.children, guards) if x is not None]
     if body.name not in ("multiply", "scale") or len(factors) != 2:
         return None
     axes = [axis for axis, n in enumerate(shape) if n > 1]
-    a, b = ({axis for axis, _ in x.strides} for x in factors)
+    a, b = ({axis for axis, _ in x.load.strides} for x in factors)
     rows, columns = [k for k in axes if k in a - b], [k for k in axes if k in b - a]
     if rows > columns or (rows and columns and rows[-1] > columns[-1]):
         factors, rows, columns = factors[::-1], columns, rows
+    for factor, own in zip(factors, (rows, columns)):
+        if any(k < REDUCED and k not in own for x in factor.bounds for k, _ in x.strides):
+            return None
     batch = [k for k in axes if k not in rows + columns]
     count, m, n = (prod(shape[k] for k in group) for group in (batch, rows, columns))
     terms = prod(reduction.extents)

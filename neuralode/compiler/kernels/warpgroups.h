@@ -15,20 +15,21 @@ template <class Factor, int GROUPS, int WIDTH, int TERMS> struct Fragment {
 #pragma unroll
     for (int j = 0; j < (PAIRS ? 1 : GROUPS); j++) {
       const i32 i = origin + row(j, g), last = Factor::LENGTH - 1 - PAIRS;
-      const f32 *const own = factor + Factor::own(Factor::LENGTH % WIDTH ? min(i, last) : i);
+      const i32 index = Factor::LENGTH % WIDTH ? min(i, last) : i;
+      const f32 *const own = factor + Factor::own(index);
 #pragma unroll
       for (int c = 0; c < 8; c += Factor::DEEP && Factor::WIDE > 1 ? 4 : 1) {
         const i32 k = start + c / 4 * 16 + 4 * t + c % 4;
-        const bool inside = TERMS % 32 == 0 || k < TERMS;
+        const bool inside = (TERMS % 32 == 0 || k < TERMS) && Factor::has(index, k);
         const f32 *const from = own + Factor::summed(k);
         if (Factor::DEEP && Factor::WIDE > 1) {
-          const float4 four = inside ? __ldg((const float4 *)from) : float4{};
+          const float4 four = inside ? *(const float4 *)from : float4{};
           x[j][c] = four.x, x[j][(c + 1) % 8] = four.y, x[j][(c + 2) % 8] = four.z, x[j][(c + 3) % 8] = four.w;
         } else if (PAIRS) {
-          const float2 two = inside ? __ldg((const float2 *)from) : float2{};
+          const float2 two = inside ? *(const float2 *)from : float2{};
           x[0][c] = two.x, x[GROUPS - 1][c] = two.y;
         } else {
-          x[j][c] = inside ? __ldg(from) : 0;
+          x[j][c] = inside ? *from : 0;
         }
       }
     }
@@ -56,14 +57,17 @@ template <int ADDS> INLINE void wgmma(f32 (&c)[64], const unsigned (&a)[4], i64 
                : SIXTEEN(c, 0), SIXTEEN(c, 16), SIXTEEN(c, 32), SIXTEEN(c, 48) : OPERANDS);
 }
 
-template <class Left, class Right, int ROWS, int COLUMNS, int TERMS, class P>
+/* Where few blocks wait for memory, each has SHARES teams of warps, which deal out its terms. */
+template <class Left, class Right, int ROWS, int COLUMNS, int TERMS, int SHARES, class P>
 INLINE void multiply_in_groups(const P &product, i32 top, i32 side) {
-  enum { GROUPS = 2 * COLUMNS / ROWS, HALF = 32 * COLUMNS, STAGES = 3 };
-  const i32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const i32 first = P::first_slice(product.part), count = P::first_slice(product.part + 1) - first;
+  enum { GROUPS = 2 * COLUMNS / ROWS, HALF = 32 * COLUMNS, STAGES = 3, THREADS = 2 * ROWS };
+  const i32 share = SHARES > 1 ? __shfl_sync(~0u, threadIdx.x / THREADS, 0) : 0;
+  const i32 warp = threadIdx.x / 32 - share * (THREADS / 32), lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const i32 own = P::first_slice(product.part), slices = P::first_slice(product.part + 1) - own;
+  const i32 first = own + slices * share / SHARES, count = own + slices * (share + 1) / SHARES - first;
   Fragment<Left, 2, ROWS, TERMS> a;
   Fragment<Right, GROUPS, COLUMNS, TERMS> b;
-  unsigned *const memory = (unsigned *)fast;
+  unsigned *const memory = (unsigned *)fast + share * STAGES * 2 * HALF;
   f32 sums[COLUMNS / 2] = {}, c[COLUMNS / 2] = {};
 
   const auto fetch_left = [&](i32 slice) {
@@ -83,11 +87,15 @@ INLINE void multiply_in_groups(const P &product, i32 top, i32 side) {
       }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   };
+  const auto await_share = [&] {
+    if (SHARES == 1) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" ::"r"(1 + share), "r"(2 * ROWS) : "memory");
+  };
 
   fetch_right(0), fetch_left(0);
   publish(0);
   fetch_right(1);
-  __syncthreads();
+  await_share();
 #pragma unroll 1
   for (i32 slice = 0, stage = 0; slice < count; slice++) {
     unsigned high[4][4], low[4][4];
@@ -113,7 +121,7 @@ INLINE void multiply_in_groups(const P &product, i32 top, i32 side) {
     stage = stage + 1 == STAGES ? 0 : stage + 1;
     publish(stage);
     fetch_right(slice + 2);
-    __syncthreads();
+    await_share();
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
     for (int q = 0; q < COLUMNS / 2; q++) {
@@ -123,9 +131,13 @@ INLINE void multiply_in_groups(const P &product, i32 top, i32 side) {
   }
   __syncthreads();
 #pragma unroll
-  for (int q = 0; q < COLUMNS / 2; q++) {
-    const i32 block = q / 4, j = block / GROUPS * 8 * GROUPS + b.row(block % GROUPS, 2 * t + q % 2);
-    ((f32 *)fast)[(16 * warp + a.row(q / 2 % 2, g)) * P::PITCH + j] = sums[q];
+  for (int turn = 0; turn < SHARES; turn++) {
+#pragma unroll
+    for (int q = 0; q < COLUMNS / 2; q++) {
+      const i32 block = q / 4, j = block / GROUPS * 8 * GROUPS + b.row(block % GROUPS, 2 * t + q % 2);
+      f32 *const result = (f32 *)fast + (16 * warp + a.row(q / 2 % 2, g)) * P::PITCH + j;
+      if (share == turn) *result = turn ? *result + sums[q] : sums[q];
+    }
+    __syncthreads();
   }
-  __syncthreads();
 }

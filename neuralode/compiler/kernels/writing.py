@@ -61,7 +61,9 @@ def write(statement: Kernel | ir.Routine, gpu: shapes.Abilities) -> Written:
     ]
     blocks, threads, fast, headers = 1, team.threads, max(main.fast, member.fast), []
     bounds = ""
-    with unit.definition(f"@({', '.join(['CONTEXT', *parameters])})", team) as writer:
+    with unit.definition(
+        f"INLINE void body({', '.join(['CONTEXT', *parameters])})", team
+    ) as writer:
         for x in buffers:
             aligned = f"__builtin_assume_aligned({x.name}, 16)"
             writer.code.line(f"{x.name} = ({C_TYPES[x.dtype]} *){aligned};")
@@ -80,8 +82,8 @@ def write(statement: Kernel | ir.Routine, gpu: shapes.Abilities) -> Written:
             blocks, tile, fast = write_product(writer, loops[0], gpu)
             threads, headers = tile.threads, ["product.h", *["warpgroups.h"] * tile.in_groups]
             bounds = f", {tile.resident}"
-    text = "\n\n".join([*unit.declarations, *unit.definitions])
-    text = text.replace("@", f'extern "C" __global__ void __launch_bounds__({threads}{bounds}) run')
+    entry = _entry("body(PASS(frame, heap), ", buffers, f"__launch_bounds__({threads}{bounds}) ")
+    text = "\n\n".join([*unit.declarations, *unit.definitions, entry])
     names: dict[str, str] = {}
     text = _NAME.sub(lambda x: names.setdefault(x[0], f"{x[1]}{len(names)}"), text)
     return Written(
@@ -91,6 +93,20 @@ def write(statement: Kernel | ir.Routine, gpu: shapes.Abilities) -> Written:
         threads,
         fast,
         member,
+    )
+
+
+def _entry(call: str, takes: Sequence[Buffer | int], bounds: str = "") -> str:
+    """The kernel itself, which finishes `call` with what it `takes`.
+
+    It may start before the kernel that it follows has ended, and then waits. So its own pointers
+    are not `restrict`, which would let loads pass that wait.
+    """
+    types = [f"{C_TYPES[x.dtype]} *" if isinstance(x, Buffer) else "i32 " for x in takes]
+    parameters = ", ".join(["CONTEXT", *(f"{type}a{k}" for k, type in enumerate(types))])
+    arguments = (call + ", ".join(f"a{k}" for k in range(len(takes)))).rstrip(", ")
+    return (
+        f'extern "C" __global__ void {bounds}run({parameters}) {{ await_inputs(); {arguments}); }}'
     )
 
 
@@ -125,10 +141,7 @@ def _callees(block: ir.Block) -> list[ir.Function]:
 
 def _routine(routine: ir.Routine) -> Written:
     unit = Unit(Vectors(1, 0, {}), {})
-    names = [f"a{k}" for k in range(len(routine.arrays) + len(routine.numbers))]
-    types = [f"{C_TYPES[x.dtype]} *" for x in routine.arrays] + ["i32 "] * len(routine.numbers)
-    parameters = ", ".join(["CONTEXT", *map("".join, zip(types, names))])
-    text = f'extern "C" __global__ void run({parameters}) {{ {routine.name}({", ".join(names)}); }}'
-    source = "\n\n".join([unit.start(True), _header("routines.h"), text, ""])
     takes: list[Buffer | int] = [*(x.buffer for x in routine.arrays), *routine.numbers]
+    entry = _entry(f"{routine.name}(", takes)
+    source = "\n\n".join([unit.start(True), _header("routines.h"), entry, ""])
     return Written(source, takes, -(-routine.threads // BLOCK), BLOCK, 8 * BLOCK, Needs())

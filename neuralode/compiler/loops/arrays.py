@@ -107,6 +107,19 @@ def _regrouped(source: Expr, old: Shape, new: Shape) -> list[int] | None:
     return strides
 
 
+def _through_window(expr: Expr, moves: Sequence[tuple[int, int, int]]) -> Expr:
+    """`expr` with each old axis at a sum of new ones. A move is (old axis, new axis, step)."""
+    if isinstance(expr, Apply):
+        return Apply(expr.name, [_through_window(x, moves) for x in expr.children], expr.dtype)
+    if not isinstance(expr, (Load, Coordinate)):
+        return expr
+    own = dict(expr.strides)
+    strides = tuple(sorted((new, own[old] * step) for old, new, step in moves if old in own))
+    if isinstance(expr, Coordinate):
+        return Coordinate(expr.offset, strides)
+    return Load(expr.buffer, expr.offset, strides, expr.children, expr.scales)
+
+
 class ArrayBuilder:
     """Appends to `block` the statements that one team needs for array operations."""
 
@@ -319,15 +332,18 @@ class ArrayBuilder:
         shape, kernel = getattr(stencil, labels[2]), stencil.w[:count]
         summed = list(range(REDUCED, REDUCED + lead + count + 1))
         taps, points, channel = summed[:count], list(range(lead + count)), summed[count]
+        name = "y" if labels[2] == "x" else "x"
+        source = given[name]
+        if tests := self.tests_bounds(source):
+            source = Array(self._in_memory(source), source.shape)
         if labels[2] == "x":  # a convolution of the dilated y with the reversed kernel
-            name, extents = "y", (*kernel, stencil.y[-1])
-            source, strides = self._dilated(given["y"], stencil), (1,) * count
+            extents = (*kernel, stencil.y[-1])
+            source, strides = self._dilated(source, stencil), (1,) * count
             backward: AxisMap = {k: (n - 1, k, -1) for k, n in enumerate(kernel)}
             w = Array(self._in_memory(given["w"]).reindexed(backward), stencil.w)
             factors = {"w": moved(w, [*taps, lead + count, channel])}
         else:
-            name, strides, (padded, inside) = "x", stencil.strides, stencil.padded()
-            source = given["x"]
+            strides, (padded, inside) = stencil.strides, stencil.padded()
             if padded != stencil.x:
                 source = self.place(source, shape=padded, windows=[inside], mode="set")
             if labels[2] == "y":
@@ -339,16 +355,25 @@ class ArrayBuilder:
                 taps, channel = list(range(count)), count
                 y = Array(self._in_memory(given["y"]), stencil.y)
                 factors = {"y": moved(y, [*points, count + 1])}
-        load = self._in_memory(source)
-        steps = [dict(load.strides).get(k, 0) for k in range(lead + count + 1)]
-        found = dict(zip(points, np.multiply(steps[:-1], (1,) * lead + strides).tolist()))
-        found |= dict(zip([*taps, channel], steps[lead:]))
         lengths = dict(enumerate(shape)) | dict(zip(summed, extents))
-        window = tuple(sorted((k, s) for k, s in found.items() if s and lengths[k] > 1))
-        factors[name] = Load(load.buffer, load.offset, window, load.children, load.scales)
-        terms = [factors[label] for label in labels[:2]]
-        body = Apply("scale" if guard else "multiply", terms, load.dtype)
+        moves = [(k, *x) for k, x in enumerate(zip(points, (1,) * lead + strides))]
+        moves += [(k, axis, 1) for k, axis in enumerate([*taps, channel], lead)]
+
+        def term(padded: Expr) -> Expr:
+            factors[name] = _through_window(padded, [x for x in moves if lengths[x[1]] > 1])
+            terms = [factors[label] for label in labels[:2]]
+            return Apply("scale" if guard else "multiply", terms, padded.dtype)
+
+        if not tests or not self.is_tiled(Reduce("add", extents, body := term(source.expr)), shape):
+            body = term(self._in_memory(source))
         return self._reduced("add", extents, body, shape)
+
+    def tests_bounds(self, source: Array) -> bool:
+        """Whether a tiled convolution tests where a term lies, and so needs no padded copy."""
+        return False
+
+    def is_tiled(self, reduction: Reduce, shape: Shape) -> bool:
+        return False
 
     def _dilated(self, y: Array, stencil: Stencil) -> Array:
         """`y` at the points of x from which it is read, among as many zeros as the taps need."""

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 CONDITIONALS_SINCE = 12080  # the first driver whose graphs have branches with an `else`
 _OUT_OF_MEMORY, _MAX_DYNAMIC_SHARED_BYTES, _CONDITIONAL_NODE, _RELAXED = 2, 8, 13, 2
+_NOT_READY = 600
+_PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # its two ports, and its type
+MOST_EARLY, AFTER_ANY = 99, False
 
 
 @cache
@@ -17,7 +20,11 @@ def _library() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
-    if code := getattr(_library(), name)(*arguments):
+    _check(name, getattr(_library(), name)(*arguments))
+
+
+def _check(name: str, code: int) -> None:
+    if code:
         text = ctypes.c_char_p()
         _library().cuGetErrorString(code, byref(text))
         kind = MemoryError if code == _OUT_OF_MEMORY else RuntimeError
@@ -38,6 +45,19 @@ def _own(owner: object, release: str, handle: c_void_p) -> None:
 def version() -> int:
     _call("cuDriverGetVersion", byref(found := c_int()))
     return found.value
+
+
+def is_idle(stream: int) -> bool:
+    """Other threads run meanwhile."""
+    code = _library().cuStreamQuery(c_void_p(stream))
+    if code != _NOT_READY:
+        _check("cuStreamQuery", code)
+    return not code
+
+
+def _is_kernel(node: c_void_p) -> bool:
+    _call("cuGraphNodeGetType", node, byref(kind := c_int()))
+    return kind.value == 0
 
 
 class LoadedModule:
@@ -104,16 +124,32 @@ class CudaGraph:
 
     def __init__(self, handle: c_void_p | None = None) -> None:
         self.handle = handle or _made("cuGraphCreate", 0)
+        self._kernels: set[int | None] = set()
         if handle is None:
             _own(self, "cuGraphDestroy", self.handle)
 
     def _add(self, name: str, after: Sequence[c_void_p], what: object) -> c_void_p:
         return _made(name, self.handle, (c_void_p * len(after))(*after), c_size_t(len(after)), what)
 
-    def add_kernel(self, after: Sequence[c_void_p], call: KernelCall) -> c_void_p:
+    def add_kernel(self, after: Sequence[c_void_p], call: KernelCall, waits: bool) -> c_void_p:
+        """One that `waits` for earlier kernels by itself is started before they end."""
         pointers = call.pointers()
         parameters = _KernelParameters(call.kernel, call.sizes, ctypes.addressof(pointers))
-        return self._add("cuGraphAddKernelNode", after, byref(parameters))
+        early = [
+            x
+            for x in after
+            if waits
+            and (x.value in self._kernels or AFTER_ANY and _is_kernel(x))
+            and len(after) <= MOST_EARLY
+        ]
+        node = self._add(
+            "cuGraphAddKernelNode", [x for x in after if x not in early], byref(parameters)
+        )
+        for x in early:
+            edge = byref(x), byref(node), _PROGRAMMATIC_EDGE
+            _call("cuGraphAddDependencies_v2", self.handle, *edge, c_size_t(1))
+        self._kernels.add(node.value)
+        return node
 
     def add_captured(
         self, after: Sequence[c_void_p], stream: int, work: Callable[[], None]

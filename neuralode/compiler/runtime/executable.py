@@ -14,7 +14,7 @@ from neuralode.tracing.ir import Type, Value
 from neuralode.tracing.primitives import control
 from neuralode.tracing.primitives.elementwise import OUT_OF_RANGE
 
-STATUS_WORDS = 4  # named in prelude.h
+STATUS_WORDS = 12  # named in prelude.h
 STAGED_BYTES = 2**14  # smaller arrays are copied, which is quicker than finding their address
 FIRST_HEAP_BYTES = 2**26
 MAX_ROWS = 2**30

@@ -6,6 +6,7 @@ import numpy as np
 
 from neuralode.compiler.loops.memory import MARGIN
 from neuralode.compiler.loops.teams import round_up
+from neuralode.compiler.runtime import gpu_meter
 from neuralode.compiler.runtime.executable import STATUS_WORDS, Arena, Executable
 from neuralode.tracing import devices
 from neuralode.tracing.ir import Type, Value
@@ -38,7 +39,10 @@ class GpuWorkspace:
         self.arena = Arena(program.types[: program.first_output] + outputs)
         self.uploaded = cupy.empty(self.arena.bytes.size, np.uint8)
         self.status = cupy.zeros(STATUS_WORDS, np.int32)
-        self.seen = np.zeros(STATUS_WORDS, np.int32)
+        # Copies to other host memory would wait for the program, deaf to signals.
+        pinned = cupy.cuda.alloc_pinned_memory(self.status.nbytes)
+        self.seen = np.frombuffer(pinned, np.int32, STATUS_WORDS)
+        gpu_meter.side_stream(self.status.device.id)
         self.offsets, self.output_bytes = packed(program.output_types)
         self.output: Any = None
         self.held: list[object] = []
@@ -82,14 +86,17 @@ class GpuWorkspace:
         raise NotImplementedError
 
     def launch(self) -> list[int]:
-        self.enqueue()
-        self.status.data.copy_to_host_async(self.seen.ctypes.data, self.seen.nbytes, self.stream)
-        self.stream.synchronize()
-        words: list[int] = self.seen.tolist()[:3]
-        if any(words):
-            self.status.fill(0)
-            self.stream.synchronize()
-        return words
+        status, seen = self.status.data, (self.seen.ctypes.data, self.seen.nbytes, self.stream)
+        with gpu_meter.metered(self.seen):
+            try:
+                status.copy_from_host_async(*seen)
+                self.enqueue()
+                status.copy_to_host_async(*seen)
+                gpu_meter.wait(self.stream)
+            except BaseException:
+                gpu_meter.stop(self.stream, self.status)
+                raise
+        return self.seen.tolist()[:3]
 
     def results(self, first: int) -> list[Value]:
         new_array, output = self.cupy.ndarray, self.output

@@ -13,18 +13,26 @@ from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.kernels import steps
 from neuralode.compiler.kernels.shapes import Abilities
 from neuralode.compiler.kernels.steps import Argument, Conditional, Fourier, Launch
-from neuralode.compiler.runtime import driver, nvrtc
+from neuralode.compiler.runtime import driver, gpu_meter, nvrtc
 from neuralode.compiler.runtime.driver import CudaGraph, KernelCall
 from neuralode.compiler.runtime.gpu_memory import GpuExecutable, GpuWorkspace, packed
 from neuralode.tracing import devices
 from neuralode.tracing.ir import Value
 from neuralode.tracing.primitives.composites import spectrum_shape
 
-SET_CONDITION = """
+SET_CONDITION = f"""
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
-extern "C" __global__ void run0(unsigned long long condition, const unsigned char *flag) {
-  cudaGraphSetConditional(condition, *flag);
-}
+extern "C" __global__ void run0(
+    unsigned long long condition, const unsigned char *flag, long long *status, int price) {{
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  unsigned long long *const launched = (unsigned long long *)status + {gpu_meter.LAUNCHED};
+  const bool is_spent = price &&
+      (long long)atomicAdd(launched, price) + price + status[{gpu_meter.LONGEST}] >
+      status[{gpu_meter.LIMIT}];
+  cudaGraphSetConditional(condition, *flag && !is_spent);
+}}
 """
 
 
@@ -41,6 +49,7 @@ class GraphExecutable(GpuExecutable):
         super().__init__(prepared, plan)
         # An older driver has no graph for the whole program, and the host launches each kernel.
         self.whole = driver.version() >= driver.CONDITIONALS_SINCE
+        self.overlaps = gpu.generation >= 90  # see `await_inputs` in prelude.h
         modules = list(nvrtc.modules(json.loads(listed)))
         if self.whole:
             modules.append((SET_CONDITION, [-1]))
@@ -62,7 +71,7 @@ class _GraphWorkspace(GpuWorkspace):
 
     def __init__(self, program: GraphExecutable) -> None:
         super().__init__(program, program.plan.blocks)
-        self.kernels, self.whole = program.kernels, program.whole
+        self.kernels, self.whole, self.overlaps = program.kernels, program.whole, program.overlaps
         self.plans: dict[str, Any] = {}
         given, small = program.types[: program.first_output], self.arena.offsets
         offsets, size = packed([t._replace(ref=k is not None) for t, k in zip(given, small)])
@@ -106,12 +115,14 @@ class _GraphWorkspace(GpuWorkspace):
         self.output.copy_from_device_async(self.fixed_output, self.output_bytes, self.stream)
 
     def _perform(self, action: Launch | Fourier) -> None:
+        gpu_meter.count_launch()
         if isinstance(action, Launch):
             self._call(action).launch(self.stream.ptr)
         else:
             self._planned(action)()
 
     def _is_set(self, flag: Argument) -> bool:
+        gpu_meter.wait(self.stream)
         return bool(self._array(flag, (), np.dtype(bool)))
 
     def _address(self, argument: Argument) -> int:
@@ -162,7 +173,7 @@ class _GraphWorkspace(GpuWorkspace):
         for action, earlier in nodes:
             after = [node for k in earlier for node in added[k]]
             if isinstance(action, Launch):
-                added.append([graph.add_kernel(after, self._call(action))])
+                added.append([graph.add_kernel(after, self._call(action), self.overlaps)])
             elif isinstance(action, Fourier):
                 added.append(self._add_transform(graph, after, action))
             else:
@@ -174,14 +185,19 @@ class _GraphWorkspace(GpuWorkspace):
         self, graph: CudaGraph, after: list[c_void_p], action: Conditional
     ) -> c_void_p:
         condition = graph.new_condition()
-        test = KernelCall(self.kernels[-1], 1, 1, 0, [condition, self._address(action.flag)])
+        price = gpu_meter.KERNEL_WORK * (1 + len(action.then)) * action.repeats
+        arguments = [condition, self._address(action.flag), self.status.data.ptr, price]
+        test = KernelCall(self.kernels[-1], 1, 1, 0, arguments)
         node, bodies = graph.add_conditional(
-            [graph.add_kernel(after, test)], condition, action.repeats, 1 + bool(action.otherwise)
+            [graph.add_kernel(after, test, self.overlaps)],
+            condition,
+            action.repeats,
+            1 + bool(action.otherwise),
         )
         for body, nodes in zip(bodies, (action.then, action.otherwise)):
             last = self._add(body, nodes)
             if action.repeats:
-                body.add_kernel(last, test)
+                body.add_kernel(last, test, self.overlaps)
         return node
 
 

@@ -22,6 +22,10 @@ class Target(NamedTuple):
     fast_bytes: int  # the shared memory of a block
     version: tuple[int, int]  # of NVRTC
 
+    @property
+    def generation(self) -> int:
+        return int(self.architecture.strip("sma_"))
+
     def key(self, *parts: str) -> str:
         """A cache key that differs between GPUs and compilers."""
         return disk.key(str(self), *OPTIONS, *parts)

@@ -107,10 +107,13 @@ def _along(
         raise TypeError("np.fft.rfft takes real input. Use np.fft.fft for complex arrays.")
     for axis, n in zip(last, spectrum_shape(lengths, name == "irfft")):
         x = _resized(x, n, axis)
+    power = 1 - powers[norm] if inverse else powers[norm]
+    if power and name == "irfft":  # it copies the spectrum anyway, and its result is then final
+        x, power = x * prod(lengths) ** -power, 0
     given = x.value if name == "rfft" else _interleaved(x)
     value = bind(FFT, given, lengths=lengths, inverse=inverse, real=real)
     parts = [value] if name == "irfft" else _as_complex(value).parts
-    result, power = Tracer(*parts, weak=x.weak), 1 - powers[norm] if inverse else powers[norm]
+    result = Tracer(*parts, weak=x.weak)
     return moveaxis(result * prod(lengths) ** -power if power else result, last, axes).copy()
 
 

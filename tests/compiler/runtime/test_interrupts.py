@@ -8,9 +8,7 @@ import select
 import shlex
 import signal
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -18,7 +16,7 @@ import pytest
 import neuralode as node
 from neuralode import work
 from neuralode.compiler.runtime import running, toolchain
-from support.processes import output_of, python
+from support.processes import output_of, python, signalled
 
 ENDLESS = 1e10
 STEPS = {"rtol": 1e-9, "atol": 1e-9, "maxiters": 2**31 - 1}
@@ -51,25 +49,6 @@ CALLS = {
     "ensemble": (ensemble, np.cos(2.0)),
     "grid": (grid, np.cos(2.0)),
 }
-
-
-@contextmanager
-def signalled(handler=signal.default_int_handler, number=signal.SIGINT, times=1):
-    """Send this process a signal every so often."""
-    over, before = threading.Event(), signal.signal(number, handler)
-
-    def send():
-        for _ in range(times):
-            if not over.wait(0.2):
-                os.kill(os.getpid(), number)
-
-    (sender := threading.Thread(target=send)).start()
-    try:
-        yield
-    finally:
-        over.set()
-        sender.join()
-        signal.signal(number, before)
 
 
 @pytest.mark.parametrize("name", CALLS)
