@@ -36,11 +36,10 @@ INLINE unsigned load_acquiring(unsigned *word) {
 extern __shared__ __align__(16) char fast[];
 #endif /* An emulator of the GPU brings its own. */
 
-/* Wait for the kernels before this one, and let the next get ready meanwhile. */
+/* Wait for the kernels before this one, which was launched as their last blocks ended. */
 INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

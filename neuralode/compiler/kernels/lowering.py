@@ -20,7 +20,6 @@ RECOMPUTED_SIZE = 2**18  # a smaller array stays in the cache
 RECOMPUTED_WEIGHT = 2000
 SEGMENT_TERMS = 32  # for each thread, on average
 SORTED_RUN = 256
-SKIPS = True
 
 
 class KernelBuilder(pairs.PairBuilder):
@@ -100,7 +99,7 @@ class KernelBuilder(pairs.PairBuilder):
 
     def tests_bounds(self, source: Array) -> bool:
         """Where one test serves a wide load."""
-        return SKIPS and source.shape[-1] * source.expr.dtype.itemsize % 16 == 0
+        return source.shape[-1] * source.expr.dtype.itemsize % 16 == 0
 
     def is_tiled(self, reduction: ir.Reduce, shape: Shape) -> bool:
         return shapes.product(reduction, shape) is not None

@@ -301,7 +301,7 @@ def _summed(
             starts[k], pitches[k], end = end, across * PATCH, end + down * across * PATCH**2
     patches = sum(x.down * x.across for x in loop.patches)
     registers = (in_registers + 32 * -(-patches // THREADS) + width) * dtype.itemsize // 4
-    most = 4 if registers <= 64 else 3 if registers <= 170 else 2
+    most = 4 if registers <= 64 else 2
     loop.resident = max(1, min(most, 200_000 // (loop.staging + memory.nbytes + 1)))
     loop.count = -(-loop.count // -(-loop.count // (loop.resident * PROCESSORS)))
     loop.totals = outer.allocate((loop.count, end), dtype, False)

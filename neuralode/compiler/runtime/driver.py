@@ -11,7 +11,6 @@ CONDITIONALS_SINCE = 12080  # the first driver whose graphs have branches with a
 _OUT_OF_MEMORY, _MAX_DYNAMIC_SHARED_BYTES, _CONDITIONAL_NODE, _RELAXED = 2, 8, 13, 2
 _NOT_READY = 600
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # its two ports, and its type
-MOST_EARLY, AFTER_ANY = 99, False
 
 
 @cache
@@ -53,11 +52,6 @@ def is_idle(stream: int) -> bool:
     if code != _NOT_READY:
         _check("cuStreamQuery", code)
     return not code
-
-
-def _is_kernel(node: c_void_p) -> bool:
-    _call("cuGraphNodeGetType", node, byref(kind := c_int()))
-    return kind.value == 0
 
 
 class LoadedModule:
@@ -135,13 +129,7 @@ class CudaGraph:
         """One that `waits` for earlier kernels by itself is started before they end."""
         pointers = call.pointers()
         parameters = _KernelParameters(call.kernel, call.sizes, ctypes.addressof(pointers))
-        early = [
-            x
-            for x in after
-            if waits
-            and (x.value in self._kernels or AFTER_ANY and _is_kernel(x))
-            and len(after) <= MOST_EARLY
-        ]
+        early = [x for x in after if waits and x.value in self._kernels]
         node = self._add(
             "cuGraphAddKernelNode", [x for x in after if x not in early], byref(parameters)
         )
