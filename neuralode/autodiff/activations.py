@@ -9,7 +9,7 @@ from neuralode.tracing import numpy_api  # noqa: F401 (it defines tanh and exp)
 from neuralode.tracing.ir import Graph, Op, Primitive, Type, Var
 from neuralode.tracing.primitives.elementwise import PARTIALS, define
 
-LEAST_TERMS = 96  # in each sum of a product: with fewer, memory is slower than arithmetic
+LEAST_TERMS = 96  # in each sum: with fewer, memory is slower than arithmetic
 LEAST_WORK = 2**21
 LEAST_TRANSFORM = 2**14
 
@@ -40,6 +40,8 @@ def _is_costly(op: Op) -> bool:
     if name == "contract":
         labels = op.params["labels"]
         work = prod(dict(zip(labels[0] + labels[1], shapes[0] + shapes[1])).values())
+    elif name == "reduce" and op.params["kind"] == "sum":
+        work = prod(shapes[0])
     elif name == "convolve":
         work = prod(op.params["stencil"].y[:-1]) * prod(op.params["stencil"].w)
     else:
@@ -49,7 +51,7 @@ def _is_costly(op: Op) -> bool:
 
 @lru_cache(maxsize=256)
 def activations_of(graph: Graph) -> Activations:
-    """The results of its large products and transforms, each taken as late as derivatives allow."""
+    """The results of its large sums, products and transforms, as late as derivatives allow."""
     operands = [x for op in graph.ops for x in op.args] + graph.outputs
     uses = Counter(x for x in operands if type(x) is Var)
     kept: dict[Var, Var] = {}  # each with the input that will stand for it

@@ -85,9 +85,9 @@ class Expressions:
             return self._inverse_root(args[0], int(name[-1]))
         if not any(x.vector for x in args):
             codes = [x.code for x in args]
-            if name in vector_maths.ON_GPU and dtype == FLOAT64 and self.team.on_gpu:
-                self.vectors.definitions[f"{name}_f64"] = vector_maths.for_gpu(name)
-                return Text(f"{name}_f64({codes[0]})", dtype)
+            if (name, dtype) == ("tanh", FLOAT64) and self.team.on_gpu:
+                self.vectors.definitions["tanh_f64"] = vector_maths.gpu_tanh()
+                return Text(f"tanh_f64({codes[0]})", dtype)
             if name.startswith("inverse_root"):  # adding zero makes -0 positive, as for `pow`
                 root = f"rsqrt{'f' * (dtype != FLOAT64)}({codes[0]} + 0)"
                 if dtype != FLOAT64 and name != "inverse_root1":

@@ -43,10 +43,6 @@ INLINE void await_inputs() {
 #endif
 }
 
-/* For the formulas in vector_maths.py. */
-INLINE f64 AT_MOST(f64 limit, f64 a) { return limit < a ? limit : a; }
-INLINE f64 PICK(bool which, f64 a, f64 b) { return which ? a : b; }
-
 /* One instruction, which takes a subnormal for zero: the cube of either's root is infinite. */
 INLINE f32 flushing_rsqrt(f32 x) {
 #ifdef __CUDA_ARCH__

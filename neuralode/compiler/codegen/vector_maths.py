@@ -43,7 +43,6 @@ _FORMATS = {
     ),
 }  # fmt: skip
 NAMES = ("exp", "expm1", "tanh", "log", "log1p", "sin", "cos", "power")
-ON_GPU = ("tanh", "sin", "cos")
 
 
 class _Formulas:
@@ -162,32 +161,26 @@ class _Formulas:
             "return v;"
         )
 
-    def near_sine(self, name: str) -> str:
-        """The sine or cosine `v` of an angle within `sine_range`."""
-        terms, quarter_turns = range(1, self.format.sine_terms + 1), int(name == "cos")
+    def _sine(self, quarter_turns: int, name: str) -> str:
+        terms, limit = range(1, self.format.sine_terms + 1), self.number(self.format.sine_range)
         odd = self.polynomial("w", [(-1) ** n / factorial(2 * n + 1) for n in terms])
         even = self.polynomial("w", [(-1) ** n / factorial(2 * n) for n in terms])
         steps = "".join(f"r -= n * {self.number(part)}; " for part in self.format.half_pi)
+        library = f"MATH({name}{'f' if self.dtype == FLOAT32 else ''})"
         return (
             f"const T z = a * {self.number(2 / np.pi)} + {self.rounder}, n = z - {self.rounder}; "
-            f"T r = a; {steps}const T w = r * r; const U k = BITS(z) + {quarter_turns}; "
+            f"T r = a; {steps}const T w = r * r; const U k = (U)z + {quarter_turns}; "
             f"T v = PICK((k & 1) != 0, 1 + w * {even}, r + r * w * {odd}); "
             f"v = PICK((k & 2) != 0, -v, v); "
-        )
-
-    def _sine(self, name: str) -> str:
-        limit = self.number(self.format.sine_range)
-        library = f"MATH({name}{'f' if self.dtype == FLOAT32 else ''})"
-        return self.near_sine(name) + (
             f"if (ANY((a > {limit}) | (a < -{limit}))) for (int l = 0; l < LANES; l++) "
             f"if (a[l] > {limit} || a[l] < -{limit}) v[l] = {library}(a[l]); return v;"
         )
 
     def sin(self) -> str:
-        return self._sine("sin")
+        return self._sine(0, "sin")
 
     def cos(self) -> str:
-        return self._sine("cos")
+        return self._sine(1, "cos")
 
 
 def body(name: str, dtype: np.dtype) -> str:
@@ -195,21 +188,17 @@ def body(name: str, dtype: np.dtype) -> str:
     return str(getattr(_Formulas(dtype), name)())
 
 
-def for_gpu(name: str) -> str:
-    """The function `name`_f64 of one double, for one of `ON_GPU`. CUDA's own tanh has two branches,
-    of which a warp mostly runs both, and its sine reads a table."""
+def gpu_tanh() -> str:
+    """The same tanh for one double. CUDA's has two branches, and a warp mostly runs both."""
     words = {
         "T": "f64",
         "U": "i64",
         "BITS": "__double_as_longlong",
         "FLOATS": "__longlong_as_double",
     }
-    formulas = _Formulas(FLOAT64)
-    if name == "tanh":
-        text, far = formulas.tanh().replace(" - (T){0}", ""), ""
-    else:
-        far = f"CALLED f64 far_{name}(f64 a) {{ return {name}(a); }}\n"
-        limit = formulas.number(formulas.format.sine_range)
-        text = f"{formulas.near_sine(name)}return fabs(a) > {limit} ? far_{name}(a) : v;"
+    text = body("tanh", FLOAT64).replace(" - (T){0}", "")
     text = re.sub(r"\b[A-Z]+\b", lambda match: words.get(match[0], match[0]), text)
-    return f"{far}INLINE f64 {name}_f64(f64 a) {{ {text} }}"
+    return (
+        "INLINE f64 AT_MOST(f64 limit, f64 a) { return limit < a ? limit : a; }\n"
+        f"INLINE f64 tanh_f64(f64 a) {{ {text} }}"
+    )

@@ -12,6 +12,7 @@ from neuralode.compiler.loops.ir import Assign, Block, Buffer, Load, Loop, Scala
 from neuralode.compiler.loops.teams import Team
 
 MAX_STORES, MAX_REDUCTIONS, MAX_SMALL = 16, 4, 400
+MAX_SMALL_TERMS = 64  # in a small kernel, one thread may have to fetch them all in turn
 LOOK_BACK = 32
 
 
@@ -40,7 +41,10 @@ class Kernel(Statement):
 
 def _is_small(statement: Statement) -> bool:
     if isinstance(statement, Loop):
-        return statement.ordered or statement.work <= shapes.SMALL_WORK
+        is_long_sum = statement.reduction is not None and (
+            statement.reduction.parts > 1 or prod(statement.reduction.extents) > MAX_SMALL_TERMS
+        )
+        return statement.ordered or (statement.work <= shapes.SMALL_WORK and not is_long_sum)
     if isinstance(statement, (ir.While, ir.If)):
         return all(_is_small(inner) for block in statement.blocks() for inner in block)
     return isinstance(statement, Assign)

@@ -13,7 +13,8 @@ from neuralode.compiler.loops.arrays import Array, clamp, dense_strides, integer
 from neuralode.compiler.loops.ir import Apply, Buffer, Expr, Load, SegmentSum
 from neuralode.compiler.loops.lowering import Builder, Shared
 from neuralode.compiler.loops.teams import Team
-from neuralode.tracing.ir import INT32, INT64, Graph, Shape, Type
+from neuralode.tracing.ir import INT32, INT64, Graph, Shape, Type, Var
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.composites import FFT
 
 RECOMPUTED_SIZE = 2**18  # a smaller array stays in the cache
@@ -24,6 +25,7 @@ SORTED_RUN = 256
 
 class KernelBuilder(pairs.PairBuilder):
     parent: "KernelBuilder | None" = None
+    few_terms = 8  # a longer sum costs a kernel of its own
 
     def __init__(self, team: Team, block: ir.Block, shared: Shared) -> None:
         super().__init__(team, block, shared)
@@ -69,6 +71,16 @@ class KernelBuilder(pairs.PairBuilder):
         if x.size < RECOMPUTED_SIZE or x.expr.reduction or x.expr.weight >= RECOMPUTED_WEIGHT:
             return False
         return pairs.is_cheaper_than_its_table(x) and not _has_segment(x.expr)
+
+    def shared_by(self, x: Array, var: Var, graph: Graph) -> Array:
+        """Slices that share out a large array, such as its real and imaginary parts, compute it."""
+        if x.size < RECOMPUTED_SIZE or x.expr.reduction or _has_segment(x.expr):
+            return self.stored(x)
+        readers = [op for op in graph.ops if any(arg is var for arg in op.args)]
+        only_slices = all(op.primitive is arrays.SLICE for op in readers)
+        if not only_slices or any(out is var for out in graph.outputs):
+            return self.stored(x)
+        return x if sum(op.outs[0].type.size for op in readers) <= x.size else self.stored(x)
 
     def _is_pinned(self, x: Array) -> bool:
         return self.is_free(x)

@@ -7,7 +7,7 @@ from neuralode.compiler.codegen.cooperative import unravel
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.kernels import shapes
-from neuralode.compiler.kernels.shapes import BLOCK
+from neuralode.compiler.kernels.shapes import BLOCK, LOAD_BYTES
 from neuralode.compiler.loops.ir import MEMBER, POSITION, Apply, Expr, Load, Loop, SegmentSum
 from neuralode.compiler.loops.teams import SHORT
 
@@ -17,8 +17,9 @@ def write_points(writer: Expressions, loop: Loop) -> int:
     last = max((axis for axis, n in enumerate(loop.shape) if n > 1), default=0)
     length, code = (*loop.shape, 1)[last], writer.code
     run = length if length <= SHORT else 1
+    widest = max(store.target.dtype.itemsize for store in loop.stores)
     if prod(loop.shape) >= shapes.BUSY_THREADS // 2:
-        run = next((n for n in (4, 2) if length % n == 0), run)
+        run = next((n for n in (4, 2) if length % n == 0 and n * widest <= LOAD_BYTES), run)
     shape = tuple(n // run if axis == last else n for axis, n in enumerate(loop.shape))
     index = code.temporary("unsigned", f"blockIdx.x * {BLOCK} + threadIdx.x")
     with code.block(f"if ({index} < {prod(shape)}u)"):

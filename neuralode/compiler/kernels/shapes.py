@@ -19,6 +19,7 @@ from neuralode.compiler.loops.teams import SHORT
 from neuralode.tracing.ir import Shape
 
 BLOCK = 256
+LOAD_BYTES = 16  # the most that one instruction of a thread loads or stores
 PROCESSORS = 132  # of an H100, on which the costs below were measured
 BUSY_THREADS = 2**17
 SMALL_WORK = 2**14  # less than this does not pay for a kernel of its own
@@ -211,7 +212,8 @@ def split(reduction: Reduce, shape: Shape) -> Split:
     across = abs(strides.get(axes[-1], 0)) if axes else 0
     adjacent = pairs or not across or 0 < abs(strides.get(last, 0)) < across
     rows = PAIR_ROWS if pairs and extents and extents[-1] >= MANY_ROWS else 1
-    run = 4 if adjacent and not pairs and lengths[last] % 4 == 0 and terms >= 128 else 1
+    run = min(4, LOAD_BYTES // reduction.dtype.itemsize)
+    run = run if adjacent and not pairs and lengths[last] % run == 0 and terms >= 128 else 1
     lanes, most = 1, BLOCK if adjacent else BLOCK // 8
     while lanes < most and terms >= 4 * lanes * run:
         coalesces = adjacent and not pairs and lanes < 32

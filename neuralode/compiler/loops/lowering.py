@@ -122,8 +122,12 @@ class Builder(ArrayBuilder):
                 values.update((x, new) for x, new in zip(op.args, operands) if type(x) is Var)
             for out, result in zip(op.outs, self._lower(op, operands, graph.ops, position)):
                 reused = uses[out] > 1 and not out.type.ref and not _is_comparison(result.expr)
-                values[out] = self.stored(result) if reused else result
+                values[out] = self.shared_by(result, out, graph) if reused else result
         return look_up(graph.outputs)
+
+    def shared_by(self, x: Array, var: Var, graph: Graph) -> Array:
+        """`x`, ready for the several operations of `graph` that read it as `var`."""
+        return self.stored(x)
 
     def _lower(self, op: Op, args: list[Array], ops: list[Op], position: int) -> list[Array]:
         name = op.primitive.name

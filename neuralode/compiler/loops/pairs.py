@@ -34,6 +34,8 @@ def is_cheaper_than_its_table(x: Array, table_bytes: int = 8) -> bool:
 class PairBuilder(Builder):
     """What the tuned back ends share. Each says which arrays it would rather compute again."""
 
+    few_terms = SHORT
+
     def is_recomputed(self, x: Array) -> bool:
         raise NotImplementedError
 
@@ -49,7 +51,7 @@ class PairBuilder(Builder):
 
     def _reduced(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> Array:
         """A sum that is written out, such as a squared distance, can be a term of another."""
-        if not 1 < prod(extents) <= SHORT or not self.writes_out_sums(shape):
+        if not 1 < prod(extents) <= self.few_terms or not self.writes_out_sums(shape):
             return super()._reduced(kind, extents, body, shape)
         terms = [
             body.reindexed({REDUCED + k: (i, None, 1) for k, i in enumerate(index)})
