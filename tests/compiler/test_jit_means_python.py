@@ -247,11 +247,11 @@ def test_a_loss_is_compared_on_both_sides_of_its_solve():
     problem = node.ODEProblem(lambda u, p, t: -p * u, np.ones(1), (0, 1))
 
     def before(p):
-        return node.solve(problem, p=p if type(p) is np.ndarray else 2 * p).u_final
+        return node.solve(problem, p=p if p.__class__ is np.ndarray else 2 * p).u_final
 
     def after(p):
         u = node.solve(problem, p=p).u_final
-        return u if type(u) is np.ndarray else 2 * u
+        return u if u.__class__ is np.ndarray else 2 * u
 
     for loss in (before, after):
         with pytest.warns(EagerWarning, match="another result"):
@@ -459,7 +459,7 @@ def test_a_write_to_a_read_only_view_stays_there():
 
 def test_a_difference_once_seen_is_looked_for_at_every_call():
     def f(x):
-        return np.maximum(x, 0) * (2 if type(x) is np.ndarray else 3)
+        return np.maximum(x, 0) * (2 if x.__class__ is np.ndarray else 3)
 
     compiled = node.jit(f)
     with pytest.warns(EagerWarning, match="another result"):
@@ -469,7 +469,7 @@ def test_a_difference_once_seen_is_looked_for_at_every_call():
 
 def test_a_difference_that_saturation_hides_is_noticed():
     def f(x):
-        return np.tanh(x / 100 + (10 if type(x) is np.ndarray else 11))
+        return np.tanh(x / 100 + (10 if x.__class__ is np.ndarray else 11))
 
     with pytest.warns(EagerWarning, match="another result"):
         np.testing.assert_allclose(node.jit(f)(X), f(X), rtol=1e-14)

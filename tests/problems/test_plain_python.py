@@ -388,7 +388,7 @@ def test_identity_and_type(get, compile):
 
 def test_code_that_tells_tracers_from_arrays_runs_as_python():
     def f(u, p, t):
-        return -p * u if type(u) is np.ndarray else 0 * u
+        return -p * u if u.__class__ is np.ndarray else 0 * u
 
     with pytest.warns(EagerWarning, match=r"(?s)another result.*def f\(u, p, t\)"):
         assert final(f, 1.0, np.ones(1)) == pytest.approx(E)

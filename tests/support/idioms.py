@@ -266,6 +266,7 @@ ORDINARY = {
     ),
     "branch": ("", "x = x * k if x[#i] > #c - 1 and not t < 0.3 else x - #c"),
     "log": ("log$, calls$ = [], [0]", "log$.append(t); calls$[0] += 1"),
+    "exact type": ("", "x = x * (#c if type(x) is np.ndarray and type(x[0]) is np.float64 else 3)"),
     "duck typing": ("", "x = x + (k if not hasattr(x[0], '__len__') else 2)"),
     "float identity": ("", "x = x * float(x[#i]) * (1 if type(#c) is float else 3)"),
     "broadcast view": (
@@ -277,7 +278,6 @@ ORDINARY = {
 
 # These may run eagerly or raise, but must not be wrong in silence.
 AWKWARD = {
-    "exact type": ("", "x = x * (#c if type(x) is np.ndarray else 3)"),
     "dispatch": (
         """
         @functools.singledispatch

@@ -304,7 +304,7 @@ class _NumberType(type):
 
 
 class _TypeOf(_NumberType):
-    """Stands for `type` beside those, so that `type(0.5) is float` holds."""
+    """Stands for `type`."""
 
     def __call__(cls, *args: object, **options: object) -> object:
         return cls.traced(*args, **options)
@@ -313,8 +313,8 @@ class _TypeOf(_NumberType):
         return GenericAlias(type, item)
 
 
-def _number_type(builtin: type, traced: Function, kind: type = _NumberType) -> type:
-    names = {"builtin": builtin, "traced": traced, "__qualname__": "_" + builtin.__name__}
+def _number_type(builtin: type, traced: Function, kind: type = _NumberType, name: str = "") -> type:
+    names = {"builtin": builtin, "traced": traced, "__qualname__": name or "_" + builtin.__name__}
     return kind(builtin.__name__, (), names)  # pickled under that name
 
 
@@ -322,19 +322,22 @@ _float, _int = _number_type(float, _to_float), _number_type(int, _to_int)
 _complex = _number_type(complex, lambda real, imag=0: real + 1j * imag)
 
 
-def _type_of(*args: Any, **options: Any) -> type:
-    kind = type(*args, **options)
-    return next((x for x in (_float, _int, _complex, _type) if x == kind), kind)
-
-
-_type = _number_type(type, _type_of, _TypeOf)
-
-
-def _hasattr(x: object, name: str) -> bool:
+def _like(x: object) -> object:
+    """Something of the type that plain code would have in place of `x`."""
     if type(x) is not Tracer:
-        return hasattr(x, name)
+        return x
     like = np.empty(x.shape and 0, x.dtype)[()]
-    return hasattr(like.item() if x.is_python else like, name)
+    return like.item() if x.is_python else like
+
+
+def _type_among(names: Callable[[], dict[str, Any]], *args: Any, **options: Any) -> type:
+    """`type`, answering with the substitutes in `names`, so that `type(0.5) is float` holds."""
+    kind = type(*map(_like, args), **options)
+    return next((x for x in names().values() if x == kind), kind)
+
+
+_type = _number_type(type, partial(_type_among, lambda: _NUMBER_TYPES), _TypeOf)
+_lone_type = _number_type(type, partial(_type_among, lambda: _BUILTINS), _TypeOf, "_lone_type")
 
 
 def _isinstance(x: object, kinds: type | tuple[type, ...]) -> bool:
@@ -347,17 +350,18 @@ def _isinstance(x: object, kinds: type | tuple[type, ...]) -> bool:
     return isinstance(x.dtype.type(0), kinds) or isinstance(x.dtype.type(0).item(), kinds)
 
 
-def _builtin(original: Function, traced: Function) -> tuple[object, Level]:
-    return _Replacement(original, lambda _, args, options: traced(*args, **options)), Level.NAMES
+def _builtin(original: Function, traced: Function) -> object:
+    return _Replacement(original, lambda _, args, options: traced(*args, **options))
 
 
-_BUILTINS: dict[str, tuple[object, Level]] = {
+_BUILTINS: dict[str, object] = {
     "min": _builtin(min, _extreme(min, lambda x, best: x < best)),
     "max": _builtin(max, _extreme(max, lambda x, best: x > best)),
     "isinstance": _builtin(isinstance, _isinstance),
-    "hasattr": _builtin(hasattr, _hasattr),
-    **{kind.__name__: (kind, Level.WRITING) for kind in (_float, _int, _complex, _type)},
+    "hasattr": _builtin(hasattr, lambda x, name: hasattr(_like(x), name)),
+    "type": _lone_type,
 }
+_NUMBER_TYPES: dict[str, object] = {x.__name__: x for x in (_float, _int, _complex, _type)}
 
 
 def _import(original: Function, args: tuple[Any, ...], options: dict[str, Any]) -> object:
@@ -378,16 +382,17 @@ def original_of(value: Any) -> object:
 
 def _for_libraries(value: Any) -> object:
     if type(value) is BuiltinFunctionType and value.__self__ is builtins:
-        return _BUILTINS.get(value.__name__, [value])[0]
+        return _BUILTINS.get(value.__name__, value)
     return _library_substitute(value)
 
 
 def _for_builtins(session: Session) -> Iterator[Place]:
     reach = session.reach
+    substitutes = _BUILTINS | _NUMBER_TYPES if session.level >= Level.WRITING else _BUILTINS
     for store in reach.globals.values():
-        for name in _BUILTINS.keys() & (store.names or ()):
-            if name not in reach.contents[store] and session.level >= _BUILTINS[name][1]:
-                yield Place(store, name, _BUILTINS[name][0])
+        for name in substitutes.keys() & (store.names or ()):
+            if name not in reach.contents[store]:
+                yield Place(store, name, substitutes[name])
     if not reach.names.isdisjoint(_MODULES):
         store = ObjectStore(vars(builtins))
         yield Place(store, "__import__", _substitute(original_of(store.get("__import__")), _import))

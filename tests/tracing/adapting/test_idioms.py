@@ -21,6 +21,6 @@ def test_the_seeds_reach_every_ordinary_idiom():
 
 def test_the_comparison_notices_what_the_checks_would_have(monkeypatch):
     monkeypatch.setattr("neuralode.tracing.adapting.functions.rehearse", lambda *_: None)
-    seed = next(k for k in range(1000) if fuzzing_idioms.write(k)[1][-1] == "exact type")
+    seed = next(k for k in range(1000) if fuzzing_idioms.write(k)[1][-1] == "module identity")
     with pytest.raises(AssertionError, match="Not equal"):
         fuzzing_idioms.check(seed)
