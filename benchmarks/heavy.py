@@ -165,6 +165,63 @@ def closure(gpu):
     return Workload(rhs, u0, p, np.linspace(0, 1, 3), 1e-3, 1e-4)
 
 
+def patterns(gpu):
+    """Two species that react and diffuse in a periodic box of 96³ cells."""
+    n, rng = 96 if gpu else 20, np.random.default_rng(13)
+
+    def rhs(xp, u, p, t):
+        spread = sum(xp.roll(u, step, axis) for step in (-1, 1) for axis in (1, 2, 3)) - 6 * u
+        growth = u[0] * u[1] ** 2
+        reaction = xp.stack([p["feed"] * (1 - u[0]) - growth, growth - p["loss"] * u[1]])
+        return p["diffusion"][:, None, None, None] * spread + reaction
+
+    p = {"feed": [0.04], "loss": [0.1], "diffusion": [0.1, 0.05]}
+    p = {name: np.array(value, SINGLE) for name, value in p.items()}
+    u0 = rng.uniform(0.2, 0.6, (2, n, n, n)).astype(SINGLE)
+    return Workload(rhs, u0, p, np.linspace(0, 20, 3), 1e-4, 1e-5)
+
+
+def neurons(gpu):
+    """5,000 rate neurons, differentiated in all their 25 million weights."""
+    n, rng = 5000 if gpu else 600, np.random.default_rng(14)
+    p = {"w": (1.5 * rng.normal(size=(n, n)) / n**0.5).astype(SINGLE), "b": np.zeros(n, SINGLE)}
+
+    def rhs(xp, u, p, t):
+        return p["w"] @ xp.tanh(u) + p["b"] - u
+
+    return Workload(rhs, rng.normal(size=n).astype(SINGLE), p, np.linspace(0, 5, 6), 1e-4, 1e-5)
+
+
+def neighbours(gpu):
+    """40,000 nodes, each passing the mean of 8 others through a 64-128-64 network."""
+    n, rng = 40_000 if gpu else 500, np.random.default_rng(15)
+    others = rng.integers(0, n, (n, 8), np.int32)
+
+    def rhs(xp, u, p, t):
+        return mlp(xp, p, u[beside(xp, others, u)].mean(1), 2) - u
+
+    u0 = rng.normal(size=(n, 64)).astype(SINGLE)
+    return Workload(rhs, u0, weights([64, 128, 64], SINGLE), np.array([2.0]), 1e-3, 1e-4)
+
+
+def waves(gpu):
+    """Burgers' equation on 600 lines of 1,000 points, spectrally and in double precision."""
+    lines, n = (600, 1000) if gpu else (8, 200)
+    k = np.fft.rfftfreq(n, 1 / n)
+    slope, curvature = 1j * k * (k < n / 3), -((k / n) ** 2)
+
+    def rhs(xp, u, p, t):
+        flux, spectrum = xp.fft.rfft(p["speed"] * u * u), xp.fft.rfft(u)
+        damped = p["nu"] * beside(xp, curvature, u) * spectrum
+        return xp.fft.irfft(damped - beside(xp, slope, u) * flux / n)
+
+    white = np.random.default_rng(16).normal(size=(lines, n))
+    u0 = np.fft.irfft(np.fft.rfft(white) * np.exp(-k / 10))
+    p = {"speed": np.array([2.0]), "nu": np.array([8.0])}
+    return Workload(rhs, u0 / u0.std(), p, np.linspace(0, 10, 3), 1e-6, 1e-8)
+
+
 HEAVY = {w.__name__: w for w in (big, images, nbody, vortices, mesh)}
-# The compiler was not tuned on these.
-OTHERS = {w.__name__: w for w in (attention, oscillators, closure)}
+OTHERS = {
+    w.__name__: w for w in (attention, oscillators, closure, patterns, neurons, neighbours, waves)
+}
