@@ -13,7 +13,7 @@ from neuralode.compiler.loops.teams import GRID_THREADS, Team
 LARGE = 200_000
 GPU_OPERATION = 8  # one GPU thread is about this much slower than the CPU
 GPU_WAIT = 64  # the operations that a thread could do while its team meets at a barrier
-REPORTED_WORK, MOST_UNREPORTED_TURNS = 2**20, 256
+REPORTED_WORK, MOST_UNREPORTED_TURNS = 2**23, 256
 
 
 def is_large(statement: ir.Statement) -> bool:

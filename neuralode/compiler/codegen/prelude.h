@@ -65,8 +65,9 @@ INLINE void grid_barrier(i32 *status) {
   __syncthreads();
 }
 
-/* Note the work of a loop so far, and tell whether the program is to stop. */
-INLINE bool is_spent(i32 *status, i64 work) {
+/* Note the work of a loop so far, and tell whether the program is to stop. Inlined, this would
+   slow a loop by a tenth even if it never ran. */
+CALLED bool is_spent(i32 *status, i64 work) {
   const i64 longest = atomicMax((i64 *)status + LONGEST, work);
   const volatile i64 *const meter = (i64 *)status;
   return (work > longest ? work : longest) + meter[LAUNCHED] > meter[LIMIT];

@@ -68,7 +68,7 @@ TILES = (
     Tile(128, 64, 8, 1, 1.6, True, 2),
     Tile(64, 64, 4, 1, 1.3, True),
     Tile(64, 32, 4, 1, 1.15, True),
-    Tile(64, 32, 4, 1, 1.15, True, 1, 2),
+    Tile(64, 32, 4, 1, 0.9, True, 1, 2),
 )
 TERMS_PER_MICROSECOND = 250_000  # of one multiprocessor
 # The least that a slice takes, waiting for memory. Without it, long sums get too few parts.
