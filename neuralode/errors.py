@@ -8,6 +8,7 @@ import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
 from types import FrameType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -39,6 +40,12 @@ def user_line() -> str:
     """The innermost running line that belongs neither to us nor to an installed library."""
     frame = _user_frame()
     return "" if frame is None else quoted_line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def raising_line(error: BaseException) -> str:
+    """The innermost line of the user's through which `error` came."""
+    lines = [(frame.f_code.co_filename, number) for frame, number in walk_tb(error.__traceback__)]
+    return next((quoted_line(*line) for line in reversed(lines) if is_users_file(line[0])), "")
 
 
 def defined_at(function: Callable[..., object]) -> str:

@@ -24,6 +24,7 @@ from neuralode.tracing.tracer import Operand, Tracer
     LATE_JUMP,
     CHATTERING,  # plus the number of the threshold
 ) = range(15)
+BLAME = 2**20  # times the number, from 1, of the operation in f that failed, is added to any
 
 RETCODES = (
     *("Success", "Terminated", "MaxIters", "DtLessThanMin"),
@@ -38,6 +39,7 @@ Codes = TypeVar("Codes", Tracer, np.ndarray)
 
 def cause(status: Codes) -> Codes:
     """The place of its name among `RETCODES`."""
+    status = status % BLAME
     return status - (status > CHATTERING) * (status - CHATTERING)
 
 

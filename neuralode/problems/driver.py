@@ -34,7 +34,7 @@ class Driver:
 
     def __init__(self, problem: NormalisedProblem, mode: Mode, prepare: Prepare) -> None:
         self.problem, self.span, self.backend = problem, problem.span, mode.backend
-        self.plan, inputs, self.lines = plan_solve(problem, prepare, self.backend is not None)
+        self.plan, inputs, self.f = plan_solve(problem, prepare, self.backend is not None)
         self.end_moves = is_watched(self.span.given[1]) or "tspan" in problem.moving
         mode.announce()
         self.on_gpu = any_on_gpu((inputs.u0, inputs.theta))
@@ -126,7 +126,8 @@ class Driver:
             rows,
             list(map(self._log, outcome.logs, self.plan.triggers)),
             "yes" if self.backend and self.backend.compiled else "no",
-            _switch_lines="\n".join(self.lines),
+            _switch_lines="\n".join(self.f.lines),
+            _failures="\n\n".join(x.text for x in self.f.failures if self.plan.culprit),
         )
 
     def _log(self, log: Log, trigger: Trigger) -> Log | None:

@@ -34,8 +34,8 @@ LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, f
 
 def plan_solve(
     problem: NormalisedProblem, prepare: Prepare, compiled: bool
-) -> tuple[Plan, Inputs, tuple[str, ...]]:
-    """The plan, its inputs, which have no save times, and the user's line for each switch.
+) -> tuple[Plan, Inputs, Prepared]:
+    """The plan, its inputs, which have no save times, and `f` as it was prepared.
 
     `prepare` traces or wraps a function.
     """
@@ -59,7 +59,11 @@ def plan_solve(
     notes_sizes = problem.adaptive and (problem.default_atol or is_free) and may_warn()
     controls = problem.adaptive and solver.error_order is not None and problem.resolves_kinks
     plan = Plan(solver, rhs, tuple(triggers), problem.adaptive, compensated, notes_sizes, controls)
-    return plan, inputs, found.prepared[0].lines
+    prepared = found.prepared[0]
+    # Eager members would each number their failures as they meet them.
+    if not (problem.member and isinstance(prepared.failures, list)):
+        plan = plan._replace(culprit=prepared.culprit)
+    return plan, inputs, prepared
 
 
 def _rounding_may_tell(problem: NormalisedProblem, inputs: Inputs) -> bool:

@@ -96,6 +96,7 @@ class Solution:
     _compiled: str  # not a bool, which would become an array in a tree
     _steps: Any = None  # without saveat: has `rows()` and `at(times)`
     _switch_lines: str = ""  # the user's line for each threshold
+    _failures: str = ""  # a paragraph for each operation in f that may fail
 
     def _saved(self) -> Rows:
         if self._rows is not None:
@@ -197,6 +198,9 @@ class Solution:
         advice = circumstances.advice(cause, accepted + rejected, (t - t0) / (t1 - t0 or 1))
         if cause == status.CHATTERING:
             advice += "\n  " + self._switch_lines.split("\n")[code - cause]
+        if culprit := code // status.BLAME:
+            text = self._failures.split("\n\n")[culprit - 1]
+            advice = f"There, or just ahead, an operation in f fails: {text}"
         retcode = status.RETCODES[cause]
         return SolverError(f"{who} failed at t = {t:.9g} ({retcode}). {advice}", retcode, t, self)
 

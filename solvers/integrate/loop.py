@@ -9,6 +9,7 @@ import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
+from neuralode.solvers.integrate.blaming import blamed
 from neuralode.solvers.integrate.dense_output import DenseOutput
 from neuralode.solvers.integrate.entries import Log, Outcome, Recorder, blank_entry
 from neuralode.solvers.integrate.events import (
@@ -95,7 +96,7 @@ class Integrator:
             self.rows.read() if self.rows else None,
             tnp.where(status.failed(code) & (code != status.NEW_PATH), np.nan, state.u),
             state.t,
-            code,
+            blamed(self.system, state, code),
             saved,
             state.naccept,
             attempts - state.naccept,

@@ -38,6 +38,8 @@ from neuralode.tracing.traces import current
 from neuralode.tracing.trees import Tree
 
 Velocity = Callable[[Tracer, Tracer], Tracer]  # du/dt, from u and t
+# The number, from 1, of the first operation in f that fails at (theta, u, t), or 0.
+Culprit = Callable[[Sequence[Tracer], Tracer, Tracer], Tracer]
 
 
 class Guard(NamedTuple):
@@ -116,6 +118,7 @@ class Plan(NamedTuple):
     flattens_roots: bool = False  # see roots.py
     extends_roots: bool = False
     keeps_modes: bool = False  # for derivatives in times, since on a surface the slope is not f
+    culprit: Culprit | None = None  # None: nothing in f can fail
 
     @property
     def has_crossings(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from neuralode.adjoints.differences import Differenced
-from neuralode.errors import TraceError
+from neuralode.errors import TraceError, raising_line
 from neuralode.problems.forcing import Interpolated, noting_kinks
 from neuralode.problems.functions.purity import Impure, Monitor
 from neuralode.problems.functions.shadows import shadowed
@@ -19,7 +19,8 @@ from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Graph, Primitive, Value, Var
 from neuralode.tracing.packing import on_device
-from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.primitives.failing import Failure, absorbing_failures
+from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import ROOT, Trace, bind_in, current
 
 R = TypeVar("R")
@@ -71,6 +72,8 @@ class PythonFunction:
     def __init__(self, spec: FunctionSpec, captured: Sequence[Var], differences: bool) -> None:
         self.spec, self.captured = spec._replace(writes={}), list(captured)
         self.differences = differences
+        self.failures: list[Failure] = []  # each that it has met, once
+        self.latest = 0  # the number, from 1, of the first that its last call met
         self.leaves, self.structure = trees.flatten(spec.p)
         self.traced = [type(x) is Tracer and not x.is_constant for x in self.leaves]
         parts = [part for x, traced in zip(self.leaves, self.traced) if traced for part in x.parts]
@@ -107,7 +110,20 @@ class PythonFunction:
     def held(self, graph: Graph, args: Sequence[Tracer], *modes: Tracer) -> Tracer:
         raise TypeError("An eager function has no switches.")
 
+    def culprit(self, theta: Sequence[Tracer], u: Tracer, t: Tracer) -> Tracer:
+        if self.failures:
+            self.evaluate(*theta, u, t)
+        return lift(self.latest)
+
     def evaluate(self, *args: Tracer) -> Tracer:
+        with absorbing_failures() as met:
+            result = self._watched(args)
+        if met and met[0] not in self.failures:
+            self.failures.append(met[0])
+        self.latest = self.failures.index(met[0]) + 1 if met else 0
+        return result
+
+    def _watched(self, args: Sequence[Tracer]) -> Tracer:
         if self.provenance is None:
             return self.monitor(self._substituted, *args)
         with self.provenance.during(None, [x.value for x in args[len(self.theta) :]]):
@@ -148,7 +164,11 @@ class PythonFunction:
             lambda x: np.array(to_host(x.known()))[()] if type(x) is Tracer else x,
             (from_real(u, self.spec.u.is_complex), p, extra),
         )
-        return self.spec.apply(self.spec.function, u, p, float(t), *extra)
+        try:
+            return self.spec.apply(self.spec.function, u, p, float(t), *extra)
+        except np.linalg.LinAlgError as error:  # it rejects the step, as it does on tracers
+            Failure(type(error), f"{error}.\n  {raising_line(error)}")()
+        return self.spec.result(np.full(() if self.spec.scalar else self.spec.u.shape, np.nan))
 
 
 def _prepare(function: PythonFunction, t0: Tracer) -> Prepared:
@@ -158,7 +178,7 @@ def _prepare(function: PythonFunction, t0: Tracer) -> Prepared:
     kinks: list[Interpolated] = []
     with noting_kinks(args[len(function.theta) + 1], kinks), np.errstate(all="ignore"):
         function.evaluate(*args)
-    return Prepared(function, function.theta, kinks)
+    return Prepared(function, function.theta, kinks, None, (), function.culprit, function.failures)
 
 
 class _Wrapping:

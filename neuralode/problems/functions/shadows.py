@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from neuralode.problems.functions.traced import (
@@ -11,7 +12,7 @@ from neuralode.problems.functions.traced import (
     require_no_memory,
     trace_either_way,
 )
-from neuralode.solvers.integrate.system import Guard, UserFunction
+from neuralode.solvers.integrate.system import Culprit, Guard, UserFunction
 from neuralode.solvers.switches.holding import Switches, applied, reading_graph
 from neuralode.tracing import memory, tnp
 from neuralode.tracing.adapting.rehearsal import silenced
@@ -102,9 +103,16 @@ def shadowed(eager: Prepared, spec: FunctionSpec, t0: Tracer) -> Prepared | Unhe
             _unnoticed(spec, t0, checks=True),
             Paced if paths and paths.is_full else Shadowed,
         )
+        culprit = found.culprit and partial(_of_shadow, found.culprit, len(found.theta))
         both = kind(found.function, len(found.theta), eager.function)
-        return Prepared(both, found.theta + eager.theta, [], lines=found.lines)
+        return Prepared(
+            both, found.theta + eager.theta, [], None, found.lines, culprit, found.failures
+        )
     return Unheld()
+
+
+def _of_shadow(culprit: Culprit, cut: int, theta: Sequence[Tracer], u: Tracer, t: Tracer) -> Tracer:
+    return culprit(theta[:cut], u, t)
 
 
 def _unnoticed(spec: FunctionSpec, t0: Tracer, checks: bool) -> Prepared:

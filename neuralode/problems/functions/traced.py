@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple, NoReturn
 
@@ -12,10 +13,10 @@ from neuralode.errors import NeedsValues, Unrepeatable, defined_at
 from neuralode.problems.forcing import Interpolated, noting_kinks
 from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
 from neuralode.problems.values import from_real, in_precision, to_real
-from neuralode.solvers.integrate.system import Guard, UserFunction
+from neuralode.solvers.integrate.system import Culprit, Guard, UserFunction
 from neuralode.solvers.switches.finding import find_switches
 from neuralode.solvers.switches.holding import Switches, applied
-from neuralode.tracing import memory, paths, trees
+from neuralode.tracing import memory, paths, tnp, trees
 from neuralode.tracing.adapting.functions import Calls, adapt
 from neuralode.tracing.adapting.rehearsal import silenced
 from neuralode.tracing.adapting.stores import forkable_lock
@@ -24,6 +25,7 @@ from neuralode.tracing.ir import FLOAT64, Graph, Op, Type, Value, Var
 from neuralode.tracing.packing import Layout, Slot
 from neuralode.tracing.paths import Missed, paths_of, trace_paths
 from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives.failing import Failure, absorbing_failures, without_failures
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import current, interpret
 
@@ -127,12 +129,28 @@ class GraphFunction(NamedTuple):
         return applied(graph, *args, *modes)[0]
 
 
+@dataclass(frozen=True)
+class _Culprit:
+    """A graph like a `GraphFunction`'s, which says of each operation whether it fails."""
+
+    graph: Graph
+    timed: bool
+
+    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer) -> Tracer:
+        flags, found = applied(self.graph, *theta, u, *[t] * self.timed), lift(0)
+        for number in range(len(flags), 0, -1):
+            found = tnp.where(tnp.any(flags[number - 1]), number, found)
+        return found
+
+
 class Prepared(NamedTuple):
     function: UserFunction
     theta: list[Tracer]
     kinks: list[Interpolated]  # each that it calls with the time, unless its switches are held
     tracing: "Tracing | None" = None
     lines: tuple[str, ...] = ()  # of its switches
+    culprit: Culprit | None = None
+    failures: Sequence[Failure] = ()  # in the order of the culprit's numbers
 
 
 Prepare = Callable[
@@ -218,7 +236,7 @@ def trace(
     ) -> Traced:
         def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
             start()
-            with noting_kinks(t, None if spec.name == "f" else kinks):
+            with noting_kinks(t, None if spec.name == "f" else kinks), absorbing_failures():
                 return spec.call(function, spec.p, u, t, *extra)
 
         values = [x.value for x in examples]
@@ -240,21 +258,31 @@ def trace(
         _passed(key).add("values")
     for state, _ in reversed(calls.changes):
         state.restore_tracers()  # buffers that a loss made, which now hold this trace's variables
+    graph, failures = without_failures(graph)
     if recorded:
         theta, places = list(map(Tracer, captured)), list(range(len(graph.ops)))
         guard = Guard(_output(graph, 1), Missed(recorded, paths_of(recorded).version))
-        body, whole = GraphFunction(_output(graph, 0), True, guard=guard), graph
+        body = GraphFunction(graph, True, guard=guard)
     else:
         before, body, places = _split(graph, len(captured), spec.by_columns)
         with np.errstate(all="ignore"):
-            theta, whole = list(map(Tracer, interpret(before, captured))), body.graph
+            theta = list(map(Tracer, interpret(before, captured)))
+    whole = body.graph
+    culprit: Culprit | None = None
+    if failures:
+        cut = len(whole.outputs) - len(failures)
+        culprit = _Culprit(Graph(whole.inputs, whole.ops, whole.outputs[cut:]), body.timed)
+        whole = Graph(whole.inputs, whole.ops, whole.outputs[:cut])
+    if recorded or failures:
+        body = body._replace(graph=_output(whole, 0))
     tracing = Tracing(spec, partial(again, kinks=[]), calls, key)
     if spec.name != "f":
         return Prepared(body, theta, kinks, tracing)
     switches, hides_jumps = find_switches(whole, theta)
     body = body._replace(switches=switches, hides_jumps=hides_jumps)
     chosen = [graph.ops[places[k]].outs[0] for k in switches.origins] if switches else []
-    return Prepared(body, theta, [], tracing, tuple(x.trace.lines.get(x, "") for x in chosen))
+    lines = tuple(x.trace.lines.get(x, "") for x in chosen)
+    return Prepared(body, theta, [], tracing, lines, culprit, failures)
 
 
 def _output(graph: Graph, which: int) -> Graph:
