@@ -37,6 +37,8 @@ from neuralode.nn.neural_ode import NeuralODE
 from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
 from neuralode.problems.failures import SolverError
 from neuralode.problems.forcing import Interpolated
+from neuralode.problems.roots.root import root
+from neuralode.problems.roots.steady_state import steady_state
 from neuralode.problems.solution import Solution
 from neuralode.problems.solve import solve
 from neuralode.solvers.methods.classical import BS3, DP5, RK4, Euler
@@ -133,6 +135,7 @@ __all__ = [
     "read_table",
     "relu",
     "restarts",
+    "root",
     "save",
     "sciml_train",
     "sigmoid",
@@ -140,6 +143,7 @@ __all__ = [
     "softplus",
     "solve",
     "sparse_regression",
+    "steady_state",
     "stop_gradient",
     "value_and_grad",
     "vjp",

@@ -55,22 +55,41 @@ def _finish(ax: "Axes", xlabel: str, ylabel: str) -> "Axes":
     return ax
 
 
-def _trajectories(sol: "Solution") -> tuple[np.ndarray, np.ndarray]:
+def _columns(states: trees.Tree, axes: int) -> np.ndarray:
+    """The real components of all leaves along one axis, after the first `axes`."""
+    leaves = [_host(x) for x in trees.leaves(states)]
+    leaves = [np.stack([x.real, x.imag], axis=-1) if x.dtype.kind == "c" else x for x in leaves]
+    return np.concatenate([x.reshape(*x.shape[:axes], -1) for x in leaves], axis=-1)
+
+
+def _names(sol: "Solution") -> list[str]:
+    """Of each of the `_columns`."""
+    leaves, structure = trees.flatten(sol.u)
+    axes, names = np.ndim(to_host(sol.success)) + 1, []
+    for path, x in zip(trees.paths(structure, "u"), leaves):
+        places = [f"{path}[{i}]" for i in range(np.prod(x.shape[axes:], dtype=int))]
+        parts = ("Re ", "Im ") if x.dtype.kind == "c" else ("",)
+        is_named = structure is not None and x.ndim == axes
+        names += [part + place for place in ([path] if is_named else places) for part in parts]
+    return names
+
+
+def _trajectories(
+    sol: "Solution", pick: Callable[[trees.Tree], trees.Tree] = lambda u: u
+) -> tuple[np.ndarray, np.ndarray]:
     """Times `(members, rows)` in rising order, and real states `(members, rows, components)`."""
-    t, u = _host(sol.t), _host(sol.u)
-    if np.ndim(to_host(sol.success)) == 0:
+    t, members = _host(sol.t), np.ndim(to_host(sol.success))
+    u = _columns(pick(sol.u), members + 1)
+    if not members:
         # The steps alone would show corners.
         if getattr(sol, "_steps", None) is not None and 1 < len(t) < _SMOOTH:
             between = np.linspace(t[0], t[-1], _SMOOTH)[1:-1]
             between = between[~np.isin(between, t)]
             if t[-1] < t[0]:  # so that the two rows of a jump stay in order
                 t, u = t[::-1], u[::-1]
-            t, u = np.append(t, between), np.concatenate([u, _host(sol(between))])
+            t, u = np.append(t, between), np.concatenate([u, _columns(pick(sol(between)), 1)])
         u = u[None]
     t = np.broadcast_to(t, u.shape[:2])
-    u = u.reshape(*t.shape, -1)
-    if u.dtype.kind == "c":
-        u = np.stack([u.real, u.imag], axis=-1).reshape(*t.shape, -1)
     order = np.argsort(t, axis=1, kind="stable")
     return np.take_along_axis(t, order, 1), np.take_along_axis(u, order[..., None], 1)
 
@@ -87,9 +106,7 @@ def plot_solution(
     t, u = _trajectories(sol)
     count = u.shape[-1]
     if labels is None:
-        forms = ("Re u[{}]", "Im u[{}]") if sol.u.dtype.kind == "c" else ("u[{}]",)
-        labels = [form.format(i) for i in range(count // len(forms)) for form in forms]
-        labels = labels if 1 < count <= _MOST_IN_LEGEND else [""] * count
+        labels = _names(sol) if 1 < count <= _MOST_IN_LEGEND else [""] * count
     elif len(labels) != count:
         raise ValueError(f"There are {len(labels)} labels for {count} curves.")
     ax = _axes(ax)
@@ -114,7 +131,7 @@ def plot_phase(
     ax = _axes(ax)
     (line,) = ax.plot(_joined(x), _joined(y), **style)
     ax.plot(x[:, 0], y[:, 0], "o", color=line.get_color(), markersize=4)
-    return _finish(ax, *(f"u[{k}]" for k in components))
+    return _finish(ax, *(_names(sol)[k] for k in components))
 
 
 def plot_field(
@@ -123,14 +140,21 @@ def plot_field(
     *,
     x: npt.ArrayLike | None = None,
     label: str = "u",
+    leaf: Callable[[Any], npt.ArrayLike] | None = None,
     **style: Any,
 ) -> "Axes":
-    """A solution on a 1-D grid as colour over time and position `x`, with a colour bar."""
-    t, u = _trajectories(sol)
-    if sol.u.ndim != 2 or len(u) != 1 or sol.u.dtype.kind == "c":
+    """A solution on a 1-D grid as colour over time and position `x`, with a colour bar.
+
+    `leaf` picks the field from `sol.u`, as `lambda u: u["c"]` does where that is a tree.
+    """
+    pick = leaf or (lambda u: u)
+    if trees.flatten(picked := pick(sol.u))[1] is not None:
+        raise ValueError('The state is a tree. Pick a field, as with leaf=lambda u: u["c"].')
+    (t, u), field = _trajectories(sol, pick), _host(picked)
+    if field.ndim != 2 or len(u) != 1 or field.dtype.kind == "c":
         raise ValueError(
-            f"plot_field needs one real solution of shape (times, cells), not {sol.u.dtype}"
-            f"{list(sol.u.shape)}."
+            f"plot_field needs one real solution of shape (times, cells), not {field.dtype}"
+            f"{list(field.shape)}."
         )
     positions = np.arange(u.shape[-1]) if x is None else _host(x)
     ax = _axes(ax)

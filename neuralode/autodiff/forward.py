@@ -146,6 +146,11 @@ def custom_tangents(
     rule: Rule, args: Sequence[Value], tangents: Sequence[Derivative], outs: Sequence[Value]
 ) -> list[Derivative]:
     """The tangents of a custom operation, as one more custom operation."""
+    if rule.is_transparent:
+        found = rule.tangent(
+            list(map(Tracer, args)), [t if t is None else Tracer(t) for t in tangents]
+        )
+        return [t if t is None else t.value for t in found]
     derived = _TangentRule(rule, mask_of(tangents), tuple(map(type_of, outs)))
     results = bind(CUSTOM, *args, *present(tangents), rule=derived)
     return spread([is_float(out) for out in outs], results)

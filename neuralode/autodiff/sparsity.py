@@ -15,6 +15,8 @@ from neuralode.tracing.ir import Graph, Op, Shape, Var, type_of
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.composites import EXPANSIONS
 from neuralode.tracing.primitives.control import CALL
+from neuralode.tracing.primitives.custom import CUSTOM
+from neuralode.tracing.primitives.elementwise import STOP_GRADIENT
 from neuralode.tracing.traces import stage_closed
 
 Dependence = Any
@@ -36,7 +38,7 @@ def jacobian_pattern(graph: Graph, position: int, known: Mapping[int, np.ndarray
     seeds = [_pairs(np.arange(size), np.arange(size), (size, size))]
     inputs = [None] * position + seeds + [None] * (len(graph.inputs) - position - 1)
     try:
-        found = _propagate(graph, inputs, [known.get(k) for k in range(len(inputs))])[0]
+        found = propagate(graph, inputs, [known.get(k) for k in range(len(inputs))])[0]
     except _TooDense:
         return None
     return _pairs([], [], (graph.output_types[0].size, size)) if found is None else found
@@ -92,21 +94,29 @@ def _everywhere(source: Dependence, size: int) -> Dependence:
     return _carried(pooled, np.arange(size), 0, size)
 
 
-def _propagate(graph: Graph, inputs: Sequence[Dependence], given: Sequence[Any]) -> list[Any]:
+def within_groups(source: Dependence, groups: np.ndarray) -> Dependence:
+    """Each element depends on all that any element with its number in `groups` does."""
+    elements = np.arange(len(groups))
+    return _carried(_carried(source, groups, elements, len(groups)), elements, groups, len(groups))
+
+
+def propagate(graph: Graph, inputs: Sequence[Dependence], given: Sequence[Any]) -> list[Any]:
     found, contents = dict(zip(graph.inputs, inputs)), dict(zip(graph.inputs, given))
     for op in graph.ops:
         sources = [found.get(x) if type(x) is Var else None for x in op.args]
         known = [contents.get(x) if type(x) is Var else _summary(x) for x in op.args]
         if any(out.type.ref for out in op.outs):
             raise _TooDense
-        if all(source is None for source in sources):
+        if op.primitive is STOP_GRADIENT or all(source is None for source in sources):
             contents.update(zip(op.outs, [_contents(op, known)]))
         elif op.primitive is CALL:
-            found.update(zip(op.outs, _propagate(op.params["graph"], sources, known)))
+            found.update(zip(op.outs, propagate(op.params["graph"], sources, known)))
         elif op.primitive in EXPANSIONS:
             expansion = partial(EXPANSIONS[op.primitive], **op.params)
             inner = stage_closed(lambda *x, f=expansion: [f(*x)], list(map(type_of, op.args)))
-            found.update(zip(op.outs, _propagate(inner, sources, known)))
+            found.update(zip(op.outs, propagate(inner, sources, known)))
+        elif op.primitive is CUSTOM and op.params["rule"].dependence:
+            found.update(zip(op.outs, op.params["rule"].dependence(sources, known)))
         elif op.primitive.multiple:
             for out in op.outs:
                 found[out] = _union([_everywhere(x, out.type.size) for x in sources])

@@ -266,6 +266,8 @@ def _pull_entry(
             f"Reverse mode cannot pass through a staged `{primitive}`.",
             "Use forward mode, or give the operation a rule of its own.",
         )
+    if residuals is None and params["rule"].is_transparent:
+        residuals = params["rule"].forward(active, *map(Tracer, args))[1:]
     if residuals is not None:
         return _backward(params["rule"], active, residuals[0], seeds)
     derived = _CotangentRule(params["rule"], active, mask_of(seeds))

@@ -12,6 +12,7 @@ from neuralode.nn.layers import checked_size
 from neuralode.problems.definitions import EnsembleProblem, ODEProblem, TimedEvent
 from neuralode.problems.solution import Solution
 from neuralode.problems.solve import solve
+from neuralode.problems.tree_states import structure_of
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.packing import as_array, export, on_device
 from neuralode.tracing.tracer import lift
@@ -119,6 +120,11 @@ def multiple_shoot(
     """
     if not isinstance(problem, ODEProblem):
         raise TypeError(f"multiple_shoot needs an ODEProblem, not {type(problem).__name__}.")
+    if structure_of(problem.u0) is not None:
+        raise TypeError(
+            "multiple_shoot needs u0 to be one array, like each row of data, not a tree. "
+            "flatten(u0) makes one, and the way back."
+        )
     measured = Experiment(times, data, sigma=sigma)
     if measured.times.ndim != 1 or not np.all(np.diff(measured.times) > 0):
         raise ValueError("times must be a strictly increasing list. Sort the rows first.")

@@ -30,6 +30,14 @@ def finite_part(x: Tracer) -> Tracer:
     return tnp.where(abs(x) < np.inf, x, 0.0)
 
 
+def unless_unseeded(seed: Tracer, solution: Tracer) -> Tracer:
+    """A zero `seed` gives exactly zero, even through a singular matrix.
+
+    A finite solution is left alone: a seed of zero may still have a derivative, as in a Hessian.
+    """
+    return tnp.where(tnp.isfinite(solution) | tnp.any(seed != 0), solution, 0.0)
+
+
 class _Routine(Rule):
     """A part of the linear algebra. It is given nothing that has a derivative."""
 
@@ -103,8 +111,7 @@ class _ImplicitDerivative(Rule):
         self, active: Sequence[bool], residuals: _Solved, cotangents: Sequence[Tracer]
     ) -> list[Tracer | None]:
         (x, system), (seed,), spread = residuals, cotangents, self.structure.spread
-        # A zero cotangent contributes exactly zero, even through a singular matrix.
-        y = tnp.where(tnp.any(seed != 0), system.solve(seed, not self.transposed), 0.0)
+        y = unless_unseeded(seed, system.solve(seed, not self.transposed))
         along = self.structure.spread_along_rows
         outer = _scaled(spread(-y), along(x)) if self.transposed else _scaled(along(-y), spread(x))
         return [None, y, outer, *[None] * len(system.factors)]

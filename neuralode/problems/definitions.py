@@ -92,8 +92,8 @@ class ODEProblem:
 class EnsembleProblem:
     """Many copies of `problem`, each of which takes its own steps and fails alone.
 
-    The first axis of `u0`, `tspan` and each leaf of `p` lists the members. What is not given is
-    shared, and a dict `p` is merged into the shared one.
+    The first axis of `tspan`, and of each leaf of `u0` and `p`, lists the members. What is not
+    given is shared, and a dict is merged into the shared one.
     """
 
     problem: ODEProblem

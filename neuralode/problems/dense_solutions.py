@@ -10,6 +10,7 @@ from neuralode.problems.driver import Driver
 from neuralode.problems.solution import Rows, Solution, needs_saveat
 from neuralode.problems.solve_rule import SolveSpec
 from neuralode.problems.times import is_single
+from neuralode.problems.tree_states import StateTree, shown
 from neuralode.problems.values import Settled, as_times, from_real
 from neuralode.solvers.integrate.dense_output import DenseOutput
 from neuralode.solvers.integrate.entries import Entry, Outcome, Recorder
@@ -82,16 +83,19 @@ def keep_steps(driver: Driver) -> tuple[Outcome, DenseOutput]:
 class Steps:
     """The steps of a solve that nothing traced enters."""
 
+    tree: StateTree | None = None  # an older pickle has none
+
     def __init__(self, driver: Driver, outcome: Outcome, pieces: DenseOutput) -> None:
-        self.span, self.is_complex, self.gpu = driver.span, driver.u0.is_complex, driver.on_gpu
+        self.span, self.gpu = driver.span, driver.on_gpu
+        self.is_complex, self.tree = driver.problem.u0.is_complex, driver.problem.tree
         self.pieces, self.end, self.u_end = pieces, on_host(outcome.t.value), outcome.u
         self.starts, self.failed = (
             on_host(pieces.t.value),
             bool(np.isnan(on_host(outcome.u.value)).any()),
         )
 
-    def _outward(self, u: Tracer) -> Tracer:
-        return export(from_real(u, self.is_complex, 1), self.gpu)
+    def _outward(self, u: Tracer) -> trees.Tree:
+        return export(shown(from_real(u, self.is_complex, 1), self.tree), self.gpu)
 
     @cached_property
     def times(self) -> tuple[np.ndarray, np.ndarray]:
@@ -105,15 +109,15 @@ class Steps:
         times, entries = self.times
         with running_in(ROOT):
             u = tnp.concatenate([self.pieces.u, self.u_end[None]])
-            u = self._outward(u if len(entries) == len(u) else u[entries])
+            states = self._outward(u if len(entries) == len(u) else u[entries])
             count = np.int32(len(times) - self.failed)
             t, reached = export((lift(self.span.mirrored(times)), lift(count)), self.gpu)
-        return Rows(t, u, None, reached)
+        return Rows(t, states, None, reached)
 
     def rows(self) -> Rows:
         return self._rows
 
-    def at(self, t: Tracer) -> Tracer:
+    def at(self, t: Tracer) -> trees.Tree:
         saves = self.span.saves(t, padded=False)
         times = saves.sorted[:-1] if saves.rank is None else saves.sorted[saves.rank]
         column = (-1,) + (1,) * self.u_end.ndim
@@ -157,7 +161,7 @@ class DenseSolution:
                 self._steps = Steps(self.driver, *keep_steps(self.driver))
         return self._steps
 
-    def _solved_at(self, times: Settled, padded: bool = False) -> Tracer:
+    def _solved_at(self, times: Settled, padded: bool = False) -> trees.Tree:
         if self.again is None:
             raise ValueError("This needs the problem, which pickling left behind. Solve again.")
         return self.again(times, padded).u
@@ -178,11 +182,15 @@ class DenseSolution:
         padded[: len(times)] = self.steps.span.mirrored(wanted)
         driver, last = self.driver, self.solution
         if len(times) == 1:
-            return rows._replace(t=last.t_final[None], u=last.u_final[None])
-        u = self._solved_at(padded, padded=True)[1 : len(times) - 1]
+            u = trees.map_leaves(lambda x: x[None], last.u_final)
+            return rows._replace(t=last.t_final[None], u=u)
+
+        def joined(first: Tracer, saved: Tracer, final: Tracer) -> Tracer:
+            return tnp.concatenate([first[None], saved[1 : len(times) - 1], final[None]])
+
         return rows._replace(
             t=np.concatenate([driver.span.given[0][None], lift(rows.t)[1:-1], last.t_final[None]]),
-            u=np.concatenate([driver.u0[None], u, last.u_final[None]]),
+            u=trees.map_leaves(joined, driver.u0, self._solved_at(padded, True), last.u_final),
         )
 
     def at(self, t: object) -> Any:
@@ -193,5 +201,9 @@ class DenseSolution:
             u = self.steps.at(times.reshape(-1))
         else:
             u, members = self._solved_at(times.reshape(-1)), self.solution._status.shape
-        u = u.reshape(members + times.shape + u.shape[len(members) + 1 :])
-        return u[()] if type(u) is np.ndarray else u
+
+        def shaped(x: Tracer | np.ndarray) -> object:
+            x = x.reshape(members + times.shape + x.shape[len(members) + 1 :])
+            return x[()] if type(x) is np.ndarray else x
+
+        return trees.map_leaves(shaped, u)

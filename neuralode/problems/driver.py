@@ -1,5 +1,7 @@
 """Running the loop on a planned problem, and turning its outcome into a `Solution`."""
 
+from typing import Any
+
 import numpy as np
 
 from neuralode.compiler.modes import Mode
@@ -11,6 +13,7 @@ from neuralode.problems.planning import plan_solve
 from neuralode.problems.solution import Rows, Solution
 from neuralode.problems.solve_rule import SolveRule, SolveSpec, report_new_path
 from neuralode.problems.times import Saves, take
+from neuralode.problems.tree_states import shown
 from neuralode.problems.values import (
     Settled,
     any_on_gpu,
@@ -38,8 +41,14 @@ class Driver:
         self.end_moves = is_watched(self.span.given[1]) or "tspan" in problem.moving
         mode.announce()
         self.on_gpu = any_on_gpu((inputs.u0, inputs.theta))
-        self.u0 = from_real(inputs.u0, problem.u0.is_complex)
+        if problem.initialises:
+            inputs = inputs._replace(u0=System(self.plan, inputs).consistent_start())
+        self.u0 = self.outward(inputs.u0)
         self.inputs = inputs._replace(u0=self._start(System(self.plan, inputs)))
+
+    def outward(self, u: Tracer, axis: int = 0) -> Any:
+        """The loop's state, or with `axis=1` rows of them, as the user sees it."""
+        return shown(from_real(u, self.problem.u0.is_complex, axis), self.problem.tree)
 
     def _start(self, system: System) -> Tracer:
         """u0, with the derivatives that come from the first time and from algebraic equations."""
@@ -97,7 +106,7 @@ class Driver:
             rows = u, lift(times, weak=False), shifts, modes
             u = over_rows(lambda row: self._moved(*row), rows, self.backend)
         t = Tracer(saves.given.value, weak=True)
-        return Rows(t, from_real(u, self.u0.is_complex, 1), saves.rank, outcome.saved)
+        return Rows(t, self.outward(u, 1), saves.rank, outcome.saved)
 
     def _moved(self, u: Tracer, t: Tracer, shift: Tracer, modes: Tracer | None) -> Tracer:
         stretch = None if modes is None else Stretch.unpacked(modes)
@@ -118,7 +127,7 @@ class Driver:
             t = tnp.where(ended, t + shift, t)
         return Solution(
             Tracer(span.mirrored(t).value, weak=True),
-            from_real(u, self.u0.is_complex),
+            self.outward(u),
             span.start,
             span.end,
             outcome.status,
@@ -133,6 +142,6 @@ class Driver:
     def _log(self, log: Log, trigger: Trigger) -> Log | None:
         if not trigger.capacity:
             return None
-        times, states = self.span.mirrored(log.times), from_real(log.states, self.u0.is_complex, 1)
         kept = slice(None if self.problem.fixed_shapes else int(log.fired))
-        return Log(Tracer(times[kept].value, weak=True), states[kept], None)
+        times = Tracer(self.span.mirrored(log.times)[kept].value, weak=True)
+        return Log(times, self.outward(log.states[kept], 1), None)

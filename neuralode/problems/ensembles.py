@@ -16,6 +16,7 @@ from neuralode.problems.functions.traced import Prepare
 from neuralode.problems.normalising import Options, normalise
 from neuralode.problems.solution import Solution
 from neuralode.problems.times import stop_times
+from neuralode.problems.tree_states import structure_of
 from neuralode.problems.values import is_watched, numbers
 from neuralode.tracing import trees
 from neuralode.tracing.adapting.reach import Reach
@@ -27,7 +28,7 @@ from neuralode.tracing.traces import current
 class Members(NamedTuple):
     """What differs between members, each array with a row for each. The rest is `None`."""
 
-    u0: Tracer | None
+    u0: trees.Tree
     p: trees.Tree
     tspan: Tracer | None
     saveat: Tracer | None
@@ -46,7 +47,7 @@ class Members(NamedTuple):
             return (times, rows(event.values, "values"))
 
         members = Members(
-            rows(ensemble.u0, "u0"),
+            _starts(ensemble.u0, ensemble.problem.u0),
             trees.map_leaves(lambda x: rows(x, "Each leaf of p"), trees.without_labels(ensemble.p)),
             rows(ensemble.tspan, "tspan"),
             rows(options.saveat, "saveat", 2),
@@ -71,10 +72,7 @@ class Members(NamedTuple):
 
     def problem(self, shared: ODEProblem) -> ODEProblem:
         """That of the member whose row this is."""
-        p = shared.p if self.p is None else self.p
-        if isinstance(self.p, dict) and isinstance(shared.p, dict):
-            p = _merged(shared.p, self.p)
-        u0 = shared.u0 if self.u0 is None else self.u0
+        u0, p = _overlaid(shared.u0, self.u0), _overlaid(shared.p, self.p)
         return shared.remake(u0=u0, p=p, tspan=shared.tspan if self.tspan is None else self.tspan)
 
     def options(self, shared: Options) -> Options:
@@ -89,6 +87,34 @@ class Members(NamedTuple):
                 for event, own in zip(shared.events, self.events)
             ),
         )
+
+
+def _starts(own: trees.Tree, shared: trees.Tree) -> trees.Tree:
+    """The members' `u0` as tracers, laid out as the shared one is. A dict may lack some keys."""
+    if own is None:
+        return None
+    if isinstance(own, dict) and isinstance(shared, dict):
+        if new := [key for key in own if key not in shared]:
+            raise ValueError(
+                f"The members' u0 has {', '.join(map(repr, new))}, but the problem's has only "
+                f"{', '.join(map(repr, shared))}."
+            )
+        return {key: _starts(own[key], shared[key]) for key in own}
+    structure = structure_of(shared) or structure_of(own)
+    try:
+        leaves = trees.leaves_like(structure, own)
+    except ValueError as error:
+        raise ValueError(
+            f"The members' u0 must be a tree like the problem's, with the members along the first "
+            f"axis of each leaf. {error}"
+        ) from None
+    return trees.unflatten(structure, [numbers(x, "u0") for x in leaves])
+
+
+def _overlaid(shared: trees.Tree, own: trees.Tree) -> trees.Tree:
+    if isinstance(own, dict) and isinstance(shared, dict):
+        return _merged(shared, own)
+    return shared if own is None else own
 
 
 def warn_of_misreadings(ensemble: EnsembleProblem, options: Options) -> None:

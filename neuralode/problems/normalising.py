@@ -19,11 +19,11 @@ from neuralode.problems.times import (
     require,
     stop_times,
 )
+from neuralode.problems.tree_states import StateTree, as_vector_or_array
 from neuralode.problems.values import (
     Settled,
     any_on_gpu,
     as_parameters,
-    as_state,
     as_times,
     in_precision,
     is_known,
@@ -58,6 +58,7 @@ class Options(NamedTuple):
     sensealg: Sensealg
     throw: bool
     resolves_kinks: bool
+    initialises: bool
     saveat: object
     tstops: object
     rtol: object
@@ -92,6 +93,8 @@ class NormalisedProblem(NamedTuple):
     maxiters: int
     throw: bool
     resolves_kinks: bool
+    initialises: bool  # whether a DAE's algebraic unknowns are solved for at the start
+    tree: StateTree | None  # if `u0` is the vector that stands for one
     member: bool  # of an ensemble
     fixed_shapes: bool  # whether the shapes of the results must be known before it is solved
     # Those of "tspan" and "saveat" that have derivatives although they do not show it, being rows
@@ -118,6 +121,7 @@ def check_options(
     sensealg: object,
     throw: object,
     kinks: object,
+    initialize: object,
     saveat: object,
     tstops: object,
     rtol: object,
@@ -147,6 +151,7 @@ def check_options(
         sensealg=chosen(sensealg, Sensealg.by_name, Sensealg, "sensealg"),
         throw=bool(throw),
         resolves_kinks=kinks == "resolve",
+        initialises=bool(initialize),
         saveat=saveat,
         tstops=() if tstops is None else tstops,
         rtol=rtol,
@@ -159,7 +164,14 @@ def check_options(
 def normalise(
     problem: ODEProblem, options: Options, member: bool = False, moving: Sequence[str] = ()
 ) -> NormalisedProblem:
-    u0 = as_state(problem.u0)
+    u0, tree = as_vector_or_array(problem.u0)
+    if tree is not None and options.atol is not None:
+        options = options._replace(atol=tree.spread(options.atol, "atol"))
+    if options.initialises and problem.mass_matrix is None:
+        raise ValueError(
+            "initialize=True solves the algebraic equations of a singular mass_matrix, but the "
+            "problem has none. For a state at rest, use steady_state."
+        )
     if u0.is_constant and not member and not (abs(u0.known()) < np.inf).all():
         raise ValueError("u0 holds NaN or infinity. Start from finite values.")
     p, tstops = as_parameters(problem.p, u0.real_dtype), stop_times(options.tstops)
@@ -175,13 +187,15 @@ def normalise(
     return NormalisedProblem(
         *(problem.f, u0, p, span, tuple(events), tstops, options.solver, options.sensealg),
         adaptive=options.adaptive,
-        dt=None if dt is None else lift(_number(abs(as_times(dt, "dt")), "dt"), weak=False),
-        dtmax=None if unlimited else lift(_number(dtmax, "dtmax"), weak=False),
+        dt=None if dt is None else lift(positive_option(abs(as_times(dt, "dt")), "dt"), weak=False),
+        dtmax=None if unlimited else lift(positive_option(dtmax, "dtmax"), weak=False),
         tolerance=_tolerance(options, u0),
         default_atol=options.atol is None,
         maxiters=options.maxiters,
         throw=options.throw,
         resolves_kinks=options.resolves_kinks,
+        initialises=options.initialises,
+        tree=tree,
         member=member,
         fixed_shapes=member or current().staging,
         moving=moving,
@@ -214,8 +228,10 @@ def _timed(event: TimedEvent, dtype: np.dtype) -> NormalisedTimedEvent:
 def _tolerance(options: Options, u0: Tracer) -> Tolerance:
     dtype, limits = u0.real_dtype, np.finfo(u0.real_dtype)
     usual_rtol, usual_atol = DEFAULT_TOLERANCES[dtype]
-    rtol = _number(usual_rtol if options.rtol is None else options.rtol, "rtol", zero=True)
-    atol = _number(usual_atol if options.atol is None else options.atol, "atol", True, u0.shape)
+    rtol = positive_option(usual_rtol if options.rtol is None else options.rtol, "rtol", zero=True)
+    atol = positive_option(
+        usual_atol if options.atol is None else options.atol, "atol", True, u0.shape
+    )
     if is_known(rtol) and is_known(atol) and options.adaptive and rtol < limits.eps:
         _check_reachable(float(rtol), atol, dtype)
     atol = np.maximum(atol, float(limits.tiny))  # so that 0 / 0 never arises
@@ -240,7 +256,9 @@ def _check_reachable(rtol: float, atol: np.ndarray, dtype: np.dtype) -> None:
         )
 
 
-def _number(x: object, name: str, zero: bool = False, shape: tuple[int, ...] = ()) -> Settled:
+def positive_option(
+    x: object, name: str, zero: bool = False, shape: tuple[int, ...] = ()
+) -> Settled:
     """A finite, positive option, which broadcasts to `shape`."""
     if type(x) is float and 0 < x < np.inf:
         return np.array(x)

@@ -40,7 +40,7 @@ def plan_solve(
     `prepare` traces or wraps a function.
     """
     found = _Collector(problem, prepare)
-    f = FunctionSpec("f", problem.f, problem.p, problem.u0)
+    f = FunctionSpec("f", problem.f, problem.p, problem.u0, tree=problem.tree)
     rhs = found.place(f)
     triggers = [
         found.trigger(event) if isinstance(event, Event) else found.timed_trigger(event)
@@ -51,7 +51,7 @@ def plan_solve(
     solver = _with_mass_matrix(problem.solver, problem.mass_matrix, problem.u0)
     problem.sensealg.check(solver)
     if isinstance(solver, ImplicitSolver):
-        solver = _fitted(solver, f, rhs, found.theta, problem.member, compiled)
+        solver = fitted(solver, f, rhs, found.theta, problem.member, compiled)
     inputs = found.inputs()
     compensated = solver.gives_change and _rounding_may_tell(problem, inputs)
     # Where it costs nothing to speak of, one program serves with and without an atol of the user's.
@@ -93,7 +93,7 @@ class _Collector:
 
     def place(self, spec: FunctionSpec, t: Tracer | None = None) -> Placed:
         """Prepare a function, which may be tried at the time `t`, by default the first."""
-        spec = spec._replace(by_columns=not self.problem.sensealg.reverses)
+        spec = spec._replace(by_columns=not self.problem.sensealg.reverses, tree=self.problem.tree)
         with inside_a_solve():
             self.prepared.append(self.prepare(spec, self.problem.span.given[0] if t is None else t))
         function, theta, kinks, *_ = self.prepared[-1]
@@ -159,7 +159,7 @@ def _with_mass_matrix(solver: Solver, matrix: object, u0: Tracer) -> Solver:
     return solver.with_mass_matrix(matrix, u0.size)
 
 
-def _fitted(
+def fitted(
     solver: ImplicitSolver,
     f: FunctionSpec,
     rhs: Placed,

@@ -52,11 +52,12 @@ _OTHER_NAMES = {
     "max_steps": "maxiters",
     "callback": "events",
     "adjoint": "sensealg",
+    "initializealg": "initialize=True",
     "tspan": "problem.remake(tspan=...)",
     "autojacvec": "sensealg=DiscreteAdjoint(autojacvec=...)",
 }
 _USAGE = "Write solve(ODEProblem(f, u0, tspan, p), Tsit5(), saveat=times), with options by name."
-_UNCHANGED: object = type("Unchanged", (), {"__repr__": lambda _: "the problem's"})()
+UNCHANGED: object = type("Unchanged", (), {"__repr__": lambda _: "the problem's"})()
 
 
 @refusing_unknown(_OTHER_NAMES, _USAGE)
@@ -64,11 +65,11 @@ def solve(
     problem: ODEProblem | EnsembleProblem,
     solver: Solver | type[Solver] | None = None,
     *,
-    u0: ArrayLike | None = None,
-    p: trees.Tree = _UNCHANGED,
+    u0: trees.Tree = None,
+    p: trees.Tree = UNCHANGED,
     saveat: ArrayLike | None = None,
     rtol: ArrayLike | None = None,
-    atol: ArrayLike | None = None,
+    atol: trees.Tree = None,
     dt: ArrayLike | None = None,
     adaptive: bool = True,
     dtmax: ArrayLike | None = None,
@@ -80,6 +81,7 @@ def solve(
     throw: bool = True,
     executor: Executor | None = None,
     kinks: str = "resolve",
+    initialize: bool = False,
 ) -> Solution:
     """Solve a problem, by default with `Tsit5()`. The result can be differentiated.
 
@@ -100,6 +102,7 @@ def solve(
         executor: Shares out an ensemble's members, and their gradients. Not under `jit`.
         kinks: "resolve" shortens steps where a derivative needs it, as at a kink of `relu`.
             "ignore" differentiates the steps of a plain solve, which is faster and less exact.
+        initialize: Whether to solve a DAE's algebraic equations at the start, with `u0` as a guess.
     """
     if not isinstance(problem, (ODEProblem, EnsembleProblem)):
         raise TypeError(
@@ -108,11 +111,11 @@ def solve(
     options = check_options(
         solver=solver, adaptive=adaptive, maxiters=maxiters, events=events, sensealg=sensealg,
         throw=throw, kinks=kinks, saveat=saveat, tstops=tstops, rtol=rtol, atol=atol, dt=dt,
-        dtmax=dtmax,
+        dtmax=dtmax, initialize=initialize,
     )  # fmt: skip
     check_compile_option(compile)
     guard_derivatives(options.throw)
-    changes = {} if p is _UNCHANGED else {"p": p}
+    changes = {} if p is UNCHANGED else {"p": p}
     if isinstance(problem, EnsembleProblem):
         ensemble = problem.remake(
             problem=problem.problem.remake(**changes), u0=problem.u0 if u0 is None else u0
@@ -127,11 +130,11 @@ def solve(
         single = normalise(problem.remake(**changes) if changes else problem, options)
         solve_in = partial(_solve_one, single)
     given = problem, u0, changes
-    return solved(given, partial(_run, solve_in, compile, options.sensealg.autojacvec))
+    return solved(given, partial(run_in_best_mode, solve_in, compile, options.sensealg.autojacvec))
 
 
 @again_after_new_paths
-def _run(
+def run_in_best_mode(
     solve_in: Callable[[Mode, Prepare], Solution], compile: bool | str, autojacvec: object
 ) -> Solution:
     """Solve in the mode that is chosen, with the user's functions traced or wrapped to suit it."""
@@ -179,7 +182,8 @@ def _solve_ensemble(
         saving = options._replace(saveat=saveat)
         rows = Members.of(ensemble, saving)
         repeated = _solve_ensemble(ensemble, rows, saving, executor, mode, prepare)
-        if current() is ROOT and not _same(repeated.u_final, solution.u_final):
+        ends = trees.leaves(repeated.u_final), trees.leaves(solution.u_final)
+        if current() is ROOT and not all(map(_same, *ends)):
             raise ValueError("The problem has changed since it was solved. Solve it with saveat.")
         return repeated
 
@@ -189,7 +193,7 @@ def _solve_ensemble(
 
 def _same(found: object, expected: Tracer) -> bool:
     close = abs(lift(found) - expected) <= 1e-3 * np.max(
-        np.where(expected == expected, abs(expected), 0)
+        np.where(expected == expected, abs(expected), 0), initial=0
     )
     return bool(np.all(close | (expected != expected)))
 

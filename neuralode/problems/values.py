@@ -28,14 +28,10 @@ def in_precision(x: Tracer, dtype: np.dtype) -> Tracer:
     return Tracer(*[arrays.cast(part, dtype) for part in x.parts])
 
 
-def as_state(u0: object) -> Tracer:
-    if isinstance(u0, dict):
-        raise TypeError(
-            "u0 must be one array, not a dict. flatten(u0) makes one, and the way back."
-        )
-    u = numbers(u0, "u0")
+def as_state(u0: object, name: str) -> Tracer:
+    u = numbers(u0, name)
     if not u.size:
-        raise ValueError(f"u0 is empty: its shape is {u.shape}.")
+        raise ValueError(f"{name} is empty: its shape is {u.shape}.")
     return in_precision(u, u.real_dtype if u.real_dtype.kind == "f" else FLOAT64)
 
 
@@ -46,14 +42,16 @@ def as_times(x: object, name: str) -> Tracer:
     return in_precision(times, FLOAT64)
 
 
-def as_parameters(p: trees.Tree, dtype: np.dtype) -> trees.Tree:
-    """`p` with its arrays copied, and in the state's precision. Python's numbers are left."""
+def as_parameters(p: trees.Tree, dtype: np.dtype | None) -> trees.Tree:
+    """`p` with its arrays copied, and in the state's precision, if known. Python's numbers are left."""
 
     def convert(leaf: object) -> object:
         if type(leaf) in (float, int, bool, complex) or not is_numeric(leaf):
             return leaf
         x = lift(leaf, weak=False)
-        return in_precision(x, dtype) if x.real_dtype.kind == "f" and not x.weak else x.__copy__()
+        if dtype is None or x.real_dtype.kind != "f" or x.weak:
+            return x.__copy__()
+        return in_precision(x, dtype)
 
     return trees.map_leaves(convert, p)
 

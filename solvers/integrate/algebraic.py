@@ -8,7 +8,7 @@ from typing import NamedTuple
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.linalg.factored import Factored
 from neuralode.linalg.interface import Structure
-from neuralode.linalg.newton import newton, with_root_derivatives
+from neuralode.linalg.newton import Correction, damped, newton, with_root_derivatives
 from neuralode.solvers.integrate.jacobian import jacobian
 from neuralode.solvers.integrate.mass import Mass, compressed
 from neuralode.solvers.interface import VectorField
@@ -38,8 +38,11 @@ class DAE(NamedTuple):
 
     def correction(self, u: Tracer, t: Tracer) -> Tracer:
         """What Newton's method takes from `u` to meet the algebraic equations, leaving M u."""
-        residual = self.mass.algebraic(self.f(u, t).reshape(-1))
-        return self._linearised(u, t)[0].solve(residual).reshape(u.shape)
+        return self._chord(u, t)(u)
+
+    def _chord(self, u: Tracer, t: Tracer) -> Correction:
+        solve = self._linearised(u, t)[0].solve
+        return lambda x: solve(self.mass.algebraic(self.f(x, t).reshape(-1))).reshape(u.shape)
 
     def is_consistent(self, u: Tracer, t: Tracer, tolerance: Tolerance) -> Tracer:
         """Whether `u` meets the algebraic equations."""
@@ -49,6 +52,15 @@ class DAE(NamedTuple):
     def anchored(self, u: Tracer, t: Tracer) -> Tracer:
         """`u`, with the derivatives of the solution near it."""
         return with_root_derivatives(lambda x: self.correction(x, t), u)
+
+    def found_from(self, guess: Tracer, t: Tracer, tolerance: Tolerance) -> Tracer:
+        """Like `restored`, but damped, and still to be `anchored`."""
+
+        def correction(x: Tracer) -> Tracer:
+            return damped(self._chord(x, t), x, tolerance.allowed)
+
+        found = newton(correction, guess, tolerance.allowed, NEWTON_ITERATIONS)
+        return found.x + (guess - stop_gradient(guess))
 
     def restored(self, u: Tracer, t: Tracer, tolerance: Tolerance) -> Tracer:
         """The solution near `u`. If Newton's method finds none, the result is not consistent."""

@@ -377,6 +377,13 @@ class System:
             raise TypeError(f"{solver!r} has no mass matrix.")
         return DAE(solver.structure_for(self.inputs.u0), solver.mass, f)
 
+    def consistent_start(self) -> Tracer:
+        """u0, with its algebraic unknowns solved for."""
+        u0, t0 = self.inputs.u0, self.inputs.t0
+        if not self.constrained:
+            return u0
+        return self.dae(self.field_near(t0, 1)).found_from(u0, t0, self.inputs.tolerance)
+
     def anchored_start(self, shift: Tracer | float) -> Tracer:
         """u0, with derivatives that keep to the algebraic equations at `t0 + shift`."""
         u0, t0 = self.inputs.u0, self.inputs.t0

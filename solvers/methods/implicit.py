@@ -39,10 +39,9 @@ class ImplicitSolver(Solver[State]):
     ) -> Self:
         """This method, fitted to the `graph` of one right-hand side, perhaps an ensemble's."""
         mixes_rows = self.mass is not None and self.mass.projector.ndim == 2
-        if graph is None or u.size <= ALWAYS_DENSE or mixes_rows:
+        if graph is None or mixes_rows:
             return self._with(self.mass, DenseStructure(u.size))
-        known = tuple(map(_known, theta))
-        return self._with(self.mass, _structure_of(graph, known, u.shape, self.mass, member))
+        return self._with(self.mass, jacobian_structure(graph, theta, u.shape, self.mass, member))
 
     def transposed(self) -> Self:
         """This method for the adjoint equation, whose Jacobian is the transpose."""
@@ -62,6 +61,15 @@ class ImplicitSolver(Solver[State]):
 
 def mass_of(solver: Solver) -> Mass | None:
     return solver.mass if isinstance(solver, ImplicitSolver) else None
+
+
+def jacobian_structure(
+    graph: Graph, theta: Sequence[Tracer], shape: Shape, mass: Mass | None, member: bool
+) -> Structure:
+    """That for the Jacobian of `graph` in its input after theta, with a diagonal and any `mass`."""
+    if (size := int(np.prod(shape))) <= ALWAYS_DENSE:
+        return DenseStructure(size)
+    return _structure_of(graph, tuple(map(_known, theta)), shape, mass, member)
 
 
 def _known(x: Tracer) -> Constant | None:

@@ -447,7 +447,7 @@ def test_fsolve_runs_eagerly_and_quietly(capfd):
     with pytest.warns(EagerWarning, match="scipy.optimize.fsolve") as caught:
         assert loss(1.0) == pytest.approx(1.130263469)
     assert len(caught) == 1
-    with pytest.raises(TraceError, match=r"(?s)fsolve.*finite_diff"):
+    with pytest.raises(TraceError, match=r"(?s)fsolve.*neuralode\.root.*finite_diff"):
         node.grad(loss)(1.0)
     found = node.grad(loss)(1.0, **WAYS["differences"])
     assert found == pytest.approx(-0.3959514405, rel=1e-5)

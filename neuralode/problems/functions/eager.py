@@ -13,7 +13,7 @@ from neuralode.problems.forcing import Interpolated, noting_kinks
 from neuralode.problems.functions.purity import Impure, Monitor
 from neuralode.problems.functions.shadows import shadowed
 from neuralode.problems.functions.traced import FunctionSpec, Prepare, Prepared
-from neuralode.problems.values import from_real, to_real
+from neuralode.problems.values import to_real
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_host
@@ -160,15 +160,15 @@ class PythonFunction:
         return self.spec.call(self.adapted, p, *rest)
 
     def _on_numpy(self, p: trees.Tree, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
-        u, p, extra = trees.map_leaves(
+        state, p, extra = trees.map_leaves(
             lambda x: np.array(to_host(x.known()))[()] if type(x) is Tracer else x,
-            (from_real(u, self.spec.u.is_complex), p, extra),
+            (self.spec.state(u), p, extra),
         )
         try:
-            return self.spec.apply(self.spec.function, u, p, float(t), *extra)
+            return self.spec.apply(self.spec.function, state, p, float(t), *extra)
         except np.linalg.LinAlgError as error:  # it rejects the step, as it does on tracers
             Failure(type(error), f"{error}.\n  {raising_line(error)}")()
-        return self.spec.result(np.full(() if self.spec.scalar else self.spec.u.shape, np.nan))
+        return lift(np.full(() if self.spec.scalar else u.shape, np.nan, u.dtype), weak=False)
 
 
 def _prepare(function: PythonFunction, t0: Tracer) -> Prepared:

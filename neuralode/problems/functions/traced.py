@@ -12,6 +12,7 @@ from neuralode.compiler.modes import Untraceable
 from neuralode.errors import NeedsValues, Unrepeatable, defined_at
 from neuralode.problems.forcing import Interpolated, noting_kinks
 from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
+from neuralode.problems.tree_states import StateTree, shown
 from neuralode.problems.values import from_real, in_precision, to_real
 from neuralode.solvers.integrate.system import Culprit, Guard, UserFunction
 from neuralode.solvers.switches.finding import find_switches
@@ -44,11 +45,14 @@ class FunctionSpec(NamedTuple):
     extra: tuple[Tracer, ...] = ()
     by_columns: bool = False  # whether a gradient costs a solve for each element of theta
     writes: dict[bool, set[str]] | None = None  # the leaves of p that it wrote, traced and plain
+    tree: StateTree | None = None  # for which the state stands
 
     def result(self, returned: object) -> Tracer:
         """What the function returned, as a real array in the state's precision."""
         if returned is None:
             self._refuse(TypeError, "returned None. Return the result: u is not read back.")
+        if self.tree is not None and not self.scalar:
+            return self.tree.packed(returned, self.u.dtype, self._unlike_the_state)
         x, shape = lift(returned), () if self.scalar else self.u.shape
         if self.scalar and x.dtype == bool:
             text = "must return a number that crosses zero, not a boolean: write a - b for a > b."
@@ -71,7 +75,11 @@ class FunctionSpec(NamedTuple):
         """Call `function` on tracers of its own, which it may overwrite."""
         p, extra = trees.map_leaves(lambda x: x.__copy__() if type(x) is Tracer else x, (p, extra))
         time = Tracer(t.value, weak=True)
-        return self.apply(function, from_real(u, self.u.is_complex), p, time, *extra)
+        return self.apply(function, self.state(u), p, time, *extra)
+
+    def state(self, u: Tracer) -> trees.Tree:
+        """What the function is given for the loop's `u`."""
+        return shown(from_real(u, self.u.is_complex), self.tree)
 
     def apply(self, function: Callable[..., object], *args: object) -> Tracer:
         """The checked result of `function(*args)`."""
@@ -84,7 +92,7 @@ class FunctionSpec(NamedTuple):
                     "p is None. Pass it: ODEProblem(f, u0, tspan, p), or solve(..., p=p)."
                 )
             raise
-        self._check_writes(before.written(args[1]), args[0])
+        self._check_writes(before.written(args[1]), trees.leaves(args[0])[0])
         return self.result(returned)
 
     def _check_writes(self, written: set[str], u: object) -> None:
@@ -96,6 +104,9 @@ class FunctionSpec(NamedTuple):
             if self.name != "affect" and current().staging:  # p alone may decide whether it does
                 raise Unrepeatable(f"{self.name} {cause}", NO_MEMORY)
             self._refuse(Impure, f"{cause} {NO_MEMORY}")
+
+    def _unlike_the_state(self, text: str) -> Exception:
+        return ValueError(f"What {self.name} returns {text}{defined_at(self.function)}")
 
     def _wrong_shape(self, x: Tracer) -> str:
         if self.scalar:
@@ -240,7 +251,7 @@ def trace(
                 return spec.call(function, spec.p, u, t, *extra)
 
         values = [x.value for x in examples]
-        given = wrapped, layout, types, _numbers_may_change(), values
+        given = wrapped, layout, types, numbers_may_change(), values
         if not recorded or t0 is None:
             return trace_function(*given)
         return trace_paths(*given, paths_of(recorded), [to_real(u).value, t0.value])
@@ -289,7 +300,7 @@ def _output(graph: Graph, which: int) -> Graph:
     return Graph(graph.inputs, graph.ops, [graph.outputs[which]])
 
 
-def _numbers_may_change() -> bool:
+def numbers_may_change() -> bool:
     """Whether the program will be used again after tracing afresh, which is not so under jit."""
     trace = current()
     while trace.staging and not getattr(trace, "hoist", False):
@@ -299,6 +310,16 @@ def _numbers_may_change() -> bool:
 
 @lru_cache(maxsize=256)
 def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphFunction, list[int]]:
+    before, rest, places = split_off_constant(graph, captured, by_columns)
+    t = graph.inputs[captured + 1]
+    timed = any(x is t for op in rest.ops for x in op.args) or any(x is t for x in rest.outputs)
+    inputs = [x for x in rest.inputs if timed or x is not t]
+    return before, GraphFunction(Graph(inputs, rest.ops, rest.outputs), timed), places
+
+
+def split_off_constant(
+    graph: Graph, captured: int, by_columns: bool = False
+) -> tuple[Graph, Graph, list[int]]:
     """What depends on the `captured` inputs alone, and so runs once; the rest; and its places."""
     fixed = set(graph.inputs[:captured])
     before, body, places = [], [], []
@@ -312,10 +333,8 @@ def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphF
     operands: list[Value] = [x for op in body for x in op.args] + graph.outputs
     used = dict.fromkeys(x for x in operands if type(x) is Var)
     theta = [x for x in used if x in fixed]
-    u, t, *extra = graph.inputs[captured:]
-    inputs = [*theta, u, t, *extra] if t in used else [*theta, u, *extra]
-    function = GraphFunction(Graph(inputs, body, graph.outputs), t in used)
-    return Graph(graph.inputs[:captured], before, list(theta)), function, places
+    rest = Graph([*theta, *graph.inputs[captured:]], body, graph.outputs)
+    return Graph(graph.inputs[:captured], before, list(theta)), rest, places
 
 
 def _outgrows_an_operand(op: Op) -> bool:

@@ -21,6 +21,7 @@ from neuralode.tracing.tracer import UNTRACEABLE_REMEDY, Tracer
 from neuralode.tracing.traces import current
 
 _REFUSED_INDEX = ("only integers, slices", "arrays used as indices")
+_ROOT_FINDERS = "fsolve root root_scalar newton bisect brentq brenth ridder toms748".split()
 _Site = tuple[tuple[object, int], ...]  # the code and the line of each of the user's frames
 _uncaught: set[_Site] = set()
 
@@ -67,6 +68,13 @@ def _called_name(frame: FrameType, caller: FrameType) -> str:
     return f"{module.split('._')[0]}.{name}"
 
 
+def remedy_for(name: str) -> str:
+    """What to do about the library's function of this full name, which cannot be traced."""
+    if name.removeprefix("scipy.optimize.") in _ROOT_FINDERS:
+        return f"neuralode.root solves equations, and is differentiable. {UNTRACEABLE_REMEDY}"
+    return UNTRACEABLE_REMEDY
+
+
 def _library_call(error: Exception, cause: TraceError | None) -> TraceError | None:
     """The error for a library's function that the user called with tracers, and that failed."""
     frames = list(walk_tb(error.__traceback__))
@@ -84,10 +92,10 @@ def _library_call(error: Exception, cause: TraceError | None) -> TraceError | No
     if isinstance(cause, NeedsValues):
         return None
     caller, number = frames[users[-1]]
+    name = _called_name(inside[0], caller)
     return TraceError(
-        f"{_called_name(inside[0], caller)} cannot be traced: "
-        + (cause.cause if cause else f"it raised {error!r}."),
-        UNTRACEABLE_REMEDY,
+        f"{name} cannot be traced: " + (cause.cause if cause else f"it raised {error!r}."),
+        remedy_for(name),
         quoted_line(caller.f_code.co_filename, number),
     )
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from neuralode.errors import TraceError
+from neuralode.tracing.adapting.failures import remedy_for
 from neuralode.tracing.adapting.reach import Reach
 from neuralode.tracing.adapting.stores import ClassStore, ObjectStore
 from neuralode.tracing.devices import is_device_array, to_host
 from neuralode.tracing.ir import Var
 from neuralode.tracing.tracer import (
     HANDLERS,
-    UNTRACEABLE_REMEDY,
     Tracer,
     dispatch,
     holds_arrays,
@@ -47,7 +47,7 @@ def _when_followed(key: Hashable, function: Any, args: Any, options: dict[str, A
 def _unless_followed(name: str, function: Any, args: Any, options: dict[str, Any]) -> object:
     parts = [part for x in Reach(args, options).tracers for part in x._parts]
     if any(type(part) is Var and part.trace.active for part in parts):
-        raise TraceError(f"{name} cannot be traced.", UNTRACEABLE_REMEDY)
+        raise TraceError(f"{name} cannot be traced.", remedy_for(name))
     return function(*args, **options)
 
 

@@ -25,6 +25,8 @@ class Rule:
       refs included. Without these two, reverse mode costs one tangent for each input element.
     - `tangent(args, tangents)`, which gives a tangent or `None` for each result. Without it,
       forward mode passes through `primal`.
+    - `dependence(sources, known)`, for the sparsity of a Jacobian (`autodiff/sparsity.py`). Without
+      it, every result depends on all of every argument.
     """
 
     key: Hashable  # equal keys promise equal programs; its repr enters graph fingerprints
@@ -35,6 +37,10 @@ class Rule:
     forward: Any = None
     backward: Any = None
     tangent: Any = None
+    dependence: Any = None
+    is_transparent = (
+        False  # whether a tape can follow its derivative rules, which then run in place
+    )
 
     def primal(self, *args: Any) -> Sequence[Any]:
         raise NotImplementedError

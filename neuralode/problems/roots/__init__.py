@@ -1,0 +1,1 @@
+"""Solving equations: `root`, and `steady_state`."""
