@@ -44,7 +44,8 @@ _ADVICE = {
     "inside f with compile=False or find_nan.",
     status.INCONSISTENT: "The state does not satisfy the algebraic equations of the singular "
     "mass_matrix, or they do not determine it (the index is above 1). initialize=True solves them "
-    "at the start, from a u0 that is near enough; where they jump, add TimedEvent(times, lambda u, p, t: u), which solves them again.",
+    "at the start, from a u0 that is near enough; where they jump, add "
+    "TimedEvent(times, lambda u, p, t: u), which solves them again.",
     status.ENDLESS_EVENT: "An event fires endlessly: its firings come closer together than time "
     "can resolve, as when a bouncing ball comes to rest. End the solve before that, with a "
     "terminal event, or let the affect move the state clear of the condition.",

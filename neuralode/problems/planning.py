@@ -166,7 +166,7 @@ def fitted(
     theta: Sequence[Tracer],
     member: bool,
     compiled: bool,
-) -> Solver:
+) -> ImplicitSolver:
     """The method, with the structure of this Jacobian."""
     function, theta = rhs.function, theta[rhs.start : rhs.stop]
     if f.u.size > LARGEST_UNSEEN and not isinstance(function, GraphFunction):

@@ -17,7 +17,7 @@ from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.trees import Tree, TreeDef
 
 
-def _shape_as_array(x: object, of_numbers: bool) -> Shape | None:
+def _shape_as_array(x: Any, of_numbers: bool) -> Shape | None:
     """That of nested lists or tuples if they stack, perhaps with nothing but numbers in them."""
     if type(x) is list or type(x) is tuple:
         shapes = {_shape_as_array(item, of_numbers) for item in x} or {()}
@@ -25,7 +25,7 @@ def _shape_as_array(x: object, of_numbers: bool) -> Shape | None:
         return None if shape is None else (len(x), *shape)
     if not (is_numeric(x) or hasattr(x, "shape") or type(x) is range):
         return None
-    shape = x.shape if hasattr(x, "shape") else np.shape(x)  # type: ignore[arg-type]
+    shape = x.shape if hasattr(x, "shape") else np.shape(x)
     return None if of_numbers and shape else tuple(shape)
 
 

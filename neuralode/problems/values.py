@@ -43,7 +43,7 @@ def as_times(x: object, name: str) -> Tracer:
 
 
 def as_parameters(p: trees.Tree, dtype: np.dtype | None) -> trees.Tree:
-    """`p` with its arrays copied, and in the state's precision, if known. Python's numbers are left."""
+    """`p` with its arrays copied, in the state's precision if known. Python's numbers are left."""
 
     def convert(leaf: object) -> object:
         if type(leaf) in (float, int, bool, complex) or not is_numeric(leaf):

@@ -62,7 +62,9 @@ class Linearised:
 
     @cached_property
     def factored(self) -> Factored | None:
-        return self.structure and Factored(self.structure, self.entries, self._factors)
+        if self.structure is None:
+            return None
+        return Factored(self.structure, self.entries, self._factors)
 
     def solve(self, b: Tracer, transposed: bool = False) -> Tracer:
         """J⁻¹ b, or J⁻ᵀ b. It is zero if `b` is, even where J is singular."""

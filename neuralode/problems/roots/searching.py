@@ -109,11 +109,8 @@ def _within(residual: Residual, method: Method, start: Start, ends: tuple[Tracer
     (a, b), (rtol, atol) = ends, start.tolerance
     at_a, at_b = residual(a), residual(b)
     rises = at_a <= at_b
-    first = _Bracket(
-        *(tnp.where(rises, *pair) for pair in ((a, b), (b, a), (at_a, at_b), (at_b, at_a))),
-        stride=tnp.zeros_like(a) + np.inf,
-        bisects=tnp.zeros_like(rises),
-    )
+    sides = [tnp.where(rises, *pair) for pair in ((a, b), (b, a), (at_a, at_b), (at_b, at_a))]
+    first = _Bracket._make([*sides, tnp.zeros_like(a) + np.inf, tnp.zeros_like(rises)])
     is_bracketed = (first.at_below <= 0) & (first.at_above >= 0) & tnp.isfinite(first.width)
     x = tnp.minimum(tnp.maximum(start.x, tnp.minimum(a, b)), tnp.maximum(a, b))
     x = tnp.where(at_a == 0, a, tnp.where(at_b == 0, b, x))
