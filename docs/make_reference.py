@@ -13,6 +13,7 @@ SECTIONS = {
     "Solvers": ("solvers",),
     "Sensitivity algorithms": ("adjoints",),
     "Differentiating and compiling": ("autodiff", "compiler", "debugging"),
+    "Loops, branches and maps": ("control",),
     "Networks": ("nn",),
     "Training": ("training",),
     "Inference": ("inference",),

@@ -21,6 +21,9 @@ from neuralode.autodiff.jacobians import hessian, jacobian
 from neuralode.autodiff.parameters import cpu, flatten, gpu
 from neuralode.autodiff.transforms import grad, jvp, stop_gradient, value_and_grad, vjp
 from neuralode.compiler.jit import jit
+from neuralode.control.branches import cond
+from neuralode.control.loops import scan, while_loop
+from neuralode.control.maps import tree_map, vmap
 from neuralode.debugging import find_nan
 from neuralode.errors import CompileError, EagerWarning, TraceError
 from neuralode.inference.comparing import compare_fits, rank_candidates
@@ -34,6 +37,8 @@ from neuralode.nn.activations import gelu, rbf, relu, sigmoid, silu, softplus
 from neuralode.nn.convolutions import Conv1d, Conv2d
 from neuralode.nn.layers import MLP, Chain, Dense, Layer, MonotoneMLP
 from neuralode.nn.neural_ode import NeuralODE
+from neuralode.nn.normalisation import LayerNorm
+from neuralode.nn.recurrent import GRU
 from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
 from neuralode.problems.failures import SolverError
 from neuralode.problems.forcing import Interpolated
@@ -58,6 +63,7 @@ __all__ = [
     "BFGS",
     "BS3",
     "DP5",
+    "GRU",
     "LBFGS",
     "MLP",
     "RK4",
@@ -88,6 +94,7 @@ __all__ = [
     "Interpolated",
     "InterpolatingAdjoint",
     "Layer",
+    "LayerNorm",
     "LeastSquaresResult",
     "MonotoneMLP",
     "NeuralODE",
@@ -110,6 +117,7 @@ __all__ = [
     "bootstrap",
     "check_gradient",
     "compare_fits",
+    "cond",
     "cpu",
     "custom_vjp",
     "find_nan",
@@ -134,6 +142,7 @@ __all__ = [
     "relu",
     "restarts",
     "save",
+    "scan",
     "sciml_train",
     "sigmoid",
     "silu",
@@ -141,6 +150,9 @@ __all__ = [
     "solve",
     "sparse_regression",
     "stop_gradient",
+    "tree_map",
     "value_and_grad",
     "vjp",
+    "vmap",
+    "while_loop",
 ]

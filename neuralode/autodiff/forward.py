@@ -35,7 +35,7 @@ def spread(mask: Sequence[bool], values: Iterable[T]) -> list[T | None]:
     return [next(supply) if here else None for here in mask]
 
 
-def _filled(values: Sequence[Value | Type], tangents: Sequence[Derivative]) -> list[Derivative]:
+def filled(values: Sequence[Value | Type], tangents: Sequence[Derivative]) -> list[Derivative]:
     """A tangent for every floating value, and `None` for the others."""
     return [
         (arrays.full(x.shape, 0, x.dtype) if t is None else t) if is_float(x) else None
@@ -43,11 +43,11 @@ def _filled(values: Sequence[Value | Type], tangents: Sequence[Derivative]) -> l
     ]
 
 
-def _interleave(values: Sequence[T], tangents: Sequence[T | None]) -> list[T]:
+def interleave(values: Sequence[T], tangents: Sequence[T | None]) -> list[T]:
     return present([x for pair in zip(values, tangents) for x in pair])
 
 
-def _separate(mask: Sequence[bool], mixed: Sequence[Value]) -> Pairs:
+def separate(mask: Sequence[bool], mixed: Sequence[Value]) -> Pairs:
     supply = iter(mixed)
     pairs = [(next(supply), next(supply) if here else None) for here in mask]
     return [x for x, _ in pairs], [t for _, t in pairs]
@@ -75,12 +75,12 @@ def jvp_graph(graph: Graph, active: Mask) -> Graph:
     """The graph in which each `active` input, and each floating output, has its tangent next."""
 
     def paired(*mixed: Value) -> list[Value]:
-        outs, tangents = push_graph(graph, *_separate(active, mixed))
-        return _interleave(outs, _filled(outs, tangents))
+        outs, tangents = push_graph(graph, *separate(active, mixed))
+        return interleave(outs, filled(outs, tangents))
 
     types = graph.input_types
     return stage_closed(
-        paired, _interleave(types, [t if a else None for t, a in zip(types, active)])
+        paired, interleave(types, [t if a else None for t, a in zip(types, active)])
     )
 
 
@@ -99,7 +99,7 @@ def push_operation(
         return _push_custom(params["rule"], args, tangents)
     if primitive in (refs.REF_WRITE, refs.REF_ADD):
         bind(primitive, *args)
-        bind(primitive, *present([tangents[0], *_filled(args[1:2], tangents[1:2])]), *args[2:])
+        bind(primitive, *present([tangents[0], *filled(args[1:2], tangents[1:2])]), *args[2:])
         return [], []
     if primitive.multiple:
         return _push_structure(primitive, args, tangents, params)
@@ -115,8 +115,8 @@ def _push_structure(
     floating = [is_float(t) for t in graph.output_types]
     if primitive is control.WHILE:
         count = len(floating)
-        tangents = tangents[:-count] + _filled(args[-count:], tangents[-count:])
-    active, mixed = mask_of(tangents), _interleave(args, tangents)
+        tangents = tangents[:-count] + filled(args[-count:], tangents[-count:])
+    active, mixed = mask_of(tangents), interleave(args, tangents)
     if primitive is control.COND:
         split = 1 + len(graph.inputs)
         then, otherwise = params["then"], params["otherwise"]
@@ -124,18 +124,20 @@ def _push_structure(
             "then": jvp_graph(then, active[1:split]),
             "otherwise": jvp_graph(otherwise, active[split:]),
         }
-        return _separate(floating, bind(primitive, *mixed, **new))
+        return separate(floating, bind(primitive, *mixed, **new))
     if primitive is control.MAP:
         shared = params["shared"] + sum(active[: params["shared"]])
         summed = params["summed"] + sum(floating[len(floating) - params["summed"] :])
         body = jvp_graph(graph, active)
-        return _separate(floating, control.bind_map(body, mixed[:shared], mixed[shared:], summed))
-    return _separate(
+        return separate(floating, control.bind_map(body, mixed[:shared], mixed[shared:], summed))
+    return separate(
         floating, bind(primitive, *mixed, **dict.fromkeys(params, jvp_graph(graph, active)))
     )
 
 
 def _push_custom(rule: Rule, args: list[Value], tangents: list[Derivative]) -> Pairs:
+    if rule.push is not None:
+        return rule.push(args, tangents)
     if rule.tangent is None:
         return push_graph(primal_graph(rule, tuple(map(type_of, args))), args, tangents)
     outs = bind(CUSTOM, *args, rule=rule)
@@ -146,6 +148,8 @@ def custom_tangents(
     rule: Rule, args: Sequence[Value], tangents: Sequence[Derivative], outs: Sequence[Value]
 ) -> list[Derivative]:
     """The tangents of a custom operation, as one more custom operation."""
+    if rule.push is not None:
+        return rule.push(args, tangents)[1]
     derived = _TangentRule(rule, mask_of(tangents), tuple(map(type_of, outs)))
     results = bind(CUSTOM, *args, *present(tangents), rule=derived)
     return spread([is_float(out) for out in outs], results)
@@ -165,4 +169,4 @@ class _TangentRule(Rule):
             values = [x.value for x in args]
             graph = primal_graph(self.rule, tuple(map(type_of, values)))
             found = push_graph(graph, values, [t if t is None else t.value for t in tangents])[1]
-        return [Tracer(t) for t in present(_filled(self.result_types, found))]
+        return [Tracer(t) for t in present(filled(self.result_types, found))]

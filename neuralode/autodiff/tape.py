@@ -6,6 +6,7 @@ Python control flow), code that is being staged, and code under another tape.
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
@@ -38,6 +39,10 @@ from neuralode.tracing.traces import (
 
 Tree = trees.Tree
 T = TypeVar("T")
+
+
+class _Irreversible(TraceError):
+    """Reverse mode has met the inside of another reverse sweep: a bare loop or a ref."""
 
 
 class _Taped(NamedTuple):
@@ -94,7 +99,7 @@ class Tape(Trace):
         if not any(sources):
             return bind_in(self.parent, primitive, values, params)
         if primitive.structural and any(type_of(x).ref for x in args):
-            raise TraceError("A ref cannot be differentiated by a tape while staging.")
+            raise _Irreversible("A ref cannot be differentiated by a tape while staging.")
         if primitive.name == "seam":  # a derivative jumps where its function has a kink
             return args[0]
         residuals, site = None, self.provenance and self.provenance.site(primitive, args, params)
@@ -117,6 +122,8 @@ class Tape(Trace):
         """
         if not self.reverse or rule.forward is None:
             return False
+        if rule.keeps_arrays:
+            return True
         if self.staging:
             return isinstance(self.parent, Stage) and not rule.eager
         return rule.eager or (rule.runner is None and self.parent is ROOT)
@@ -192,6 +199,23 @@ class Tape(Trace):
         return unpack(layout, _or_zeros(values, found))
 
 
+def is_on_a_tape(value: Value) -> bool:
+    """Whether a tape has `value`, or has what the body of a loop or a map computes it from."""
+    pending, seen = [value], set()
+    while pending:
+        x = pending.pop()
+        if type(x) is not Var or x in seen or not is_float(x):
+            continue
+        if isinstance(x.trace, Tape):
+            return True
+        seen.add(x)
+        if x.trace.is_body and x.op is None:
+            pending.append(x.trace.origins.get(x))
+        elif x.trace.is_body and x.op and x.op.primitive.name != "stop_gradient":
+            pending += x.op.args
+    return False
+
+
 _ALIAS = Primitive.registry["reshape"]
 
 
@@ -261,8 +285,10 @@ def _pull_entry(
         return spread([a and ref is None for a, ref in zip(active, targets)], results)
     if primitive is control.MAP:
         return _pull_map(args, active, seeds, **params)
+    if primitive is control.COND:
+        return _pull_cond(args, active, seeds, **params)
     if primitive is not CUSTOM:
-        raise TraceError(
+        raise _Irreversible(
             f"Reverse mode cannot pass through a staged `{primitive}`.",
             "Use forward mode, or give the operation a rule of its own.",
         )
@@ -287,11 +313,11 @@ def vjp_graph(graph: Graph, active: Mask, seeded: Mask, sunk: Mask) -> Graph:
     cotangents of the other `active` inputs. It recomputes what it needs of `graph`."""
     count, given = len(active), sum(seeded)
 
-    def pulled(*values: Value) -> list[Value]:
+    def pulled(apply: Callable[[list[Value]], list[Value]], *values: Value) -> list[Value]:
         seeds = spread(seeded, values[count : count + given])
         with Tape() as tape:
             inputs = [tape.watch_value(x) if a else x for x, a in zip(values, active)]
-            outputs = interpret(graph, inputs)
+            outputs = apply(inputs)
         handles = spread(sunk, values[count + given :])
         sinks = {x: Ref(h) for x, h in zip(inputs, handles) if h is not None and tape.owns(x)}
         wanted = [x for x, a, s in zip(inputs, active, sunk) if a and not s]
@@ -299,7 +325,38 @@ def vjp_graph(graph: Graph, active: Mask, seeded: Mask, sunk: Mask) -> Graph:
 
     types = graph.input_types + [t for t, s in zip(graph.output_types, seeded) if s]
     types += [t._replace(ref=True) for t, s in zip(graph.input_types, sunk) if s]
-    return stage_closed(pulled, types)
+    try:
+        return stage_closed(partial(pulled, partial(interpret, graph)), types)
+    except _Irreversible:
+        if any(t.ref for t in graph.input_types):
+            raise
+    return stage_closed(partial(pulled, lambda x: bind(CUSTOM, *x, rule=_Forward(graph))), types)
+
+
+class _Forward(Rule):
+    """A graph that has forward mode alone."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = self.key = graph
+
+    def primal(self, *args: Tracer) -> list[Tracer]:
+        return list(map(Tracer, interpret(self.graph, [x.value for x in args])))
+
+
+def _pull_cond(
+    args: list[Value], active: Mask, seeds: list[Derivative], then: Graph, otherwise: Graph
+) -> list[Derivative]:
+    """The branch that was taken runs again, and back."""
+
+    def branch(graph: Graph, start: int) -> list[Tracer]:
+        own = slice(start, start + len(graph.inputs))
+        pulled = vjp_graph(graph, active[own], mask_of(seeds), (False,) * len(graph.inputs))
+        found: list[Derivative] = [None] * len(args)
+        found[own] = spread(active[own], interpret(pulled, [*args[own], *present(seeds)]))
+        return list(map(Tracer, compress(_or_zeros(args, found), active)))
+
+    branches = partial(branch, then, 1), partial(branch, otherwise, 1 + len(then.inputs))
+    return spread(active, [x.value for x in control.cond(Tracer(args[0]), *branches)])
 
 
 def _pull_map(

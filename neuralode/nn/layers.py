@@ -23,6 +23,7 @@ Seed = int | np.random.Generator | None
 naming_unknown = refusing_unknown(
     {"key": "seed", "rng": "seed", "in_features": "n_in", "out_features": "n_out"}
     | {"in_channels": "c_in", "out_channels": "c_out"}
+    | {"input_size": "n_in", "hidden_size": "n_hidden"}
 )
 
 
@@ -48,21 +49,37 @@ class Layer:
 
     def __call__(self, weights: trees.Tree, x: Any = None) -> np.ndarray:
         """Apply the layer over the last axis of `x`."""
+        return self._applied(weights, x)
+
+    def _applied(self, weights: trees.Tree, x: Any, *more: Any) -> np.ndarray:
         if x is None:
             raise TypeError("A layer holds no weights. Make them with net.init(): net(weights, x).")
         if _holds_weights(x):
             raise TypeError("The weights come first: net(weights, x).")
-        arrays = trees.leaves(weights)
-        inputs = trees.leaves(x.tolist() if getattr(x, "dtype", None) == np.dtype(object) else x)
+        arrays, given = trees.leaves(weights), (x, *more)
+        inputs = trees.leaves([y.tolist() if _holds_objects(y) else y for y in given])
         traced = any(type(leaf) is Tracer for leaf in arrays + inputs)
         if not traced and not any_on_device(arrays + inputs):
-            return self.apply(weights, _in_precision_of(arrays, np.asarray(x)))
+            return self.apply(weights, *[_in_precision_of(arrays, np.asarray(y)) for y in given])
         # An input that is not traced takes the weights' precision, and constant weights that of
         # a traced input.
         weights = trees.map_leaves(lambda array: lift(array, weak=traced), weights)
-        x = lift(x, weak=bool(arrays))
-        result = self.apply(weights, x)
+        lifted: list[Any] = [lift(y, weak=bool(arrays)) for y in given]
+        result = self.apply(weights, *lifted)
         return result if traced else export(result, gpu=True)
+
+    def _check_weights(self, weights: trees.Tree, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        if not isinstance(weights, dict) or any(
+            getattr(weights.get(name), "shape", None) != shape for name, shape in shapes.items()
+        ):
+            raise ValueError(
+                f"{self!r} needs weights {shapes}. "
+                "Call a layer as layer(weights, x), with weights from layer.init()."
+            )
+
+
+def _holds_objects(x: object) -> bool:
+    return getattr(x, "dtype", None) == np.dtype(object)
 
 
 def _holds_weights(x: object) -> bool:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from neuralode.autodiff.tape import Tape
 from neuralode.tracing.ir import Graph, Type, Value
 from neuralode.tracing.packing import pack, unpack
-from neuralode.tracing.primitives import control
+from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.primitives.custom import Rule, Runner
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import current, stage
@@ -53,5 +53,15 @@ def over_rows(function: Callable[[T], R], rows: T, runner: Runner | None) -> R:
         return results
 
     graph, captured = stage(body, [Type(x.shape[1:], x.dtype) for x in mapped], hoist=True)
-    results = _Mapped(graph, len(captured), runner)(*map(Tracer, [*captured, *mapped]))
-    return unpack(layouts[0], [x.value for x in results])
+    return unpack(layouts[0], map_graph(graph, captured, mapped, runner))
+
+
+def map_graph(
+    body: Graph, shared: Sequence[Value], mapped: Sequence[Value], runner: Runner
+) -> list[Value]:
+    """The stacked results of `body`, which takes the `shared` values and a row of the others."""
+    if not mapped[0].shape[0]:
+        return [arrays.full((0, *t.shape), 0, t.dtype) for t in body.output_types]
+    if current().staging:
+        return control.bind_map(body, shared, mapped, 0)
+    return [x.value for x in _Mapped(body, len(shared), runner)(*map(Tracer, [*shared, *mapped]))]

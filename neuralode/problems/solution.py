@@ -229,6 +229,7 @@ class SolveFailure:
 
     layout: Layout
     circumstances: Circumstances
+    ends_loops = True
 
     def __call__(self, *values: Value) -> None:
         with running_in(ROOT):

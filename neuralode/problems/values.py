@@ -4,11 +4,11 @@ from typing import TypeGuard
 
 import numpy as np
 
-from neuralode.autodiff.tape import Tape
+from neuralode.autodiff.tape import is_on_a_tape
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.devices import to_host
-from neuralode.tracing.ir import FLOAT64, Var
+from neuralode.tracing.ir import FLOAT64
 from neuralode.tracing.packing import is_numeric, on_device
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import Tracer, lift
@@ -60,9 +60,7 @@ def as_parameters(p: trees.Tree, dtype: np.dtype) -> trees.Tree:
 
 def is_watched(x: object) -> bool:
     """Whether a derivative in `x` may be asked for."""
-    return type(x) is Tracer and any(
-        type(part) is Var and isinstance(part.trace, Tape) for part in x.parts
-    )
+    return type(x) is Tracer and any(map(is_on_a_tape, x.parts))
 
 
 def settled(x: Tracer, moving: bool = False) -> Settled:

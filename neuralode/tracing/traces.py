@@ -24,6 +24,9 @@ class Trace:
 
     staging = False  # whether this trace or one around it has no values, only types
     answers_integers = False
+    is_body = (
+        False  # whether it stages a user's loop, branch or map, which tapes outside will enter
+    )
     provenance: Any = None  # the `Provenance` around it, if NaNs are being followed
     parent: "Trace"
 
@@ -256,6 +259,14 @@ class Stage(Trace):
         used = [pair for pair in zip(self._captured_as.values(), self.captured) if pair[0] in live]
         graph = Graph([var for var, _ in used] + self.inputs, ops[::-1], outputs)
         return graph, [value for _, value in used]
+
+
+def numbers_may_change() -> bool:
+    """Whether the program will be used again after tracing afresh, which is not so under jit."""
+    trace = current()
+    while trace.staging and not getattr(trace, "hoist", False):
+        trace = trace.parent
+    return trace.staging or not current().staging
 
 
 def has_effect(op: Op) -> bool:

@@ -46,12 +46,16 @@ def find_switches(graph: Graph, theta: Sequence[Tracer]) -> tuple[Switches | Non
 def _hides_steps(graph: Graph, parameters: int) -> bool:
     """Whether a jump may lie in a loop or a map."""
     moving = _moved(graph, graph.inputs[parameters:])
-    return any(_has_steps(inner) for op in _users(graph, moving) for inner in op.subgraphs())
+    return any(_has_steps(inner) for op in _users(graph, moving) for inner in _bodies(op))
+
+
+def _bodies(op: Op) -> Iterable[Graph]:
+    return op.params["rule"].bodies if op.primitive is CUSTOM else op.subgraphs()
 
 
 def _has_steps(graph: Graph) -> bool:
     users = _users(graph, _moved(graph, graph.inputs))
-    return any(is_stepped(op) or any(map(_has_steps, op.subgraphs())) for op in users)
+    return any(is_stepped(op) or any(map(_has_steps, _bodies(op))) for op in users)
 
 
 def _variables(values: Iterable[Value]) -> list[Var]:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.compiler.graph.pruning import prune
-from neuralode.errors import CompileError
 from neuralode.tracing.ir import Graph, Op, Value, Var, type_of
 from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.primitives.custom import CUSTOM, primal_graph
 from neuralode.tracing.primitives.refs import Ref
+from neuralode.tracing.primitives.reports import bind_reporting
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import bind, has_effect, interpret, rebind, stage_closed
 
@@ -53,12 +53,8 @@ def _rewrite_operation(op: Op, args: list[Value], serial: bool) -> list[Value]:
         if _is_small(callee) or any(inner.primitive is control.REPORT for inner in callee.ops):
             return _rewrite(callee, args, serial)
     params = {k: simplify(v, True) if isinstance(v, Graph) else v for k, v in params.items()}
-    for inner in params.values():
-        if isinstance(inner, Graph) and control.without_reports(inner)[1]:
-            raise CompileError(
-                "A solve that may raise stands inside a compiled loop or branch, such as another "
-                "solve's right-hand side. Pass throw=False to the inner solve."
-            )
+    if primitive in (control.WHILE, control.COND):
+        return bind_reporting(primitive, args, params)
     result = bind(primitive, *args, **params)
     return result if primitive.multiple else [result]
 
@@ -101,11 +97,7 @@ def _map_as_loop(body: Graph, shared: list[Value], mapped: list[Value], summed: 
             ref.add(Tracer(result))
 
     control.for_loop(0, members, one_member)
-    results = [ref.read().value for ref in stacked + totals]
-    for handler, count in reports:
-        bind(control.REPORT, *results[:count], handler=handler)
-        results = results[count:]
-    return results
+    return control.reported(reports, [ref.read().value for ref in stacked + totals])
 
 
 def with_maps_as_loops(graph: Graph, chosen: Callable[[Graph, int], bool]) -> Graph:

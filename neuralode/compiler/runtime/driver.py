@@ -139,7 +139,7 @@ class CudaGraph:
             x
             for x in after
             if waits
-            and (x.value in self._kernels or AFTER_ANY and _is_kernel(x))
+            and (x.value in self._kernels or (AFTER_ANY and _is_kernel(x)))
             and len(after) <= MOST_EARLY
         ]
         node = self._add(

@@ -27,7 +27,7 @@ from neuralode.tracing.paths import Missed, paths_of, trace_paths
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.failing import Failure, absorbing_failures, without_failures
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import current, interpret
+from neuralode.tracing.traces import current, interpret, numbers_may_change
 
 # Threads may share a model, whose buffers hold tracers while it is traced.
 _one_at_a_time = forkable_lock()
@@ -240,7 +240,7 @@ def trace(
                 return spec.call(function, spec.p, u, t, *extra)
 
         values = [x.value for x in examples]
-        given = wrapped, layout, types, _numbers_may_change(), values
+        given = wrapped, layout, types, numbers_may_change(), values
         if not recorded or t0 is None:
             return trace_function(*given)
         return trace_paths(*given, paths_of(recorded), [to_real(u).value, t0.value])
@@ -287,14 +287,6 @@ def trace(
 
 def _output(graph: Graph, which: int) -> Graph:
     return Graph(graph.inputs, graph.ops, [graph.outputs[which]])
-
-
-def _numbers_may_change() -> bool:
-    """Whether the program will be used again after tracing afresh, which is not so under jit."""
-    trace = current()
-    while trace.staging and not getattr(trace, "hoist", False):
-        trace = trace.parent
-    return trace.staging or not current().staging
 
 
 @lru_cache(maxsize=256)

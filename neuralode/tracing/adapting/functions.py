@@ -33,6 +33,7 @@ from neuralode.tracing.adapting.states import FEW, MANY, State
 from neuralode.tracing.adapting.stores import replaced
 from neuralode.tracing.adapting.substitutes import original_of, substitute
 from neuralode.tracing.decisions import bookmark, explorers
+from neuralode.tracing.ir import Value
 from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import ROOT, current
@@ -63,6 +64,7 @@ class Calls:
         self.checks, self.session = checks, current_session()
         self.code: set[Acquaintance] = set()
         self.changes: list[tuple[State, State]] = []
+        self.written: list[Value] = []  # what they left in the arrays that they captured
 
 
 class _Watching(threading.local):
@@ -123,14 +125,16 @@ def _attempt(
         raise error
     if before.generators and current().staging and "seed" not in before.reach.names:
         draws.require_recorded(before, position, defined_at(call.function).strip())
+    written = session.written() + before.written()
     after = _tidy(call, before, session) if before.changes() else None
     stored = after and {id(x) for x in after.reach.tracers} - set(map(id, before.reach.tracers))
     known.keeps_values |= bool(stored and session.has_solved)
     if checks or (may_reuse and not stored):
         rehearse(call, before, session, result)
     calls = _watching.calls
-    if after is not None and calls is not None and calls.session is session.outer:
-        calls.changes.append((before, after))
+    if calls is not None and calls.session is session.outer:
+        calls.changes += [] if after is None else [(before, after)]
+        calls.written += written
     return result
 
 

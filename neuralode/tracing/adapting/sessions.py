@@ -12,6 +12,7 @@ from neuralode.errors import TraceError
 from neuralode.tracing.adapting.reach import Reach
 from neuralode.tracing.adapting.stores import Bindings
 from neuralode.tracing.devices import is_device_array, to_device, to_host
+from neuralode.tracing.ir import Value
 from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Parts, Tracer, View, lift, view_of
 from neuralode.tracing.traces import current
@@ -100,6 +101,10 @@ class Session:
     def hides_arrays(self) -> bool:
         """Whether a captured array is NaN for now."""
         return any(captured.backup is not None for captured in self._captured.values())
+
+    def written(self) -> list[Value]:
+        """The contents of the captured arrays that were assigned to."""
+        return [part for x in self._captured.values() if x.written for part in x.parts]
 
     def _find(self, array: np.ndarray) -> _Captured | None:
         found = self._captured.get(id(array))

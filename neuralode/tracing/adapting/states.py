@@ -10,6 +10,7 @@ import numpy as np
 
 from neuralode.tracing.adapting.reach import Reach
 from neuralode.tracing.adapting.stores import MISSING, ObjectStore, may_remove
+from neuralode.tracing.ir import Value
 from neuralode.tracing.tracer import Tracer, ViewBase
 
 # The most elements of an array whose contents are kept: at every call, and where time is no object.
@@ -89,6 +90,10 @@ class State:
         for store, contents in self.contents.items():
             found += [(id(store.holder), key) for key in store.changes(contents)]
         return found
+
+    def written(self) -> list[Value]:
+        """The contents of the tracers that have been assigned to since."""
+        return [part for x, parts in self._tracers if x.parts is not parts for part in x.parts]
 
     def _changed_frames(self) -> list[tuple[Any, Any]]:
         return [(x, copy) for x, copy in self._frames if not _is_same_frame(x, copy)]

@@ -17,6 +17,7 @@ Tree = trees.Tree
 T = TypeVar("T")
 Stacked = TypeVar("Stacked")
 Summed = TypeVar("Summed")
+Reports = list[tuple[Callable[..., None], int]]  # the handler of each, and its count of values
 
 
 def _accepts(graph: Graph, types: Sequence[Type]) -> list[Type]:
@@ -208,14 +209,19 @@ def bind_map(
     """Apply `MAP`, moving the reports of `body` outside it."""
     body, reports = without_reports(body)
     results = bind(MAP, *shared, *mapped, body=body, shared=len(shared), summed=summed)
+    return reported(reports, results)
+
+
+def reported(reports: Reports, results: list[Value]) -> list[Value]:
+    """Make the `reports` of the first results, and return the rest."""
     for handler, count in reports:
         bind(REPORT, *results[:count], handler=handler)
         results = results[count:]
     return results
 
 
-def without_reports(graph: Graph) -> tuple[Graph, list[tuple[Callable[..., None], int]]]:
-    """A graph that returns what its reports were given, first; each one's handler and count."""
+def without_reports(graph: Graph) -> tuple[Graph, Reports]:
+    """A graph that returns what its reports were given, first; and those reports."""
     reports = [op for op in graph.ops if op.primitive is REPORT]
     if not reports:
         return graph, []
@@ -227,7 +233,7 @@ def without_reports(graph: Graph) -> tuple[Graph, list[tuple[Callable[..., None]
 def report(failed: Operand, handler: Callable[..., None], *values: Operand) -> None:
     """Call `handler` with the arrays behind `values` if the scalar `failed` is true.
 
-    Compiled code does so when it returns. A report may stand in a map, where the first row that
-    fails is the one handled, but not in a loop, a branch or a call.
+    Compiled code does so when it returns. In a map or a loop, the first row or turn that fails is
+    the one handled.
     """
     bind(REPORT, _flag(failed), *[lift(value).value for value in values], handler=handler)

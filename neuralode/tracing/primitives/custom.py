@@ -25,6 +25,8 @@ class Rule:
       refs included. Without these two, reverse mode costs one tangent for each input element.
     - `tangent(args, tangents)`, which gives a tangent or `None` for each result. Without it,
       forward mode passes through `primal`.
+    - `push(args, tangents) -> (results, tangents)` instead, on values, if that is made of
+      operations which have a reverse mode in turn.
     """
 
     key: Hashable  # equal keys promise equal programs; its repr enters graph fingerprints
@@ -32,9 +34,12 @@ class Rule:
     may_jump = False  # whether a solve looks for switches inside `primal`
     eager = False  # whether the methods need values, and so cannot be staged
     runner: Runner | None = None  # runs the staged methods when there are values; None: eagerly
+    bodies: Sequence[Graph] = ()  # the user's code in its loops, where a solve cannot hold switches
+    keeps_arrays = False  # whether its residuals are arrays, which any tape can follow
     forward: Any = None
     backward: Any = None
     tangent: Any = None
+    push: Any = None
 
     def primal(self, *args: Any) -> Sequence[Any]:
         raise NotImplementedError

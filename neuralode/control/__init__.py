@@ -1,0 +1,1 @@
+"""The loops, branches and maps that users call, over their own functions and trees."""
