@@ -1,7 +1,7 @@
 """Tracing the body of a loop, a branch or a map, and choosing between that and calling it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from neuralode.tracing.adapting.functions import Calls
 from neuralode.tracing.adapting.rehearsal import silenced, solved
 from neuralode.tracing.branching import Traced, trace_function
 from neuralode.tracing.devices import is_device_array
-from neuralode.tracing.ir import Graph, Type, Value, Var, type_of
+from neuralode.tracing.ir import Graph, Value, Var, type_of
 from neuralode.tracing.packing import Slot, export, is_numeric, on_device, pack, unpack
 from neuralode.tracing.paths import again_after_new_paths
 from neuralode.tracing.primitives import arrays
@@ -145,20 +145,24 @@ def _passed(key: Hashable) -> set[str]:
     return set()
 
 
+def trace_once(
+    call: Callable[..., Tree], examples: Sequence[Tree], start: Callable[[], None], hoist: bool
+) -> Traced:
+    """The graph of `call(*examples)`, with `start` called before each path."""
+    values, layout = pack(tuple(examples))
+
+    def path(*args: Tree) -> Tree:
+        current().is_body = True
+        start()
+        return call(*args)
+
+    return trace_function(path, layout, list(map(type_of, values)), hoist, values)
+
+
 def trace_body(call: Callable[..., Tree], examples: Sequence[Tree], f: object) -> Traced:
     """The graph of `call(*examples)`, which adapts and calls the user's `f`, if it means what that
     does however often it runs."""
-    values, layout = pack(tuple(examples))
-    types = [Type(x.shape, x.dtype) for x in values]
-
-    def trace(start: Callable[[], None]) -> Traced:
-        def path(*args: Tree) -> Tree:
-            current().is_body = True
-            start()
-            return call(*args)
-
-        return trace_function(path, layout, types, numbers_may_change(), values)
-
+    trace = partial(trace_once, call, examples, hoist=numbers_may_change())
     traced, calls = memory.watched(trace, checks=False)
     if not (passed := _passed((frozenset(calls.code), traced.graph.fingerprint))):
         memory.undo(calls.changes)

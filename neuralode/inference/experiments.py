@@ -1,17 +1,19 @@
 """Several sets of measurements, each with its own set-up, times and gaps, as one misfit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
+from neuralode.inference.batching import Predictions, predictions
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.adapting import adapt
+from neuralode.tracing.adapting.rehearsal import solved
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.packing import as_array, on_device
-from neuralode.tracing.tracer import lift
+from neuralode.tracing.tracer import Tracer, lift
 
 R = TypeVar("R")
 _weighed: ContextVar["list[Experiment] | None"] = ContextVar("weighed", default=None)
@@ -72,17 +74,25 @@ class Experiment:
     def residuals(self, predicted: npt.ArrayLike) -> np.ndarray:
         """(predicted - measured) / sigma as a vector, without the gaps."""
         model = lift(predicted, weak=False)
-        if model.shape != self.measured.shape:
+        places = np.arange(model.size).reshape(model.shape)
+        return _residuals([self], Predictions(model.reshape(-1), [places]))
+
+
+def _residuals(experiments: Sequence[Experiment], predicted: Predictions) -> np.ndarray:
+    rows = []
+    for e, places in zip(experiments, predicted.places):
+        if places.shape != e.measured.shape:
             raise ValueError(
-                f"The model predicts shape {model.shape}, but what was measured has shape "
-                f"{self.measured.shape}."
+                f"The model predicts shape {places.shape}, but what was measured has shape "
+                f"{e.measured.shape}."
             )
-        if (weighed := _weighed.get()) is not None:
-            weighed.append(self)
-        present = np.flatnonzero(~np.isnan(self.measured))
-        measured, sigma = (lift(x.ravel()[present]) for x in (self.measured, self.sigma))
-        residuals = (model.reshape(-1)[present] - measured) / sigma
-        return as_array(residuals, on_device(model.parts))
+        present = ~np.isnan(e.measured)
+        rows.append((places[present], e.measured[present], e.sigma[present]))
+    if (weighed := _weighed.get()) is not None:
+        weighed += experiments
+    places, measured, sigma = map(np.concatenate, zip(*rows))
+    model = lift(predicted.vector, weak=False)
+    return as_array((model[places] - lift(measured)) / lift(sigma), on_device(model.parts))
 
 
 class Weighing(NamedTuple):
@@ -119,7 +129,8 @@ def misfit(
 ) -> Callable[[trees.Tree], np.ndarray]:
     """The function from `p` to one vector of residuals, over one `Experiment` or a list or dict.
 
-    `model(p, setup, times)` predicts what an experiment measured.
+    `model(p, setup, times)` predicts what an experiment measured. It is compiled once for all the
+    experiments that differ in numbers alone, those of their times included.
     """
     listed = trees.leaves(experiments)
     if not callable(model) or not listed or not all(isinstance(e, Experiment) for e in listed):
@@ -129,7 +140,17 @@ def misfit(
         )
 
     def residuals(p: trees.Tree) -> np.ndarray:
-        parts = [e.residuals(adapt(model)(p, e.setup, e.times)) for e in listed]
+        def predict(number: int, times: np.ndarray) -> Tracer:
+            return lift(adapt(model)(p, listed[number].setup, times), weak=False)
+
+        predicted = solved(p, lambda: predictions(predict, [e.times for e in listed]))
+        if all(type(e).residuals is Experiment.residuals for e in listed):
+            return _residuals(listed, predicted)
+        vector = lift(predicted.vector, weak=False)
+        parts = [
+            e.residuals(as_array(vector[k], on_device(vector.parts)))
+            for e, k in zip(listed, predicted.places)
+        ]
         joined = tnp.concatenate([lift(part, weak=False) for part in parts])
         return as_array(joined, on_device(joined.parts))
 

@@ -15,7 +15,8 @@ class LayerNorm(Layer):
     def __init__(self, n: int, *, eps: float = 1e-5) -> None:
         if not isinstance(eps, Real) or not 0 <= eps < np.inf:
             raise ValueError(f"eps must be a finite number that is not negative, not {eps!r}.")
-        self.n, self.eps = checked_size("n", n), float(eps)
+        self.n: int = checked_size("n", n)
+        self.eps: float = float(eps)
 
     def draw(self, rng: np.random.Generator) -> trees.Tree:
         return {"b": np.zeros(self.n), "w": np.ones(self.n)}
