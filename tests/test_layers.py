@@ -7,8 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = (
-    "errors arguments work tracing autodiff compiler linalg solvers adjoints parallel control "
-    "problems"
+    "errors arguments work tracing autodiff compiler linalg solvers adjoints parallel problems"
 ).split()
 # Solution.plot() is a convenience, and imports its helper only when it is called.
 ALLOWED = {("problems", "plotting")}

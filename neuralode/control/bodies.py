@@ -7,9 +7,12 @@ import numpy as np
 
 from neuralode.compiler.modes import Backend, built_or_eager
 from neuralode.errors import NeedsValues, TraceError, Unrepeatable, defined_at
+from neuralode.problems.values import any_on_gpu
 from neuralode.tracing import memory, trees
-from neuralode.tracing.adapting.functions import Calls
+from neuralode.tracing.adapting.draws import NO_NOISE
+from neuralode.tracing.adapting.functions import Calls, adapt
 from neuralode.tracing.adapting.rehearsal import silenced, solved
+from neuralode.tracing.adapting.sessions import Level, current_session
 from neuralode.tracing.branching import Traced, trace_function
 from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.ir import Graph, Value, Var, type_of
@@ -23,6 +26,7 @@ from neuralode.tracing.traces import ROOT, current, interpret, numbers_may_chang
 from neuralode.tracing.trees import T, Tree
 
 Launch = Callable[[Runner], Tree]  # runs what has been traced
+UNTRACED = object()
 _THROUGH_RESULTS = "Return it instead: as part of the carry, or as a result."
 
 
@@ -156,7 +160,13 @@ def trace_once(
         start()
         return call(*args)
 
-    return trace_function(path, layout, list(map(type_of, values)), hoist, values)
+    try:
+        return trace_function(path, layout, list(map(type_of, values)), hoist, values)
+    except Unrepeatable as error:
+        if error.remedy != NO_NOISE:
+            raise
+        cause = "The function draws random numbers, which a compiled body cannot do afresh."
+        raise Unrepeatable(cause, "Draw them all first, and pass them in.", error.line) from None
 
 
 def trace_body(call: Callable[..., Tree], examples: Sequence[Tree], f: object) -> Traced:
@@ -188,11 +198,17 @@ def _writes_for_later(graph: Graph, calls: Calls) -> bool:
     return any(type(x) is Var and not x.trace.active and x not in live for x in calls.written)
 
 
-def compiled_or_looped(given: Tree, trace: Callable[[], Launch], loop: Callable[[], Tree]) -> Tree:
-    """The result of what `trace` prepares; or if that fails, with a warning that of the `loop`.
+def traced_or_called(given: Tree, run: Callable[[], Tree], call: Callable[[], Tree]) -> Tree:
+    """The result of `run`, or if that is `UNTRACED` of `call`.
 
-    Like a solve, it is not repeated when the function around it is checked against plain Python.
+    Like a solve, `run` is not repeated when the function around it is checked against plain Python.
     """
+    result = solved(given, run)
+    return call() if result is UNTRACED else result
+
+
+def compiled_or_looped(given: Tree, trace: Callable[[], Launch], loop: Callable[[], Tree]) -> Tree:
+    """The result of what `trace` prepares; or if that fails, with a warning that of the `loop`."""
 
     def build() -> Launch:
         try:
@@ -202,16 +218,32 @@ def compiled_or_looped(given: Tree, trace: Callable[[], Launch], loop: Callable[
                 raise
             raise NeedsValues(error.cause, error.remedy, error.line) from error
 
+    def delivered(result: Tree) -> Tree:
+        return export(result, on_device(pack(result)[0]) or any_on_gpu(given))
+
     @again_after_new_paths
     def run() -> Tree:
         if current().provenance is not None:
-            result = loop()
-        else:
-            launch = built_or_eager(build, lambda _: loop(), strict=current().staging)
-            result = launch(Backend(strict=False))
-        return export(result, on_device(pack((given, result))[0]))
+            return UNTRACED
+        launch = built_or_eager(build, lambda _: UNTRACED, strict=current().staging)
+        return delivered(launch(Backend(strict=False)))
 
-    return solved(given, run)
+    return traced_or_called(given, run, lambda: delivered(loop()))
+
+
+def adapted(f: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`f` for tracers. If it is called rather than traced, what it stores reaches its caller."""
+
+    def call(*args: Tree, **options: Tree) -> Tree:
+        caller = current_session()
+        if caller is None or caller.trace is not current() or caller.level is Level.THOROUGH:
+            return adapt(f)(*args, **options)
+        undone, result = caller.undone, adapt(f)(*args, **options)
+        if caller.undone > undone:  # the caller will try again, with arrays that are tracers
+            raise TraceError("A traced value is stored in a plain array.", _THROUGH_RESULTS)
+        return result
+
+    return call
 
 
 def for_python(tree: T) -> T:

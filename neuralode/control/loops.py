@@ -4,19 +4,19 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-from neuralode.autodiff.loops import Scan, WhileLoop
+from neuralode.autodiff.loops import Scan, WhileLoop, moving_inputs
+from neuralode.autodiff.tape import Tape, is_on_a_tape
 from neuralode.control import bodies
 from neuralode.control.bodies import Launch, as_tracers, for_python
 from neuralode.control.branches import as_flag
 from neuralode.errors import NeedsValues
 from neuralode.tracing import trees
-from neuralode.tracing.adapting import adapt
 from neuralode.tracing.branching import Traced, path_condition
 from neuralode.tracing.ir import BOOL, Type, Value
 from neuralode.tracing.packing import pack, unpack
 from neuralode.tracing.primitives.custom import Runner
 from neuralode.tracing.tracer import Tracer
-from neuralode.tracing.traces import interpret, stage_closed
+from neuralode.tracing.traces import ROOT, current, interpret, stage_closed
 from neuralode.tracing.trees import Tree
 from neuralode.work import count_eager_turn
 
@@ -43,7 +43,27 @@ def _trace_step(step: _Step, carry: Tree, x: Tree, f: object) -> tuple[Tree, Tra
         new, y = trees.leaves_like(_PAIR, result)
         return _widened(bodies.blanks(carry), new)[1], y
 
-    return carry, bodies.with_result(traced, conformed)
+    traced = bodies.with_result(traced, conformed)
+    if (watched := _as_watched(carry, x, traced)) is not None:
+        traced = bodies.with_result(bodies.trace_body(step, (watched, x), f), conformed)
+    return carry, traced
+
+
+def _as_watched(carry: Tree, x: Tree, traced: Traced) -> Tree:
+    """The carry with what gains a derivative in later turns on a tape, or `None` if nothing does.
+
+    A solve has to know beforehand whether its times have derivatives.
+    """
+    tape, (values, layout), fixed = current(), pack(carry), len(traced.captured)
+    while tape is not ROOT and not isinstance(tape, Tape):
+        tape = tape.parent
+    if not isinstance(tape, Tape) or not any(op.primitive.multiple for op in traced.graph.ops):
+        return None
+    active = tuple(map(is_on_a_tape, [*traced.captured, *values, *pack(x)[0]]))
+    moving = moving_inputs(traced.graph, active, fixed, len(values))
+    if moving == active:
+        return None
+    return unpack(layout, [tape.watch_value(v) if m else v for v, m in zip(values, moving[fixed:])])
 
 
 def _length(xs: Tree, length: object) -> int:
@@ -85,7 +105,7 @@ def scan(
     count = _length(rows, length)
 
     def step(carry: Tree, x: Tree) -> tuple[Tree, Tree]:
-        result = adapt(f)(carry, x)
+        result = bodies.adapted(f)(carry, x)
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(
                 "scan's f must return a pair, (carry, y). With nothing to stack, return "
@@ -130,10 +150,10 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Tre
     first = as_tracers(init)
 
     def test(carry: Tree) -> Tracer:
-        return as_flag(adapt(cond)(carry), "The result of while_loop's cond")
+        return as_flag(bodies.adapted(cond)(carry), "The result of while_loop's cond")
 
     def trace() -> Launch:
-        carry, step = _trace_step(lambda c, _: (adapt(body)(c), None), first, None, body)
+        carry, step = _trace_step(lambda c, _: (bodies.adapted(body)(c), None), first, None, body)
         tested = bodies.trace_body(test, [carry], cond)
         fixed, (values, layout) = [*step.captured, *tested.captured], pack(carry)
         cut = len(step.captured)
@@ -158,7 +178,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Tre
         carry = first
         while test(for_python(carry)):
             count_eager_turn()
-            carry = _widened(carry, adapt(body)(for_python(carry)))[1]
+            carry = _widened(carry, bodies.adapted(body)(for_python(carry)))[1]
         return carry
 
     return bodies.compiled_or_looped(init, trace, loop)

@@ -9,7 +9,6 @@ from neuralode.control import bodies
 from neuralode.control.bodies import Launch
 from neuralode.parallel.rows import map_graph
 from neuralode.tracing import tnp, trees
-from neuralode.tracing.adapting import adapt
 from neuralode.tracing.packing import is_numeric, pack, unpack
 from neuralode.tracing.primitives.control import report
 from neuralode.tracing.primitives.custom import Runner
@@ -114,7 +113,7 @@ def vmap(f: Callable[..., Any], in_axes: Tree = 0, out_axes: Tree = 0) -> Callab
             for k, x in zip(places, own):
                 merged[k] = x
             positional, named = trees.unflatten(structure, merged)
-            return adapt(f)(*positional, **named)
+            return bodies.adapted(f)(*positional, **named)
 
         def trace() -> Launch:
             graph, shared, layout = bodies.trace_body(member, bodies.first_rows(rows), f)

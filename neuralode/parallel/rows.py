@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from neuralode.autodiff.tape import Tape
+from neuralode.parallel.vectorising import can_vectorise, vectorised
 from neuralode.tracing.ir import Graph, Type, Value
 from neuralode.tracing.packing import pack, unpack
 from neuralode.tracing.primitives import arrays, control
@@ -53,7 +54,7 @@ def over_rows(function: Callable[[T], R], rows: T, runner: Runner | None) -> R:
         return results
 
     graph, captured = stage(body, [Type(x.shape[1:], x.dtype) for x in mapped], hoist=True)
-    return unpack(layouts[0], map_graph(graph, captured, mapped, runner))
+    return unpack(layouts[0], _compiled(graph, captured, mapped, runner))
 
 
 def map_graph(
@@ -62,6 +63,14 @@ def map_graph(
     """The stacked results of `body`, which takes the `shared` values and a row of the others."""
     if not mapped[0].shape[0]:
         return [arrays.full((0, *t.shape), 0, t.dtype) for t in body.output_types]
+    if can_vectorise(body):
+        return vectorised(body, shared, mapped)
     if current().staging:
         return control.bind_map(body, shared, mapped, 0)
+    return _compiled(body, shared, mapped, runner)
+
+
+def _compiled(
+    body: Graph, shared: Sequence[Value], mapped: Sequence[Value], runner: Runner
+) -> list[Value]:
     return [x.value for x in _Mapped(body, len(shared), runner)(*map(Tracer, [*shared, *mapped]))]

@@ -114,9 +114,13 @@ def inside_a_solve() -> Iterator[None]:
         _nested.reset(token)
 
 
+def is_inside_a_solve() -> bool:
+    return _nested.get()
+
+
 def may_warn() -> bool:
-    """Nothing can be reported from inside a compiled loop."""
-    return not _nested.get()
+    """A solve inside another is also run at trial states, where doubts mean nothing."""
+    return not is_inside_a_solve()
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ class Session:
         self.allocated: list[Tracer] = []  # in place of new arrays
         self.solves: list[tuple[object, object]] | None = None  # if listed: the problem, the result
         self.has_solved = False
+        self.undone = 0  # traced values that inner calls stored in plain arrays, which lost them
         self._captured: dict[int, _Captured] = {}
         self._stand_ins: dict[int, Tracer] = {}
 
@@ -96,6 +97,8 @@ class Session:
         for captured in self._captured.values():
             if captured.backup is not None:
                 captured.array[...] = captured.backup
+                if self.outer is not None:
+                    self.outer.undone += 1
 
     @property
     def hides_arrays(self) -> bool:

@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from neuralode.tracing import tnp, trees
+from neuralode.tracing.branching import path_condition
+from neuralode.tracing.decisions import Explorer
 from neuralode.tracing.ir import BOOL, Graph, Primitive, Type, Value, type_of
 from neuralode.tracing.packing import Layout, Slot, pack, unpack
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.tracer import Operand, Tracer, lift
-from neuralode.tracing.traces import bind, concrete, current, interpret, on_host, stage
+from neuralode.tracing.traces import Stage, bind, concrete, current, interpret, on_host, stage
 from neuralode.work import count_eager_turn
 
 Tree = trees.Tree
@@ -236,4 +238,9 @@ def report(failed: Operand, handler: Callable[..., None], *values: Operand) -> N
     Compiled code does so when it returns. In a map or a loop, the first row or turn that fails is
     the one handled.
     """
+    stage = current()
+    while stage.staging and not isinstance(stage, Stage):
+        stage = stage.parent
+    if isinstance(stage, Explorer):  # it also computes the outcomes of an `if` that do not happen
+        failed = Tracer(_flag(failed)) & path_condition()
     bind(REPORT, _flag(failed), *[lift(value).value for value in values], handler=handler)
