@@ -6,7 +6,8 @@ from itertools import compress
 
 import numpy as np
 
-from neuralode.autodiff.forward import mask_of, present, spread
+from neuralode.autodiff.forward import Pairs, mask_of, present, spread
+from neuralode.autodiff.rules import Derivative
 from neuralode.autodiff.sparsity import Dependence, jacobian_pattern, propagate, within_groups
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
@@ -14,7 +15,7 @@ from neuralode.linalg.interface import Structure
 from neuralode.problems.roots.linearising import Linearised
 from neuralode.problems.roots.searching import Found, Method, Start, search
 from neuralode.tracing import trees
-from neuralode.tracing.ir import Graph
+from neuralode.tracing.ir import Graph, Value
 from neuralode.tracing.primitives.custom import Rule
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import interpret
@@ -28,6 +29,7 @@ def _residual(graph: Graph, theta: _Arguments, x: Tracer) -> Tracer:
 
 class _RootSearch(Rule):
     name = "root"
+    iterates = True
 
     def __init__(self, graph: Graph, method: Method, layout: trees.TreeDef) -> None:
         self.key = self.graph, self.method, self.layout = graph, method, layout
@@ -42,7 +44,7 @@ class _ImplicitRoot(Rule):
     """Gives a known root its derivatives, from J dx = -∂f/∂θ dθ: (x, *theta, *factors) → x."""
 
     name = "root"
-    is_transparent = True
+    keeps_arrays = True
 
     def __init__(self, graph: Graph, structure: Structure | None) -> None:
         self.key = self.graph, self.structure = graph, structure
@@ -74,10 +76,16 @@ class _ImplicitRoot(Rule):
         found = tape.pull(residual, -near.solve(cotangents[0], transposed=True), watched)
         return [None, *spread(active, found), *[None] * (len(args) - self.theta.stop)]
 
-    def tangent(self, args: _Arguments, tangents: Sequence[Tracer | None]) -> list[Tracer | None]:
+    def tangent(self, args: _Arguments, tangents: Sequence[Tracer | None]) -> list[Tracer]:
         near, given = self._linearised(args), tangents[self.theta]
         tape, watched, residual = self._taped(args, mask_of(given), near.x)
         return [-near.solve(tape.push(watched, present(given), residual))]
+
+    def push(self, args: Sequence[Value], tangents: Sequence[Derivative]) -> Pairs:
+        """`tangent` in place, where the adjoint of a stiff method can reverse it cheaply."""
+        given = list(map(Tracer, args))
+        (slope,) = self.tangent(given, [t if t is None else Tracer(t) for t in tangents])
+        return [self(*given)[0].value], [slope.value]
 
     def dependence(
         self, sources: Sequence[Dependence], known: Sequence[np.ndarray | None]

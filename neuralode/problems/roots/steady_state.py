@@ -188,12 +188,14 @@ class _Settling:
         shift = float(np.finfo(u.dtype).eps) / self.noise * fastest
         return entries, _Shifted(self.method, entries, shift, u)
 
-    def _distance(self, u: Tracer, t: Tracer) -> Tracer:
+    def _distance(self, u: Tracer, t: Tracer, before: Tracer) -> Tracer:
         """How far `u` is from rest, in tolerances; infinite if it drifts where nothing decays."""
         system, slope = self._linearised(u, t)[1], self._field(self.held, t)(u, t)
         allowed = self.held.tolerance.allowed(abs(u))
         drift = abs(system.lasting(system.solve(slope)))
         stays = tnp.all(drift <= NEAR * (allowed + self.noise * tnp.max(abs(u))))
+        # Beside the null space there may be modes too slow for the shift, which only time shows.
+        stays &= ~system.is_singular() | (rms((u - before) / allowed) <= NEAR)
         return tnp.where(stays, rms(system.correction(slope) / allowed), np.inf)
 
     def approach(self) -> _Leg:
@@ -203,7 +205,7 @@ class _Settling:
             end = tnp.where(last.number == 0, held.t1, held.t0 + GROWTH * (last.t - held.t0))
             own = held._replace(u0=last.u, t0=last.t, t1=end, maxiters=last.steps_left)
             outcome = self._solve(own)
-            distance = self._distance(outcome.u, end)
+            distance = self._distance(outcome.u, end, last.u)
             # A state that is near rest but leaving it has only passed by.
             rests = (distance <= NEAR) & (distance <= tnp.maximum(last.distance, STILL))
             left = last.steps_left - outcome.naccept - outcome.nreject
