@@ -16,13 +16,13 @@ _PATIENCE = 20  # work between two saves, in units of the time that one takes
 
 
 class Checkpoint:
-    """A file that holds the state of a run of these `optimizers` over the described `leaves`."""
+    """A file that holds the state of a run of these `optimizers`. The `facts` must not change."""
 
     def __init__(
-        self, path: str | os.PathLike[str], optimizers: Sequence[Optimizer], leaves: list[str]
+        self, path: str | os.PathLike[str], optimizers: Sequence[Optimizer], facts: list[str]
     ) -> None:
         self._path = path
-        self._description = [" then ".join(opt.describe() for opt in optimizers), *leaves]
+        self._description = [" then ".join(opt.describe() for opt in optimizers), *facts]
         self._optimizers = " then ".join(opt.pattern() for opt in optimizers)
         self._due = 0.0
 

@@ -28,7 +28,7 @@ class _Moments(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class _FirstOrder(Optimizer[_Moments]):
-    takes_minibatches = True
+    takes_minibatches = clips = True
 
     lr: float | Callable[[int], float] = 0.001
 
@@ -49,13 +49,15 @@ class _FirstOrder(Optimizer[_Moments]):
         if callable(rate):
             rate = float(rate(done))
             require_number(f"lr({done})", rate, zero=True)
-        direction, memory = self.direction(point, memory, done + 1)
+        direction, memory = self.direction(objective.clipped(point), memory, done + 1)
         for halvings in range(_MOST_HALVINGS):
             found = objective.trial(
                 objective.parameters.clip(point.x - rate * 0.5**halvings * direction)
             )
             if found is not None:
                 return found, memory | {"count": done + 1}
+            if halvings == 0 and objective.may_skip and objective.trial(point.x) is None:
+                raise Stuck(f"A batch fails, even with no step. {objective.failure}.")
         raise Stuck(f"Even the shortest step fails. {objective.failure}.")
 
 

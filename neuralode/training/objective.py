@@ -49,6 +49,8 @@ class Objective:
     ) -> None:
         self.parameters = parameters
         self.batch: tuple[object, ...] = ()
+        self.clip_norm: float | None = None
+        self.may_skip = False  # whether a batch that fails can be passed over
         self.failure = ""  # why the latest failed trial failed
         self.allowance = Allowance()
         self.depends_on_p = False  # as far as has been seen
@@ -119,6 +121,14 @@ class Objective:
             return self.trial(self.parameters.clip(x), beside)
         except TooCostly:
             return None
+
+    def clipped(self, point: Evaluation) -> Evaluation:
+        """`point`, with its gradient no longer than `clip_norm`."""
+        if self.clip_norm is None or not (largest := float(abs(point.grad).max())):
+            return point
+        scaled = point.grad / largest  # whose squares cannot overflow
+        allowed = self.clip_norm / math.sqrt(float(scaled @ scaled))
+        return point if largest <= allowed else point._replace(grad=allowed * scaled)
 
     def feasible(self, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """`direction`, less the entries that a bound stops at `x`."""

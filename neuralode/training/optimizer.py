@@ -44,6 +44,7 @@ class Optimizer(Generic[OwnMemory]):
     """A dataclass of settings. A subclass defines `step`, or `minimize` to own the loop."""
 
     takes_minibatches: ClassVar[bool] = False
+    clips: ClassVar[bool] = False  # whether it heeds the objective's `clip_norm`
 
     def step(
         self, objective: Objective, point: Evaluation, memory: OwnMemory

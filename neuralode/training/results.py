@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class FitResult:
-    """The end of a fit. `history[i]` is the loss after `i` updates, so it starts with `p0`'s."""
+    """The end of a fit. `history[i]` is the loss after `i` updates, so it starts with `p0`'s.
+
+    `skipped` counts the batches that `skip_failures` passed over.
+    """
 
     minimizer: Any = field(repr=False)
     minimum: float
@@ -25,6 +28,7 @@ class FitResult:
     iterations: int
     converged: bool
     message: str
+    skipped: int = field(default=0, kw_only=True, repr=False)
 
     x, fun, nit = called("minimizer"), called("minimum"), called("iterations")
 

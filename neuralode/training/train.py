@@ -11,12 +11,13 @@ import numpy as np
 
 from neuralode.arguments import refusing_unknown, require_signature
 from neuralode.errors import user_stacklevel
+from neuralode.problems.failures import SolverError
 from neuralode.tracing import trees
 from neuralode.training.batches import Batches, Position
 from neuralode.training.checkpoints import Checkpoint
 from neuralode.training.first_order import Adam
 from neuralode.training.objective import Evaluation, NotFinite, Objective
-from neuralode.training.optimizer import Memory, Optimizer, Stop, Stuck
+from neuralode.training.optimizer import Memory, Optimizer, Stop, Stuck, require_number
 from neuralode.training.parameters import Parameters
 from neuralode.training.quasi_newton import BFGS, LARGEST_DENSE, LBFGS
 from neuralode.training.results import FitResult, TrainState, progress_bar
@@ -38,6 +39,7 @@ class Phase(NamedTuple):
     | dict.fromkeys(("lb", "ub", "lower_bounds", "upper_bounds"), "bounds")
     | dict.fromkeys(("iterations", "steps"), "maxiters")
     | dict.fromkeys(("lr", "learning_rate"), "opt=Adam(lr)")
+    | dict.fromkeys(("clip", "clipnorm", "max_norm", "max_grad_norm"), "clip_norm")
 )
 def sciml_train(
     loss: Callable[..., object],
@@ -54,6 +56,8 @@ def sciml_train(
     compile: bool | str = "auto",
     progress: bool | str = "auto",
     checkpoint: str | os.PathLike[str] | None = None,
+    clip_norm: float | None = None,
+    skip_failures: int = 0,
 ) -> FitResult:
     """Minimise `loss(p, *batch)` over the tree `p`, starting from `p0`.
 
@@ -71,8 +75,13 @@ def sciml_train(
         compile: `True` raises if the loss cannot be compiled whole; `False` runs it eagerly.
         progress: Whether to show a bar. "auto" does in terminals and notebooks.
         checkpoint: A file to save to as the fit goes, and to resume from if it exists.
+        clip_norm: Adam, AdamW and descent scale a longer gradient down to this Euclidean norm.
+        skip_failures: The most batches in a row to pass over because a solve fails on them, or
+            the loss or its gradient is not finite. The result's `skipped` says how many were.
     """
-    _check_arguments(loss, callback, progress, maxiters=maxiters, epochs=epochs)
+    _check_arguments(
+        loss, callback, progress, maxiters=maxiters, epochs=epochs, skip_failures=skip_failures
+    )
     if isinstance(p0, Optimizer):
         raise TypeError("The parameters come before the optimiser: sciml_train(loss, p0, opt).")
     if callable(p0) and trees.flatten(p0)[1] is None:
@@ -81,13 +90,24 @@ def sciml_train(
         raise TypeError(f"The fourth argument is data. Write maxiters={data}.")
     if epochs is not None and data is None:
         raise ValueError("epochs counts passes over data, but there is none. Use maxiters.")
+    if skip_failures and data is None:
+        raise ValueError(
+            "skip_failures passes over batches of data, but there is none. Leave it out: a step "
+            "to a point that fails is shortened anyway."
+        )
     parameters = Parameters(p0, bounds, constraints)
     stages = _stages(opt, maxiters, epochs, data is not None, parameters.size)
     objective = Objective(loss, parameters, compile, extras=callback is not None)
+    facts = parameters.describe()
+    if clip_norm is not None:
+        _check_clipping(clip_norm, stages[0].optimizer)
+        objective.clip_norm = float(clip_norm)
+        facts.append(f"clip_norm={objective.clip_norm}")
+    objective.may_skip = bool(skip_failures)
     if parameters.bounds is not None:
         parameters.bounds = trees.map_leaves(objective.place, parameters.bounds)
     callback = callback and objective.program.heeding(callback, loss)
-    run = _Run(objective, stages, callback, save_best and data is None)
+    run = _Run(objective, stages, callback, save_best and data is None, int(skip_failures or 0))
     if data is not None:
         run.batches, run.epochs = (
             Batches(data, epochs, maxiters),
@@ -95,7 +115,7 @@ def sciml_train(
         )
     if checkpoint is not None:
         optimizers = [stage.optimizer for stage in stages]
-        run.checkpoint = Checkpoint(checkpoint, optimizers, parameters.describe())
+        run.checkpoint = Checkpoint(checkpoint, optimizers, facts)
     return run.fit(progress)
 
 
@@ -115,6 +135,15 @@ def _check_arguments(
         whole = isinstance(count, Integral) or (isinstance(count, float) and count.is_integer())
         if count is not None and not (whole and count >= 0):
             raise ValueError(f"{name} must be a whole number, at least 0, not {count!r}.")
+
+
+def _check_clipping(clip_norm: object, optimizer: Optimizer) -> None:
+    require_number("clip_norm", clip_norm)
+    if not optimizer.clips:
+        raise ValueError(
+            f"{type(optimizer).__name__} needs the true gradient to choose the length of its "
+            "steps, so it takes no clip_norm. Leave that out, or use Adam."
+        )
 
 
 def _stages(
@@ -155,6 +184,7 @@ class _Progress(NamedTuple):
     stage_began: int = 0
     position: Position = (0, 0)  # of the batch on which `point` was evaluated
     wasted: int = 0  # of the objective's allowance
+    skipped: int = 0  # batches before `position`
 
 
 class _Run:
@@ -168,6 +198,7 @@ class _Run:
         stages: list[Phase],
         callback: Callable[..., object] | None,
         keep_best: bool,
+        skip_failures: int,
     ) -> None:
         self.objective, self.stages = objective, stages
         self.callback, self.keep_best = callback, keep_best
@@ -177,6 +208,8 @@ class _Run:
         self.history: list[float] = []
         self.position: Position = (0, 0)
         self.cancelled = False
+        self.skip_failures = skip_failures
+        self.failed: list[Position] = []  # the batches passed over since the last point
 
     def fit(self, progress: bool | str) -> FitResult:
         self._begin()
@@ -194,16 +227,19 @@ class _Run:
             self._save()
             if self.bar is not None:
                 self.bar.close()
+        done, skipped, message = self.state.iteration, self._place()[1], stop.message
+        if skipped:
+            message += f" Skipped {skipped} batch{'es' * (skipped > 1)} whose loss failed."
         if isinstance(stop, Stuck):
-            warnings.warn(f"The fit ended early. {stop.message}", stacklevel=user_stacklevel())
-        done = self.state.iteration
+            warnings.warn(f"The fit ended early. {message}", stacklevel=user_stacklevel())
         return FitResult(
             minimizer=self.objective.parameters.tree(self._final.x),
             minimum=minimum,
             history=np.array(self.history[: done + 1]),
             iterations=done,
             converged=stop.converged,
-            message=stop.message,
+            message=message,
+            skipped=skipped,
         )
 
     @property
@@ -218,14 +254,55 @@ class _Run:
         if saved is not None:
             return self._resume(saved)
         try:
-            point = self.objective.at(self.objective.place(self.objective.parameters.start))
+            point = self._first_point(self.objective.place(self.objective.parameters.start))
         except NotFinite as error:
-            raise NotFinite(
+            error.args = (
                 f"{error} at p0. print(neuralode.find_nan(loss, p0)) names the operation and "
-                "the line that made it so; with data, pass the batch after p0."
-            ) from None
+                "the line that made it so; with data, pass the batch after p0.",
+            )
+            raise
         self._check_start(point)
         self.state, self.history = _Progress(point, point, {}), [point.value]
+        self._move_on(self.state)
+
+    def _first_point(self, x: np.ndarray) -> Evaluation:
+        while True:
+            try:
+                return self.objective.at(x)
+            except (SolverError, NotFinite) as error:
+                if not self._passes_over():
+                    if self.batches is not None:
+                        error.add_note(self._skipping_remedy())
+                    raise
+            self._next_batch()
+
+    def _passes_over(self) -> bool:
+        """Whether the current batch, which has failed, is given up for the next."""
+        is_spare = self.position[0] >= self.epochs
+        in_a_row = sum((epoch >= self.epochs) == is_spare for epoch, _ in self.failed)
+        if in_a_row < self.skip_failures:
+            self.failed.append(self.position)
+        return in_a_row < self.skip_failures
+
+    def _skipping_remedy(self) -> str:
+        epoch, index = self.position
+        where = f"That is batch {index} of epoch {epoch}"
+        if not self.skip_failures:
+            return f"{where}. skip_failures=n passes over up to n such batches in a row."
+        return f"{where}, and more than skip_failures={self.skip_failures} in a row have failed."
+
+    def _place(self) -> tuple[Position, int]:
+        """Where a rerun would resume, and how many batches were skipped before that.
+
+        Batches past the last epoch only give the last point a value, and more epochs replace them.
+        """
+        spare = [position for position in self.failed if position[0] >= self.epochs]
+        return [*spare, self.position][0], self.state.skipped + len(self.failed) - len(spare)
+
+    def _move_on(self, state: _Progress) -> None:
+        """Take `state`, whose point was evaluated on the current batch."""
+        position, skipped = self._place()
+        self.state, self.failed = state._replace(position=position, skipped=skipped), []
 
     def _check_start(self, point: Evaluation) -> None:
         if self.callback is not None:
@@ -247,11 +324,12 @@ class _Run:
         saved = trees.map_leaves(place, saved)
         # Evaluated again, so that no stale value survives a change in the loss or its data.
         x, best_x = (self.objective.parameters.clip(saved.pop(name)) for name in ("x", "best_x"))
-        point = self.objective.at(x)
+        point = self._first_point(x)
         best = self.objective.at(best_x) if self.batches is None else point
         if self.batches is not None:  # with more epochs, another batch may now come next
             self.history[-1] = point.value
         self.state = _Progress(point, best, **saved)
+        self._move_on(self.state)
         self.objective.allowance.wasted = self.state.wasted
 
     def _save(self) -> None:
@@ -276,6 +354,10 @@ class _Run:
                 self._prepare_update()
                 optimizer.minimize(self.objective, state.point, state.memory, self._accept)
             except Stop as stop:
+                if isinstance(stop, Stuck) and self.batches is not None:
+                    if self._passes_over():
+                        continue
+                    return Stuck(f"{stop.message} {self._skipping_remedy()}")
                 if self.cancelled or state.stage + 1 == len(self.stages):
                     return stop
             best, done = self.state.best, self.state.iteration
@@ -295,18 +377,11 @@ class _Run:
         self.objective.allowance.advance()
         self.history.append(point.value)
         best = point if point.value <= best.value else best
-        self.state = _Progress(
-            point,
-            best,
-            memory,
-            iteration + 1,
-            stage,
-            began,
-            self.position,
-            self.objective.allowance.wasted,
-        )
+        wasted = self.objective.allowance.wasted
+        self._move_on(_Progress(point, best, memory, iteration + 1, stage, began, wasted=wasted))
         if self.bar is not None:
-            self.bar.set_postfix_str(f"loss={point.value:.4e}", refresh=False)
+            skipped = f", skipped={self.state.skipped}" if self.state.skipped else ""
+            self.bar.set_postfix_str(f"loss={point.value:.4e}{skipped}", refresh=False)
             self.bar.update()
         if self.callback is not None:
             seen = TrainState(self.objective.parameters, point, iteration + 1)
@@ -322,8 +397,9 @@ class _Run:
         for batch in batches.closing(self.state.position[0], self.state.iteration):
             self.objective.batch = batch
             point = self.objective.trial(self.state.point.x)
-            values.append(math.nan if point is None else point.value)
-        return math.fsum(values) / len(values)
+            if point is not None or not self.skip_failures:
+                values.append(math.nan if point is None else point.value)
+        return math.fsum(values) / len(values) if values else math.nan
 
 
 def _is_true(answer: object) -> bool:
