@@ -11,11 +11,12 @@ from neuralode.errors import CompileError
 from neuralode.tracing.ir import Graph, Op, Value, Var, type_of
 from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.primitives.custom import CUSTOM, primal_graph
-from neuralode.tracing.primitives.refs import Ref
+from neuralode.tracing.primitives.refs import REF_ADD, Ref
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import bind, has_effect, interpret, rebind, stage_closed
 
 INLINED_OPERATIONS = 40
+FEW_ROWS, LONG_TABLE = 8, 16  # a shorter table is added whole, in vectors or registers
 _VIEWS = ("broadcast", "constant", "reshape", "slice", "transpose")  # these cost nothing to repeat
 
 
@@ -44,6 +45,8 @@ def _rewrite_operation(op: Op, args: list[Value], serial: bool) -> list[Value]:
         return _rewrite(primal_graph(params["rule"], tuple(map(type_of, args))), args, serial)
     if primitive.name in ("stop_gradient", "seam"):
         return args
+    if primitive is REF_ADD and len(args) == 2 and _added_by_rows(*args):
+        return []
     if primitive is control.MAP:
         body, shared = _hoisted(simplify(params["body"], True), args[: params["shared"]])
         apply = _map_as_loop if serial else control.bind_map
@@ -61,6 +64,22 @@ def _rewrite_operation(op: Op, args: list[Value], serial: bool) -> list[Value]:
             )
     result = bind(primitive, *args, **params)
     return result if primitive.multiple else [result]
+
+
+def _added_by_rows(ref: Value, term: Value) -> bool:
+    """Add a `term` that is zero but for a few rows to those rows alone, if it is one.
+
+    The cotangent of one entry of a table would otherwise cost as much as the table.
+    """
+    op = term.op if type(term) is Var else None
+    if op is None or op.primitive is not arrays.SCATTER_ADD:
+        return False
+    updates, index = map(Tracer, op.args)
+    if index.size > FEW_ROWS or len(Tracer(term)) < LONG_TABLE * index.size:
+        return False
+    for k in np.ndindex(index.shape):
+        Ref(ref).add(updates[k], index[k])
+    return True
 
 
 def _hoisted(body: Graph, shared: list[Value]) -> tuple[Graph, list[Value]]:

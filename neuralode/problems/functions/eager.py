@@ -9,7 +9,7 @@ import numpy as np
 
 from neuralode.adjoints.differences import Differenced
 from neuralode.errors import TraceError
-from neuralode.problems.forcing import Interpolated, noting_kinks
+from neuralode.problems.forcing import Knots, noting_kinks
 from neuralode.problems.functions.purity import Impure, Monitor
 from neuralode.problems.functions.shadows import shadowed
 from neuralode.problems.functions.traced import FunctionSpec, Prepare, Prepared
@@ -155,7 +155,7 @@ def _prepare(function: PythonFunction, t0: Tracer) -> Prepared:
     """The function, called once so that its mistakes and its kinks come to light."""
     spec = function.spec
     args = [Tracer(x.known()) for x in (*function.theta, to_real(spec.u), t0, *spec.extra)]
-    kinks: list[Interpolated] = []
+    kinks: list[Knots] = []
     with noting_kinks(args[len(function.theta) + 1], kinks), np.errstate(all="ignore"):
         function.evaluate(*args)
     return Prepared(function, function.theta, kinks)

@@ -9,7 +9,7 @@ import numpy as np
 
 from neuralode.compiler.modes import Untraceable
 from neuralode.errors import NeedsValues, Unrepeatable, defined_at
-from neuralode.problems.forcing import Interpolated, noting_kinks
+from neuralode.problems.forcing import Knots, noting_kinks
 from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
 from neuralode.problems.values import from_real, in_precision, to_real
 from neuralode.solvers.integrate.system import Guard, UserFunction
@@ -130,7 +130,7 @@ class GraphFunction(NamedTuple):
 class Prepared(NamedTuple):
     function: UserFunction
     theta: list[Tracer]
-    kinks: list[Interpolated]  # each that it calls with the time, unless its switches are held
+    kinks: list[Knots]  # of each Interpolated that it calls with t, unless its switches are held
     tracing: "Tracing | None" = None
     lines: tuple[str, ...] = ()  # of its switches
 
@@ -214,7 +214,7 @@ def trace(
     layout = Layout((tuple, None, (None,) * len(types), None), (Slot(1, False),) * len(types))
 
     def again(
-        start: Callable[[], None], kinks: list[Interpolated], examples: Sequence[Tracer] = ()
+        start: Callable[[], None], kinks: list[Knots], examples: Sequence[Tracer] = ()
     ) -> Traced:
         def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
             start()
@@ -227,7 +227,7 @@ def trace(
             return trace_function(*given)
         return trace_paths(*given, paths_of(recorded), [to_real(u).value, t0.value])
 
-    kinks: list[Interpolated] = []
+    kinks: list[Knots] = []
     (graph, captured, _), calls = memory.watched(partial(again, kinks=kinks), checks=False)
     key = frozenset(calls.code), graph.fingerprint
     if checks and t0 is not None and "values" not in _passed(key):
