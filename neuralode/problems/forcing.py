@@ -188,7 +188,9 @@ def _second_derivatives(times: Tracer, values: Tracer) -> Tracer:
         earlier, later = (partial(_rolled, shift=shift) for shift in (reach, -reach))
         scale = 1 / (1 - below * earlier(above) - above * later(below))
         given = _against(scale, values) * (
-            given - _against(below, values) * earlier(given) - _against(above, values) * later(given)
+            given
+            - _against(below, values) * earlier(given)
+            - _against(above, values) * later(given)
         )
         below, above = -scale * below * earlier(below), -scale * above * later(above)
     end = 0 * slopes[:1]

@@ -10,6 +10,7 @@ import numpy as np
 from neuralode.errors import NeedsValues, TraceError, user_line
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Concrete, Constant, Graph, Op, Primitive, Type, Value, Var, type_of
+from neuralode.tracing.primitives.assignments import with_reads_forwarded, with_runs_merged
 
 MAX_OPERATIONS = 200_000
 MAX_DECISIONS = 48
@@ -247,15 +248,23 @@ class Stage(Trace):
     def finish(self, outputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
         """The graph, less its dead code, and the captured values that it takes first."""
         outputs = [self.lift(value) for value in outputs]
-        live = {value for value in outputs if type(value) is Var}
-        ops = []
-        for op in reversed(self.ops):
-            if has_effect(op) or not live.isdisjoint(op.outs):
-                ops.append(op)
-                live.update([arg for arg in op.args if type(arg) is Var])
+        ops, live = without_dead_code(with_reads_forwarded(self.ops), outputs)
+        if len(merged := with_runs_merged(ops, outputs)) < len(ops):
+            ops, live = without_dead_code(merged, outputs)
         used = [pair for pair in zip(self._captured_as.values(), self.captured) if pair[0] in live]
-        graph = Graph([var for var, _ in used] + self.inputs, ops[::-1], outputs)
+        graph = Graph([var for var, _ in used] + self.inputs, ops, outputs)
         return graph, [value for _, value in used]
+
+
+def without_dead_code(ops: Sequence[Op], outputs: Sequence[Value]) -> tuple[list[Op], set[Var]]:
+    """The operations that matter, and the variables that they or the `outputs` use."""
+    live = {value for value in outputs if type(value) is Var}
+    kept = []
+    for op in reversed(ops):
+        if has_effect(op) or not live.isdisjoint(op.outs):
+            kept.append(op)
+            live.update([arg for arg in op.args if type(arg) is Var])
+    return kept[::-1], live
 
 
 def has_effect(op: Op) -> bool:

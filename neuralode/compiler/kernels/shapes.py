@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from neuralode.compiler.loops.ir import REDUCED, Apply, Coordinate, Expr, Load, Number, Reduce, Scalar
+from neuralode.compiler.loops.ir import (
+    REDUCED,
+    Apply,
+    Coordinate,
+    Expr,
+    Load,
+    Number,
+    Reduce,
+    Scalar,
+)
 from neuralode.compiler.loops.teams import SHORT
 from neuralode.tracing.ir import Shape
 

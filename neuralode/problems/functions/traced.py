@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from neuralode.compiler.graph.vectorising import vectorised
 from neuralode.compiler.modes import Untraceable
 from neuralode.errors import NeedsValues, Unrepeatable, defined_at
 from neuralode.problems.forcing import Knots, noting_kinks
@@ -240,6 +241,7 @@ def trace(
         _passed(key).add("values")
     for state, _ in reversed(calls.changes):
         state.restore_tracers()  # buffers that a loss made, which now hold this trace's variables
+    as_traced, (graph, captured, origins) = graph, vectorised(graph, captured)
     if recorded:
         theta, places = list(map(Tracer, captured)), list(range(len(graph.ops)))
         guard = Guard(_output(graph, 1), Missed(recorded, paths_of(recorded).version))
@@ -253,7 +255,9 @@ def trace(
         return Prepared(body, theta, kinks, tracing)
     switches, hides_jumps = find_switches(whole, theta)
     body = body._replace(switches=switches, hides_jumps=hides_jumps)
-    chosen = [graph.ops[places[k]].outs[0] for k in switches.origins] if switches else []
+    chosen = (
+        [as_traced.ops[origins[places[k]]].outs[0] for k in switches.origins] if switches else []
+    )
     return Prepared(body, theta, [], tracing, tuple(x.trace.lines.get(x, "") for x in chosen))
 
 

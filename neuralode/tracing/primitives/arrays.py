@@ -6,25 +6,12 @@ from math import prod
 import numpy as np
 
 from neuralode.tracing.devices import on_one_device
-from neuralode.tracing.ir import Concrete, Primitive, Shape, Type, Value, Var
+from neuralode.tracing.ir import Concrete, Primitive, Shape, Type, Value
+from neuralode.tracing.primitives.assignments import Window as Window
+from neuralode.tracing.primitives.assignments import as_slices as as_slices
+from neuralode.tracing.primitives.assignments import whole as whole
 from neuralode.tracing.primitives.elementwise import CAST
-from neuralode.tracing.traces import Stage, bind, current, is_uniform
-
-Window = tuple[tuple[int, int], ...]  # a start and a step for each axis
-
-
-def as_slices(window: Window, shape: Shape) -> tuple[slice, ...]:
-    """The NumPy index of a block of `shape` at `window`."""
-    stops = [start + step * n for (start, step), n in zip(window, shape)]
-    return tuple(
-        slice(start, stop if stop >= 0 else None, step) if n else slice(0, 0)
-        for (start, step), stop, n in zip(window, stops, shape)
-    )
-
-
-def whole(ndim: int) -> Window:
-    """The window that starts at the origin and skips nothing."""
-    return ((0, 1),) * ndim
+from neuralode.tracing.traces import bind, is_uniform
 
 
 def _require(condition: bool, name: str, *facts: object) -> None:
@@ -202,10 +189,6 @@ def update(x: Value, window: Window, piece: Value) -> Value:
     everything = whole(len(x.shape))
     if piece.shape == x.shape and window == everything:
         return piece
-    # A run of assignments becomes one operation, or n of them would copy the array n times.
-    op = x.op if type(x) is Var and x.trace is current() and isinstance(x.trace, Stage) else None
-    if op is not None and op.primitive is PLACE and op.params["mode"] == "set":
-        return place([*op.args, piece], [*op.params["windows"], window], x.shape, "set")
     return place([x, piece], [everything, window], x.shape, "set")
 
 
