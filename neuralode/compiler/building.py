@@ -27,6 +27,7 @@ from neuralode.compiler.loops.fusion import fuse
 from neuralode.compiler.loops.lowering import Builder, lower
 from neuralode.compiler.loops.memory import Memory, Needs, allocate, in_total
 from neuralode.compiler.loops.serial import isolate_scalar_loops
+from neuralode.compiler.loops.sharing import share_loops
 from neuralode.compiler.loops.teams import GRID_BLOCK, GRID_THREADS, WARP, Team, cpu_team, gpu_team
 from neuralode.compiler.runtime import cache as disk
 from neuralode.tracing.ir import Graph, Op, type_of
@@ -63,6 +64,8 @@ def generate(
     if team.on_gpu:
         order_by_phase(program)
         isolate_scalar_loops(program)
+    else:
+        share_loops(program)
     needs = allocate(program, fast_bytes)
     memory = in_total(needs)
     if products.in_program(program):

@@ -7,6 +7,7 @@ from typing import Generic
 import numpy as np
 
 from neuralode.compiler.modes import CompiledOrEager, R, built_or_eager
+from neuralode.compiler.progress import compiling
 from neuralode.compiler.runtime.running import CPU, device_of, executable
 from neuralode.errors import Diverges, NewPath, Unrepeatable, defined_at
 from neuralode.tracing import devices, memory, trees
@@ -119,7 +120,8 @@ def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]
 
     def specialise(values: list[Value], layout: Layout, device: int) -> _OnValues[R]:
         def build() -> _OnValues[R]:
-            return _Specialised(f, values, layout, device)
+            with compiling():
+                return _Specialised(f, values, layout, device)
 
         eager: _OnValues[R] = functools.partial(_eagerly, f, layout)
         return built_or_eager(build, eager, not eager_fallback)

@@ -239,7 +239,7 @@ class Expressions:
             return Text(f"{gather}({base} + {offset}, {per_lane.code})", load.dtype, True)
         if not self._is_vector(load, point):
             return Text(f"{base}[{offset}]", load.dtype)
-        count = point.count if load.buffer.space == "io" else self.team.lanes
+        count = point.count if load.buffer.is_unpadded else self.team.lanes
         text = self.vectors.in_memory(load.dtype, f"{base} + {offset}", count)
         text = text or f"{self.vectors.load(load.dtype)}({base} + {offset}, {count})"
         return Text(text, load.dtype, True)

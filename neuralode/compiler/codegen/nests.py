@@ -150,7 +150,7 @@ class Nest:
             or any(
                 s.target.room != axis and s.target.buffer.space != "none" for s in self.loop.stores
             )
-            or any(x.buffer.space == "io" and x.stride(axis) for x in loads)
+            or any(x.buffer.is_unpadded and x.stride(axis) for x in loads)
         )
 
     def stretches(self, axis: int) -> list[_Stretch]:

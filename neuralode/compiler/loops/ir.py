@@ -40,6 +40,12 @@ class Buffer:
     offset: int = 0
     aligned: bool = True  # to 16 bytes; of a parameter, in every call
     always_in: str = ""  # the space that a parameter points to in its calls, or "several"
+    from_io: bool = False  # whether a parameter points to an argument of the program
+
+    @property
+    def is_unpadded(self) -> bool:
+        """Whether a vector may not be read past its end."""
+        return self.space == "io" or self.from_io
 
     @property
     def nbytes(self) -> int:

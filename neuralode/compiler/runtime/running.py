@@ -6,6 +6,7 @@ from functools import cache, lru_cache, partial
 from neuralode.compiler.graph.passes import Lowerable, prepare, simplify, with_maps_as_loops
 from neuralode.compiler.graph.pruning import has_activations
 from neuralode.compiler.loops.teams import fills_a_gpu, outgrows_a_block
+from neuralode.compiler.progress import compiling
 from neuralode.compiler.runtime.cpu import CpuExecutable
 from neuralode.compiler.runtime.cuda import CudaExecutable
 from neuralode.compiler.runtime.executable import Executable
@@ -31,6 +32,7 @@ def device_of(values: Sequence[Value]) -> int:
 
 
 @lru_cache(maxsize=64)
+@compiling()
 def executable(graph: Graph, device: int, recompute: bool = False) -> Executable:
     """The compiled form of `graph`. With `recompute`, it stores no activations."""
     prepared = prepare(graph, recompute)

@@ -11,6 +11,7 @@ from neuralode.compiler.graph.vectorising import vectorised
 from neuralode.compiler.modes import Untraceable
 from neuralode.errors import NeedsValues, Unrepeatable, defined_at
 from neuralode.problems.forcing import Knots, noting_kinks
+from neuralode.problems.functions.bundling import bundled
 from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
 from neuralode.problems.values import from_real, in_precision, to_real
 from neuralode.solvers.integrate.system import Guard, UserFunction
@@ -249,7 +250,9 @@ def trace(
     else:
         before, body, places = _split(graph, len(captured), spec.by_columns)
         with np.errstate(all="ignore"):
-            theta, whole = list(map(Tracer, interpret(before, captured))), body.graph
+            whole, theta = bundled(body.graph, list(map(Tracer, interpret(before, captured))))
+        places = [0] * (len(whole.ops) - len(places)) + places
+        body = body._replace(graph=whole)
     tracing = Tracing(spec, partial(again, kinks=[]), calls, key)
     if spec.name != "f":
         return Prepared(body, theta, kinks, tracing)
