@@ -92,6 +92,12 @@ def test_convolutional(run, xp):
     assert run("convolutional", "--device", "cpu" if xp is np else "gpu")["forecast_error"] < 0.1
 
 
+def test_normalising_flow(run, xp):
+    results = run("normalising_flow", "--steps", 50, "--device", "cpu" if xp is np else "gpu")
+    assert results["kl_divergence"] < 0.9  # the best normal distribution has 1.35
+    assert results["total_probability"] == pytest.approx(1, abs=0.01)
+
+
 def test_stiff_kinetics(run):
     results = run("stiff_kinetics")
     assert results["fit_error"] < 0.012  # the noise is 0.01

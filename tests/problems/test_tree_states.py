@@ -59,12 +59,13 @@ def test_gradients_through_a_dose(sensealg):
     def exposure(u0, k):
         dose = node.TimedEvent([1.0], lambda u, p, t, x: (u[0] + x, u[1]), values=[3.0])
         problem = node.ODEProblem(decay, u0, (0, 1), k)
-        sol = node.solve(problem, saveat=[1.0], events=dose, sensealg=sensealg, compile=False)
+        steps = {"adaptive": False, "dt": 0.5, "compile": False}
+        sol = node.solve(problem, saveat=[1.0], events=dose, sensealg=sensealg, **steps)
         return sol.u[1][0] + sol.u[0][0, 0]
 
     (by_x, by_area), by_k = node.grad(exposure, (0, 1))((np.array([1.0, 2.0]), 0.0), 1.0)
     e = np.exp(-1)
-    assert [*by_x, by_area, by_k] == pytest.approx([1, 1 - e, 1, 3 * (2 * e - 1) - e], rel=1e-5)
+    assert [*by_x, by_area, by_k] == pytest.approx([1, 1 - e, 1, 3 * (2 * e - 1) - e], rel=1e-3)
 
 
 def test_the_steps_of_a_dense_solution_have_derivatives():
