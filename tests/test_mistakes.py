@@ -132,7 +132,7 @@ MISTAKES = {
         "ODEProblem(f, u0, tspan, p)",
     ),
     "times as tspan": (lambda: node.ODEProblem(decay, U0, TIMES), "a pair", "as saveat"),
-    "a dict as the state": (lambda: solved(u0={"x": 1.0}), "not a dict", "flatten(u0)"),
+    "text in the state": (lambda: solved(u0={"x": "1"}), "u0['x']", "must be a number"),
     "no problem": (lambda: node.solve(decay, (0, 1), U0), "got more", "solve(ODEProblem(f, u0"),
     "the solver first": (lambda: node.solve(node.Tsit5(), problem()), "first", "solve(ODEProblem"),
     "SciPy's solver": (lambda: node.solve(problem(), "Radau"), "not 'Radau'", "Rodas5P()"),

@@ -19,7 +19,9 @@ from neuralode.tracing.trees import Tree, TreeDef
 
 def _shape_as_array(x: Any, of_numbers: bool) -> Shape | None:
     """That of nested lists or tuples if they stack, perhaps with nothing but numbers in them."""
-    if type(x) is list or type(x) is tuple:
+    if type(x) in (float, int):
+        return ()
+    if isinstance(x, (list, tuple)) and not hasattr(x, "_fields"):
         shapes = {_shape_as_array(item, of_numbers) for item in x} or {()}
         shape = shapes.pop() if len(shapes) == 1 else None
         return None if shape is None else (len(x), *shape)
@@ -32,7 +34,7 @@ def _shape_as_array(x: Any, of_numbers: bool) -> Shape | None:
 def structure_of(state: Tree) -> TreeDef:
     """That of a state, which is `None` for one array.
 
-    A list or a tuple is one array if its items stack; inside a tree, only if they are numbers.
+    A list or a plain tuple is one array if its items stack; inside a tree, only if they are numbers.
     """
 
     def pruned(structure: TreeDef, x: Any) -> TreeDef:

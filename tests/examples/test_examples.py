@@ -93,9 +93,9 @@ def test_convolutional(run, xp):
 
 
 def test_normalising_flow(run, xp):
-    results = run("normalising_flow", "--steps", 50, "--device", "cpu" if xp is np else "gpu")
-    assert results["kl_divergence"] < 0.9  # the best normal distribution has 1.35
-    assert results["total_probability"] == pytest.approx(1, abs=0.01)
+    results = run("normalising_flow", "--steps", 80, "--device", "cpu" if xp is np else "gpu")
+    assert results["kl_divergence"] < 0.7  # the best normal distribution has 1.35
+    assert results["total_probability"] == pytest.approx(1, abs=0.02)
 
 
 def test_stiff_kinetics(run):

@@ -16,7 +16,7 @@ from neuralode.tracing.traces import bind
 Residual = Callable[[Tracer], Tracer]
 
 
-class Linearised:
+class Linearisation:
     """`residual` about `x`. Without a `structure`, each element depends on its own unknown alone.
 
     An infinite slope, as of √x at 0, counts as a very large one, from which Newton's method moves

@@ -16,7 +16,7 @@ from neuralode.linalg.newton import with_root_derivatives
 from neuralode.problems.failures import SolverError, inside_a_solve
 from neuralode.problems.functions.traced import split_off_constant
 from neuralode.problems.normalising import positive_option
-from neuralode.problems.roots.linearising import Linearised
+from neuralode.problems.roots.linearising import Linearisation
 from neuralode.problems.roots.rules import root_of_graph
 from neuralode.problems.roots.searching import Found, Method, Start, search
 from neuralode.problems.solution import SolveFailure
@@ -279,7 +279,7 @@ class _Equations:
         with np.errstate(all="ignore"):
             found = search(self.residual, Method(structure, maxiters, self.may_couple), start)
             x = with_root_derivatives(
-                lambda x: Linearised(self.residual, x, structure).chord(x), found.x
+                lambda x: Linearisation(self.residual, x, structure).chord(x), found.x
             )
         return found._replace(x=x)
 

@@ -12,7 +12,7 @@ from neuralode.autodiff.sparsity import Dependence, jacobian_pattern, propagate,
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.linalg.interface import Structure
-from neuralode.problems.roots.linearising import Linearised
+from neuralode.problems.roots.linearising import Linearisation
 from neuralode.problems.roots.searching import Found, Method, Start, search
 from neuralode.tracing import trees
 from neuralode.tracing.ir import Graph, Value
@@ -54,9 +54,9 @@ class _ImplicitRoot(Rule):
     def primal(self, *args: Tracer) -> list[Tracer]:
         return [args[0]]
 
-    def _linearised(self, args: _Arguments) -> Linearised:
+    def _linearised(self, args: _Arguments) -> Linearisation:
         residual = partial(_residual, self.graph, args[self.theta])
-        return Linearised(residual, self(*args)[0], self.structure, args[self.theta.stop :])
+        return Linearisation(residual, self(*args)[0], self.structure, args[self.theta.stop :])
 
     def _taped(
         self, args: _Arguments, active: Sequence[bool], x: Tracer

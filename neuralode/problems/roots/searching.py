@@ -7,7 +7,7 @@ import numpy as np
 
 from neuralode.linalg.interface import Structure
 from neuralode.linalg.newton import damped, newton, newton_with_memory
-from neuralode.problems.roots.linearising import Linearised, Residual
+from neuralode.problems.roots.linearising import Linearisation, Residual
 from neuralode.solvers.norms import Tolerance, scattered
 from neuralode.tracing import tnp
 from neuralode.tracing.tracer import Tracer, lift
@@ -37,7 +37,7 @@ class Found(NamedTuple):
     factors: Sequence[Tracer]
 
 
-class _Bracket(NamedTuple):
+class _SignChange(NamedTuple):
     """Two points between which the residual changes sign, and the residuals there."""
 
     below: Tracer  # where it is negative
@@ -47,7 +47,7 @@ class _Bracket(NamedTuple):
     stride: Tracer  # the length of the last step
     bisects: Tracer  # whether the next step that is not Newton's does
 
-    def narrowed(self, x: Tracer, value: Tracer) -> "_Bracket":
+    def narrowed(self, x: Tracer, value: Tracer) -> "_SignChange":
         return self._replace(
             below=tnp.where(value <= 0, x, self.below),
             above=tnp.where(value >= 0, x, self.above),
@@ -78,11 +78,11 @@ def search(residual: Residual, method: Method, start: Start) -> Found:
         return _within(residual, method, start, ends)
 
     def correction(x: Tracer) -> Tracer:
-        near = Linearised(residual, x, structure)
+        near = Linearisation(residual, x, structure)
         return damped(near.chord, x, tolerance.allowed, alone=structure is None)
 
     x = newton(correction, x, lambda size: tolerance.rtol * size, method.maxiters).x
-    near, allowed = Linearised(residual, x, structure), tolerance.allowed(abs(x))
+    near, allowed = Linearisation(residual, x, structure), tolerance.allowed(abs(x))
     if structure is not None:
         allowed = allowed + ROUNDINGS * float(np.finfo(x.dtype).eps) * tnp.max(abs(x))
     is_solved = abs(near.chord(x)) <= allowed
@@ -92,7 +92,7 @@ def search(residual: Residual, method: Method, start: Start) -> Found:
     return Found(x, lift(False), lift(False), ~tnp.all(is_solved), near.factored.factors)
 
 
-def _is_coupled(near: Linearised, method: Method) -> Tracer:
+def _is_coupled(near: Linearisation, method: Method) -> Tracer:
     if not method.may_couple:
         return lift(False)
     direction = scattered(near.x, 0)
@@ -110,13 +110,13 @@ def _within(residual: Residual, method: Method, start: Start, ends: tuple[Tracer
     at_a, at_b = residual(a), residual(b)
     rises = at_a <= at_b
     sides = [tnp.where(rises, *pair) for pair in ((a, b), (b, a), (at_a, at_b), (at_b, at_a))]
-    first = _Bracket._make([*sides, tnp.zeros_like(a) + np.inf, tnp.zeros_like(rises)])
+    first = _SignChange._make([*sides, tnp.zeros_like(a) + np.inf, tnp.zeros_like(rises)])
     is_bracketed = (first.at_below <= 0) & (first.at_above >= 0) & tnp.isfinite(first.width)
     x = tnp.minimum(tnp.maximum(start.x, tnp.minimum(a, b)), tnp.maximum(a, b))
     x = tnp.where(at_a == 0, a, tnp.where(at_b == 0, b, x))
 
-    def correction(x: Tracer, last: _Bracket) -> tuple[Tracer, _Bracket]:
-        near = Linearised(residual, x, None)
+    def correction(x: Tracer, last: _SignChange) -> tuple[Tracer, _SignChange]:
+        near = Linearisation(residual, x, None)
         bracket, change, least = last.narrowed(x, near.value), near.chord(x), rtol * abs(x)
         is_last = (abs(change) <= least) & ~near.is_steep
         is_newtons = is_last | (bracket.holds(x - change) & (abs(change) <= 0.5 * last.stride))
@@ -129,7 +129,7 @@ def _within(residual: Residual, method: Method, start: Start, ends: tuple[Tracer
         return change, bracket._replace(stride=abs(change), bisects=bisects)
 
     found, last = newton_with_memory(correction, x, first, lambda s: rtol * s, method.maxiters)
-    x, near = found.x, Linearised(residual, found.x, None)
+    x, near = found.x, Linearisation(residual, found.x, None)
     allowed = start.tolerance.allowed(abs(x))
     is_solved = (abs(near.chord(x)) <= allowed) & (~near.is_steep | (last.width <= 4 * allowed))
     is_no_pole = abs(near.value) <= tnp.maximum(abs(at_a), abs(at_b))

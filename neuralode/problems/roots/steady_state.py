@@ -107,9 +107,10 @@ def steady_state(
 
 
 def _rest(given: ODEProblem, options: Options, mode: Mode, prepare: Prepare, member: bool) -> Any:
-    start, end = (stop_gradient(as_times(t, "tspan")) for t in given.tspan)
+    moving, end = (as_times(t, "tspan") for t in given.tspan)
+    start, end = stop_gradient((moving, end))
     end = tnp.where(tnp.isinf(end), start + tnp.sign(end), tnp.where(end == start, start + 1, end))
-    problem = normalise(given.remake(tspan=(start, end)), options, member)
+    problem = normalise(given.remake(tspan=(moving, end)), options, member)
     driver = Driver(problem._replace(default_atol=False), mode, prepare)
     method = driver.plan.solver
     if not isinstance(method, ImplicitSolver):
