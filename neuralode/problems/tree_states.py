@@ -34,7 +34,7 @@ def _shape_as_array(x: Any, of_numbers: bool) -> Shape | None:
 def structure_of(state: Tree) -> TreeDef:
     """That of a state, which is `None` for one array.
 
-    A list or a plain tuple is one array if its items stack; inside a tree, only if they are numbers.
+    A list or a plain tuple is one array if its items stack; in a tree, only if they are numbers.
     """
 
     def pruned(structure: TreeDef, x: Any) -> TreeDef:

@@ -5,13 +5,12 @@ import pytest
 from scipy.integrate import solve_ivp
 from scipy.optimize import brentq, fsolve
 from staging import staged
-from support.backends import each_backend, run
 
 import neuralode as node
 from neuralode.problems.functions.traced import FunctionSpec, trace
 from neuralode.problems.roots import root as module
 from neuralode.tracing.tracer import lift
-
+from support.backends import each_backend, run
 
 ACID = (1e-3 + np.sqrt(1e-6 + 4e-14)) / 2
 
