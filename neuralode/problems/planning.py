@@ -34,13 +34,13 @@ LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, f
 
 def plan_solve(
     problem: NormalisedProblem, prepare: Prepare, compiled: bool
-) -> tuple[Plan, Inputs, tuple[str, ...]]:
-    """The plan, its inputs, which have no save times, and the user's line for each switch.
+) -> tuple[Plan, Inputs, Prepared]:
+    """The plan, its inputs, which have no save times, and `f` as it was prepared.
 
     `prepare` traces or wraps a function.
     """
     found = _Collector(problem, prepare)
-    f = FunctionSpec("f", problem.f, problem.p, problem.u0)
+    f = FunctionSpec("f", problem.f, problem.p, problem.u0, tree=problem.tree)
     rhs = found.place(f)
     triggers = [
         found.trigger(event) if isinstance(event, Event) else found.timed_trigger(event)
@@ -51,7 +51,7 @@ def plan_solve(
     solver = _with_mass_matrix(problem.solver, problem.mass_matrix, problem.u0)
     problem.sensealg.check(solver)
     if isinstance(solver, ImplicitSolver):
-        solver = _fitted(solver, f, rhs, found.theta, problem.member, compiled)
+        solver = fitted(solver, f, rhs, found.theta, problem.member, compiled)
     inputs = found.inputs()
     compensated = solver.gives_change and _rounding_may_tell(problem, inputs)
     # Where it costs nothing to speak of, one program serves with and without an atol of the user's.
@@ -59,7 +59,11 @@ def plan_solve(
     notes_sizes = problem.adaptive and (problem.default_atol or is_free) and may_warn()
     controls = problem.adaptive and solver.error_order is not None and problem.resolves_kinks
     plan = Plan(solver, rhs, tuple(triggers), problem.adaptive, compensated, notes_sizes, controls)
-    return plan, inputs, found.prepared[0].lines
+    prepared = found.prepared[0]
+    # Eager members would each number their failures as they meet them.
+    if not (problem.member and isinstance(prepared.failures, list)):
+        plan = plan._replace(culprit=prepared.culprit)
+    return plan, inputs, prepared
 
 
 def _rounding_may_tell(problem: NormalisedProblem, inputs: Inputs) -> bool:
@@ -89,7 +93,7 @@ class _Collector:
 
     def place(self, spec: FunctionSpec, t: Tracer | None = None) -> Placed:
         """Prepare a function, which may be tried at the time `t`, by default the first."""
-        spec = spec._replace(by_columns=not self.problem.sensealg.reverses)
+        spec = spec._replace(by_columns=not self.problem.sensealg.reverses, tree=self.problem.tree)
         with inside_a_solve():
             self.prepared.append(self.prepare(spec, self.problem.span.given[0] if t is None else t))
         function, theta, kinks, *_ = self.prepared[-1]
@@ -155,14 +159,14 @@ def _with_mass_matrix(solver: Solver, matrix: object, u0: Tracer) -> Solver:
     return solver.with_mass_matrix(matrix, u0.size)
 
 
-def _fitted(
+def fitted(
     solver: ImplicitSolver,
     f: FunctionSpec,
     rhs: Placed,
     theta: Sequence[Tracer],
     member: bool,
     compiled: bool,
-) -> Solver:
+) -> ImplicitSolver:
     """The method, with the structure of this Jacobian."""
     function, theta = rhs.function, theta[rhs.start : rhs.stop]
     if f.u.size > LARGEST_UNSEEN and not isinstance(function, GraphFunction):

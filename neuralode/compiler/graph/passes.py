@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.compiler.graph.pruning import prune
-from neuralode.errors import CompileError
 from neuralode.tracing.ir import Graph, Op, Value, Var, type_of
 from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.primitives.custom import CUSTOM, primal_graph
-from neuralode.tracing.primitives.refs import Ref
+from neuralode.tracing.primitives.refs import REF_ADD, Ref
+from neuralode.tracing.primitives.reports import bind_reporting
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import bind, has_effect, interpret, rebind, stage_closed
 
 INLINED_OPERATIONS = 40
+FEW_ROWS, LONG_TABLE = 8, 16  # a shorter table is added whole, in vectors or registers
 _VIEWS = ("broadcast", "constant", "reshape", "slice", "transpose")  # these cost nothing to repeat
 
 
@@ -44,6 +45,8 @@ def _rewrite_operation(op: Op, args: list[Value], serial: bool) -> list[Value]:
         return _rewrite(primal_graph(params["rule"], tuple(map(type_of, args))), args, serial)
     if primitive.name in ("stop_gradient", "seam"):
         return args
+    if primitive is REF_ADD and len(args) == 2 and _added_by_rows(*args):
+        return []
     if primitive is control.MAP:
         body, shared = _hoisted(simplify(params["body"], True), args[: params["shared"]])
         apply = _map_as_loop if serial else control.bind_map
@@ -53,14 +56,26 @@ def _rewrite_operation(op: Op, args: list[Value], serial: bool) -> list[Value]:
         if _is_small(callee) or any(inner.primitive is control.REPORT for inner in callee.ops):
             return _rewrite(callee, args, serial)
     params = {k: simplify(v, True) if isinstance(v, Graph) else v for k, v in params.items()}
-    for inner in params.values():
-        if isinstance(inner, Graph) and control.without_reports(inner)[1]:
-            raise CompileError(
-                "A solve that may raise stands inside a compiled loop or branch, such as another "
-                "solve's right-hand side. Pass throw=False to the inner solve."
-            )
+    if primitive in (control.WHILE, control.COND):
+        return bind_reporting(primitive, args, params)
     result = bind(primitive, *args, **params)
     return result if primitive.multiple else [result]
+
+
+def _added_by_rows(ref: Value, term: Value) -> bool:
+    """Add a `term` that is zero but for a few rows to those rows alone, if it is one.
+
+    The cotangent of one entry of a table would otherwise cost as much as the table.
+    """
+    op = term.op if type(term) is Var else None
+    if op is None or op.primitive is not arrays.SCATTER_ADD:
+        return False
+    updates, index = map(Tracer, op.args)
+    if index.size > FEW_ROWS or len(Tracer(term)) < LONG_TABLE * index.size:
+        return False
+    for k in np.ndindex(index.shape):
+        Ref(ref).add(updates[k], index[k])
+    return True
 
 
 def _hoisted(body: Graph, shared: list[Value]) -> tuple[Graph, list[Value]]:
@@ -101,11 +116,7 @@ def _map_as_loop(body: Graph, shared: list[Value], mapped: list[Value], summed: 
             ref.add(Tracer(result))
 
     control.for_loop(0, members, one_member)
-    results = [ref.read().value for ref in stacked + totals]
-    for handler, count in reports:
-        bind(control.REPORT, *results[:count], handler=handler)
-        results = results[count:]
-    return results
+    return control.reported(reports, [ref.read().value for ref in stacked + totals])
 
 
 def with_maps_as_loops(graph: Graph, chosen: Callable[[Graph, int], bool]) -> Graph:

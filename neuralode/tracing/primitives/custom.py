@@ -25,6 +25,10 @@ class Rule:
       refs included. Without these two, reverse mode costs one tangent for each input element.
     - `tangent(args, tangents)`, which gives a tangent or `None` for each result. Without it,
       forward mode passes through `primal`.
+    - `push(args, tangents) -> (results, tangents)` instead, on values, if that is made of
+      operations which have a reverse mode in turn.
+    - `dependence(sources, known)`, for the sparsity of a Jacobian (`autodiff/sparsity.py`). Without
+      it, every result depends on all of every argument.
     """
 
     key: Hashable  # equal keys promise equal programs; its repr enters graph fingerprints
@@ -32,9 +36,14 @@ class Rule:
     may_jump = False  # whether a solve looks for switches inside `primal`
     eager = False  # whether the methods need values, and so cannot be staged
     runner: Runner | None = None  # runs the staged methods when there are values; None: eagerly
+    bodies: Sequence[Graph] = ()  # the user's code in its loops, where a solve cannot hold switches
+    iterates = False  # whether it may loop for long, so that no check of a graph should run it
+    keeps_arrays = False  # whether its residuals are arrays, which any tape can follow
     forward: Any = None
     backward: Any = None
     tangent: Any = None
+    push: Any = None
+    dependence: Any = None
 
     def primal(self, *args: Any) -> Sequence[Any]:
         raise NotImplementedError
