@@ -29,6 +29,7 @@ NAMES = {
     "knots": np.linspace(0, 1, 40) ** 2,
     "noise": _rng.normal(size=(9, 9)),
     "nan": np.nan,
+    "windows": np.lib.stride_tricks.sliding_window_view,
 }
 
 _REAL = "cbrt floor ceil trunc fabs deg2rad radians rad2deg degrees signbit isposinf isneginf"
@@ -38,7 +39,7 @@ angle sinc isnan isinf isfinite iscomplexobj isrealobj nan_to_num copy"""
 _BINARY = """add subtract multiply divide power float_power maximum minimum fmax fmin fmod remainder
 floor_divide divmod arctan2 hypot copysign nextafter logaddexp logaddexp2 heaviside less less_equal
 greater greater_equal equal not_equal isclose allclose array_equal"""
-_SPECIAL = "erf erfc ndtr expit log_expit logit expm1 log1p cbrt"
+_SPECIAL = "erf erfc ndtr expit log_expit logit expm1 log1p cbrt gammaln digamma erfcx"
 _REDUCTIONS = """sum prod max min amax amin ptp mean var std any all count_nonzero argmax argmin
 nansum nanmean nanmax nanmin nanvar nanstd median average"""
 
@@ -120,6 +121,10 @@ np.fill_diagonal(A, s); A | np.fill_diagonal(A.T, 2); A | np.bincount([4, 0, 4, 
 np.fill_diagonal(M, x[:3]); M | a, b, c = M; a * b - c | np.array([s, 2 * s]) * x[:2]
 np.exp(np.array([s, x[0]])) | np.array([x, y]).sum(0) | z.real[1] = s; z | z.imag = x; z
 z.real = y; z | M.flat[::4] += s; M | A.T.flat[1] = s; A
+np.maximum.at(x, i, y[:4]); x | np.minimum.at(A, (slice(None), [0, 4, 0, 0]), y[1:]); A
+np.maximum.at(y, slice(2), s); y | np.bincount(abs(i), y[:4], 5) | np.bincount(abs(i), minlength=4)
+windows(x, 3) | windows(T, (2, 2, 3), (1, 2, 2)) | windows(np.tile(A, 3), 10, 1)
+v = windows(x, 2); x[1] = s; v
 """,
     "linear algebra": """
 np.linalg.norm(A) | np.linalg.norm(z) | np.linalg.norm(T, axis=1, keepdims=True)

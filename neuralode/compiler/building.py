@@ -30,6 +30,7 @@ from neuralode.compiler.loops.serial import isolate_scalar_loops
 from neuralode.compiler.loops.teams import GRID_BLOCK, GRID_THREADS, WARP, Team, cpu_team, gpu_team
 from neuralode.compiler.runtime import cache as disk
 from neuralode.tracing.ir import Graph, Op, type_of
+from neuralode.tracing.primitives.composites import LAPACK
 
 
 class HeapOutput(NamedTuple):
@@ -92,7 +93,7 @@ def _is_large(op: Op) -> bool:
     """Whether a composite operation deserves a kernel of its own."""
     sizes = [type_of(x).size for x in (*op.args, *op.outs)]
     trivial = min(op.params.get("lengths", [2])) == 1 or min(sizes) <= 1
-    return max(sizes) >= shapes.LEAST_COMPOSITE and not trivial
+    return max(sizes) >= shapes.LEAST_COMPOSITE and not trivial and op.primitive is not LAPACK
 
 
 def _stacks(program: ir.Program, graph: Graph) -> list[HeapOutput]:
@@ -117,11 +118,11 @@ def _useful_blocks(program: ir.Program, team: Team) -> int:
 
 @cache
 def _version() -> str:
-    """A digest of the compiler and the layers below, so that no upgrade meets older binaries."""
+    """A digest of all the source that shapes a binary, so that no upgrade meets an older one."""
     package = Path(__file__).parents[1]
     files = sorted(
         path
-        for layer in ("compiler", "autodiff", "tracing")
+        for layer in ("compiler", "autodiff", "tracing", "linalg")
         for path in (package / layer).rglob("*")
         if path.suffix in (".py", ".h", ".c")
     )

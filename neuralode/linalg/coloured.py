@@ -14,6 +14,7 @@ from neuralode.autodiff.sparsity import colour_columns
 from neuralode.linalg import dense_lu, lapack
 from neuralode.linalg.band_lu import BandFactors, Bandwidth
 from neuralode.linalg.interface import Product, Structure
+from neuralode.linalg.matrices.routines import Getrf
 from neuralode.tracing import tnp
 from neuralode.tracing.ir import Constant
 from neuralode.tracing.numpy_api.indexing import gather_rows
@@ -63,7 +64,7 @@ class DenseStructure(_Coloured):
         return entries.sum(axis=1)
 
     def factor(self, entries: Tracer) -> Sequence[Tracer]:
-        return dense_lu.factor(entries.T)[:2]
+        return Getrf()(entries.T)[:2]
 
     def substitute(self, factors: Sequence[Tracer], b: Tracer, transposed: bool) -> Tracer:
         return dense_lu.solve(dense_lu.Factors(factors[0], factors[1], lift(1.0)), b, transposed)

@@ -66,6 +66,7 @@ CASES = {
     "copysign": [((A - 0.5, B - 0.5), {}, np.copysign)],
     "erf": [((A,), {}, scipy.special.erf)],
     "erfc": [((A,), {}, scipy.special.erfc)],
+    "lgamma": [((A - 1,), {}, scipy.special.gammaln)],
     "scale": [((A, B), {}, np.multiply)],
     "stop_gradient": [((A,), {}, lambda a: A)],
     "seam": [((A,), {}, np.copy)],

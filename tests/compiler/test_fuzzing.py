@@ -46,6 +46,7 @@ def test_the_programs_reach_every_primitive():
     seen = {"custom", "stop_gradient", "report", "ref_holds"}  # these are no arithmetic
     seen |= {"seam", "in_place_of_rule"}  # marks for the switches
     seen |= {"rows", *(primitive.name for primitive in STANDS_FOR)}  # the compiler's own
+    seen |= {"lapack"}  # for large matrices alone: see test_matrices.py
     for seed in range(1000):
         function, args, _ = make_case(seed)
         seen |= names(simplified(function, args))

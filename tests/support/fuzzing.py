@@ -36,7 +36,7 @@ UNARY = [
     *(lambda x, f=f: f(0.9 * np.tanh(x)) for f in (np.arcsin, np.arccos, np.arctanh, np.log1p)),
     *(lambda x, f=f: f(1.5 + x * x) for f in (np.log, np.sqrt, np.cbrt, np.arccosh, np.reciprocal)),
     *(lambda x, f=f: f(x + 0.123) for f in (np.abs, np.sign, np.floor, np.ceil, np.rint, np.trunc)),
-    scipy.special.erfc,
+    lambda x: scipy.special.gammaln(2 + scipy.special.erfc(x)),
     lambda x: np.where(x > 0.0123, np.sqrt(x), x),
     lambda x: np.where((x < -0.21) | ~(x <= 0.41), 1.5, np.log(x + 0.3)),
     lambda x: (x * 3 + 0.123).astype(np.int64) // 2 % 3 * x.dtype.type(0.5) * x,

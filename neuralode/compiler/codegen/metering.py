@@ -14,10 +14,11 @@ LARGE = 200_000
 GPU_OPERATION = 8  # one GPU thread is about this much slower than the CPU
 GPU_WAIT = 64  # the operations that a thread could do while its team meets at a barrier
 REPORTED_WORK, MOST_UNREPORTED_TURNS = 2**20, 256
+_PRICED = (ir.Loop, ir.LineTransform, ir.LapackCall)
 
 
 def is_large(statement: ir.Statement) -> bool:
-    return isinstance(statement, (ir.Loop, ir.LineTransform)) and statement.work >= LARGE
+    return isinstance(statement, _PRICED) and statement.work >= LARGE
 
 
 def is_metered(program: ir.Program) -> bool:
@@ -35,7 +36,7 @@ class Prices:
         return 1 + sum(map(self._of_statement, block))
 
     def _of_statement(self, s: ir.Statement) -> int:
-        if isinstance(s, (ir.Loop, ir.LineTransform)):
+        if isinstance(s, _PRICED):
             return work if (work := s.work) < LARGE else 0
         if isinstance(s, ir.Assign):
             return s.value.weight * (prod(s.value.reduction.extents) if s.value.reduction else 1)

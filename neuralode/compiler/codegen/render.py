@@ -10,7 +10,7 @@ from neuralode.compiler.codegen import cooperative, gpu_products, metering, nest
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES, Code
 from neuralode.compiler.codegen.vectors import Vectors
-from neuralode.compiler.cpu import fourier, transposing
+from neuralode.compiler.cpu import fourier, lapack, transposing
 from neuralode.compiler.cpu import products as cpu_products
 from neuralode.compiler.loops import ir, products
 from neuralode.compiler.loops.ir import Block, Buffer, Function, Load, Scalar, statements
@@ -187,6 +187,11 @@ class Writer(Expressions):
 
     def _write_linetransform(self, job: ir.LineTransform) -> None:
         self._shared(job, lambda writer, share: fourier.write(writer, job, share))
+
+    def _write_lapackcall(self, call: ir.LapackCall) -> None:
+        if metering.is_large(call):
+            self._pay(call.work)
+        lapack.write(self, call)
 
     def _shared(
         self,

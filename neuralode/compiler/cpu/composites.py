@@ -1,4 +1,4 @@
-"""Which convolutions and transforms stay whole on the CPU, and how awkward lengths are split."""
+"""Which composite operations stay whole on the CPU, and how awkward transforms are split."""
 
 from functools import lru_cache
 from math import isqrt, prod
@@ -11,7 +11,7 @@ from neuralode.tracing.ir import Graph, Op, Shape, Value, type_of
 from neuralode.tracing.numpy_api.fourier import _as_complex, _interleaved, _resized, _roots
 from neuralode.tracing.numpy_api.joining import concatenate
 from neuralode.tracing.numpy_api.shapes import moveaxis
-from neuralode.tracing.primitives.composites import FFT
+from neuralode.tracing.primitives.composites import FFT, LAPACK
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import bind, interpret, rebind, stage_closed
 
@@ -85,6 +85,8 @@ def _in_passes(value: Value, lengths: Shape, inverse: bool, real: bool) -> Value
 
 
 def _is_large(op: Op) -> bool:
+    if op.primitive is LAPACK:  # a small one was never made
+        return True
     sizes = [type_of(x).size for x in (*op.args, *op.outs)]
     least = LEAST_TRANSFORM if op.primitive is FFT else LEAST_CONVOLUTION
     return max(sizes) >= least and min(sizes) > 1 and op.outs[0].dtype.kind == "f"

@@ -7,7 +7,6 @@ import numpy as np
 from neuralode.compiler.codegen.expressions import Expressions
 from neuralode.compiler.codegen.nests import Share
 from neuralode.compiler.codegen.text import literal
-from neuralode.compiler.codegen.vectors import Vectors
 from neuralode.compiler.cpu.templates import Template, offset, shared_range
 from neuralode.compiler.loops.ir import LineTransform, Load
 from neuralode.compiler.loops.teams import round_up
@@ -95,10 +94,7 @@ def _block(c: Template, job: LineTransform, steps: list[tuple[int, int]]) -> lis
 
 def write(writer: Expressions, job: LineTransform, share: Share | None) -> None:
     """With a `share` (task, tasks), only that task's lines."""
-    dtype, own, code = job.target.dtype, writer.vectors, writer.code
-    c = Template(
-        Vectors(own.register_bytes // dtype.itemsize, own.register_bytes, own.definitions), dtype
-    )
+    c, code = Template.widest(writer.vectors, job.target.dtype), writer.code
     c.include("fourier.h")
     members = writer.team.lanes if job.target.buffer.varying else 1
 

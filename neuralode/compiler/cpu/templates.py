@@ -40,6 +40,12 @@ class Template:
         vectors.in_memory(dtype, "", self.lanes)
         self.define("common", f"{_COMMON}\n{self._transposition()}")
 
+    @classmethod
+    def widest(cls, own: Vectors, dtype: np.dtype) -> "Template":
+        """For a whole register of `dtype`, whatever lanes the program's `own` vectors have."""
+        lanes = own.register_bytes // dtype.itemsize
+        return cls(Vectors(lanes, own.register_bytes, own.definitions), dtype)
+
     def __call__(self, text: str) -> str:
         words = {"T": C_TYPES[self.dtype], "V": self.vector, "U": f"unaligned_{self.vector}"}
         words |= {"LANES": str(self.lanes), "EACH_LANE": f"EACH_OF_{self.lanes}"}

@@ -1,4 +1,4 @@
-"""Replacing convolutions and transforms by simpler operations, where no tuned form would pay."""
+"""Replacing composite operations by simpler ones, where no tuned form would pay."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -33,7 +33,8 @@ def expand(
 
     def apply(op: Op, operands: list[Value]) -> list[Value]:
         if op.primitive in EXPANSIONS and not stays_whole(op):
-            return [EXPANSIONS[op.primitive](*operands, **op.params)]
+            result = EXPANSIONS[op.primitive](*operands, **op.params)
+            return result if op.primitive.multiple else [result]
         inner = nothing if op.primitive is control.MAP and not in_maps else stays_whole
         graphs = {k: expand(v, inner, in_maps) for k, v in op.params.items() if type(v) is Graph}
         return rebind(op, operands, **graphs)

@@ -454,6 +454,22 @@ class LineTransform(Statement):
         return (self.target,)
 
 
+@dataclass(eq=False)
+class LapackCall(Statement):
+    """A function of cpu/lapack.h, which may read and change any of its whole `arrays`."""
+
+    name: str
+    arrays: list[Load]
+    numbers: list[int]
+    work: int
+
+    def expressions(self) -> Sequence[Expr]:
+        return self.arrays
+
+    def targets(self) -> Sequence[Load | Scalar]:
+        return self.arrays
+
+
 class Barrier(Statement):
     """The team waits until all its threads have got here and can see each other's stores."""
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from neuralode import work
 from neuralode.compiler import building
+from neuralode.compiler.cpu import lapack
 from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.loops.memory import MARGIN
 from neuralode.compiler.runtime import cache as disk
@@ -66,10 +67,17 @@ class CpuExecutable(Executable):
         key = toolchain.cache_key(tools, *building.identity(prepared))
         binary, plan = building.cached(key, make)
         super().__init__(prepared, plan)
-        self.function = toolchain.load(binary).run
+        library = toolchain.load(binary)
+        self.function, self.calls_lapack = library.run, lapack.link(library)
         self.function.restype = None
         self.pool: _Launcher | None
         self.pool, self.threads = _thread_pool() if plan.threads else (None, 1)
+
+    def __call__(self, values: Sequence[Value]) -> list[Value]:
+        if not self.calls_lapack:
+            return super().__call__(values)
+        with lapack.on_one_thread():
+            return super().__call__(values)
 
     def free_bytes(self) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2  # as a rule

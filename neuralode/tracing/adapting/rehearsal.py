@@ -8,6 +8,7 @@ back, and what it prints or logs is dropped.
 import builtins
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,8 +16,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from neuralode.errors import Diverges, Unrepeatable, defined_at, listing_trace_errors
+from neuralode.errors import (
+    Diverges,
+    Unrepeatable,
+    defined_at,
+    listing_trace_errors,
+    user_stacklevel,
+)
 from neuralode.tracing import trees
+from neuralode.tracing.adapting import signs
 from neuralode.tracing.adapting.reach import Reach
 from neuralode.tracing.adapting.samples import MOST_WORK, Inconclusive, Sample
 from neuralode.tracing.adapting.sessions import Session, open_sessions, suspended
@@ -151,6 +159,8 @@ class _Rehearsal:
         self.expected += _numbers([problem for problem, _ in self.solves])
         self.decisions = [pair for trace in explorers() for pair in trace.decisions]
         self.scale, self.eps = 0.0, float(np.finfo(float).eps)
+        self.signs = signs.FixedSigns(None) if session.has_eigenvectors else None
+        self.depends_on_signs = False
 
     def prepare(self) -> None:
         """Once the state is as before the call: note what is traced in it."""
@@ -195,7 +205,7 @@ class _Rehearsal:
             if type(x) is np.ndarray and sample.is_noisy and x.size <= MANY:
                 return arrays.setdefault(id(x), sample.noisy(x))
             if type(x) is not Tracer:
-                return original_of(x)
+                return self.signs(original_of(x)) if self.signs else original_of(x)
             if id(x) not in arrays and _is_live(x):
                 arrays[id(x)] = self._array(self.given.get(id(x), x), sample, jitter)
             return arrays.get(id(x), x)
@@ -215,7 +225,8 @@ class _Rehearsal:
             self.before.restore_generators()
         _rehearsing.answer = answer
         try:
-            with Bindings(e for e, place in zip(entries, self.places) if e[2] is not place.value):
+            changed = [e for e, place in zip(entries, self.places) if e[2] is not place.value]
+            with Bindings([*changed, *(self.signs.places() if self.signs else ())]):
                 args, options = trees.map_leaves(concrete, self.arguments)
                 found = _numbers(self.call.function(*args, **options))
                 return _vector(found + [x for problem in problems for x in problem])
@@ -266,6 +277,9 @@ class _Rehearsal:
                 return _diverges(self.call.function)
         if not staging and all(self._solves_more(samples[0][0], x) for x in (1e-4, -1e-4)):
             return _reuses(self.call.function)
+        for reversal in signs.REVERSALS if self.signs else ():
+            self.signs = signs.FixedSigns(reversal)
+            self.depends_on_signs |= any(self._apart(self._alone(x), theirs[x]) for x in theirs)
         return None
 
     def _is_rounding(self, sample: Sample, ours: np.ndarray, theirs: np.ndarray) -> bool:
@@ -324,7 +338,7 @@ def rehearse(call: Invocation, before: State, session: Session, result: trees.Tr
     if not may_remove() and before.has_grown():
         return
     after, staging = State(Reach(*call), MANY), current().staging
-    error = None
+    error, depends_on_signs = None, False
     try:
         with suppress(Inconclusive, Exception):
             rehearsal = _Rehearsal(call, before, session, result)
@@ -334,8 +348,12 @@ def rehearse(call: Invocation, before: State, session: Session, result: trees.Tr
                 verdict = rehearsal.verdict(staging)
             # Any other came of a tracer that we could not replace, and the code may have caught it.
             error = verdict if raised == [verdict] else None
+            depends_on_signs = rehearsal.depends_on_signs
     finally:
         before.restore()
         after.restore()
     if error is not None:
         raise error
+    if depends_on_signs:
+        text = signs.DEPENDS_ON_SIGNS + defined_at(call.function)
+        warnings.warn(text, RuntimeWarning, user_stacklevel())

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from neuralode.errors import TraceError
+from neuralode.tracing import trees
 from neuralode.tracing.adapting.reach import Reach
 from neuralode.tracing.adapting.stores import ClassStore, ObjectStore
 from neuralode.tracing.devices import is_device_array, to_host
@@ -21,11 +22,11 @@ from neuralode.tracing.tracer import (
     lift,
 )
 
-# Those that mean the same as a handler, by module and name.
+# Those that mean the same as NumPy's, by module and name. Any other's handler goes by its own name.
 _SAME: dict[str, dict[str, Hashable]] = {
     "scipy.fft": {name: getattr(np.fft, name) for name in np.fft.__all__},
     "scipy.linalg": {name: getattr(np.linalg, name) for name in ("solve", "inv", "det", "norm")},
-    "scipy.special": {name: f"scipy.special.{name}" for name in ("logsumexp", "softmax")},
+    "scipy.special": {},
 }
 # Those that call back from compiled code, which prints what goes wrong there, or crashes.
 _CALLING_BACK = {
@@ -37,9 +38,16 @@ _INTERPOLANTS = ("interp1d", "PPoly", "BSpline", "UnivariateSpline")
 
 
 def _when_followed(key: Hashable, function: Any, args: Any, options: dict[str, Any]) -> object:
-    """SciPy's own function, unless a trace follows an argument or it is on the GPU."""
-    tracers = [lift(x) for x in args if holds_arrays([x])]
-    if any(not x.is_constant or is_device_array(x.known()) for x in tracers):
+    """SciPy's own function, unless a trace follows an argument or it is on the GPU.
+
+    An eager solve's state is a constant too, and must get the signs that its derivative will see.
+    """
+    tracers = [x for x in trees.leaves((args, options)) if holds_arrays([x])]
+    is_own = isinstance(key, str) and key.startswith("scipy.linalg")
+    if any(
+        not x.is_constant or is_device_array(x.known()) or (is_own and not x.weak)
+        for x in map(lift, tracers)
+    ):
         return dispatch(key, *args, **options)
     return function(*args, **options)
 
@@ -57,7 +65,7 @@ def traced_form(function: Any) -> Callable[[Any, Any, Any], object] | None:
     module, name = ".".join(function.__module__.split(".")[:2]), function.__name__
     if name in _CALLING_BACK.get(module, ()):
         return partial(_unless_followed, f"{module}.{name}")
-    key = _SAME.get(module, {}).get(name)
+    key = _SAME.get(module, {}).get(name, f"{module}.{name}")
     return partial(_when_followed, key) if key in HANDLERS else None
 
 

@@ -78,7 +78,7 @@ class Session:
         self.data = self.libraries = Bindings(())
         self.allocated: list[Tracer] = []  # in place of new arrays
         self.solves: list[tuple[object, object]] | None = None  # if listed: the problem, the result
-        self.has_solved = False
+        self.has_solved = self.has_eigenvectors = False
         self._captured: dict[int, _Captured] = {}
         self._stand_ins: dict[int, Tracer] = {}
 

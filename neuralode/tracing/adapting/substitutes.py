@@ -172,6 +172,7 @@ _MATH: dict[str, Function] = {
     "pow": np.float_power,
     "erf": lambda x: HANDLERS["scipy.special.erf"](x),
     "erfc": lambda x: HANDLERS["scipy.special.erfc"](x),
+    "lgamma": lambda x: HANDLERS["scipy.special.gammaln"](x),
     "floor": lambda x: _to_int(np.floor(x)),
     "ceil": lambda x: _to_int(np.ceil(x)),
     "trunc": lambda x: _to_int(x),
@@ -180,7 +181,7 @@ _MATH: dict[str, Function] = {
     "isclose": _isclose,
 }
 _OVERFLOWING = "exp exp2 expm1 sinh cosh pow".split()
-_PARTIAL = "log log1p log2 log10 sqrt asin acos acosh atanh fmod pow".split()
+_PARTIAL = "log log1p log2 log10 sqrt asin acos acosh atanh fmod pow lgamma".split()
 
 
 def _on_complex(function: Function) -> Function:

@@ -6,6 +6,7 @@ from neuralode.tracing.numpy_api import (  # noqa: F401
     fourier,
     products,
     python_numbers,
+    scattering,
     ufuncs,
 )
-from neuralode.tracing.numpy_api.scipy_objects import interpolants  # noqa: F401
+from neuralode.tracing.numpy_api.scipy_objects import interpolants, special  # noqa: F401

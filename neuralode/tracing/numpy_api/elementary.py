@@ -19,10 +19,12 @@ def elementary(
     on_complex: Callable[[Tracer], Tracer] | None = None,
     kinds: str = "f",
     costly: bool = True,
+    in_scipy: str = "",
 ) -> None:
     """Make a primitive of the ufunc `name`, from NumPy or else from `scipy.special`.
 
     C and CUDA must know it by that name, with "a" for "arc". It has a partial for each operand.
+    Where SciPy calls it otherwise, that name is `in_scipy`.
     """
 
     def handler(*operands: ArrayLike) -> Tracer:
@@ -33,7 +35,7 @@ def elementary(
     def special(
         package: str, *args: Concrete
     ) -> Concrete:  # looked up late, as SciPy is slow to import
-        return getattr(importlib.import_module(f"{package}.special"), name)(*args)
+        return getattr(importlib.import_module(f"{package}.special"), in_scipy or name)(*args)
 
     if hasattr(np, name):
         define(name, *partials, kinds=kinds, costly=costly)
@@ -47,7 +49,7 @@ def elementary(
             host=lambda *args: special("scipy", *args),
             device=lambda xp, *args: special("cupyx.scipy", *args),
         )
-        HANDLERS[f"scipy.special.{name}"] = handler
+        HANDLERS[f"scipy.special.{in_scipy or name}"] = handler
 
 
 def _complex_sqrt(z: Tracer) -> Tracer:

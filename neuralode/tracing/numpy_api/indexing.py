@@ -10,8 +10,8 @@ from neuralode.tracing.adapting.failures import raise_where
 from neuralode.tracing.branching import path_condition
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import BOOL, INT64, Shape, Value
-from neuralode.tracing.numpy_api.arithmetic import astype, inexact, padded_parts, where
-from neuralode.tracing.numpy_api.foreign import StoredInConstant, require_values
+from neuralode.tracing.numpy_api.arithmetic import astype, padded_parts, where
+from neuralode.tracing.numpy_api.foreign import require_values
 from neuralode.tracing.numpy_api.shapes import (
     along,
     broadcast_to,
@@ -307,37 +307,6 @@ def _setitem(x: Tracer, index: Index, new: ArrayLike) -> None:
     else:
         selection = _select(x, items)
         selection.replace(_with_rows(selection.table(), selection.rows, selection.as_rows(new)))
-
-
-@implements(np.add.at)
-def _add_at(x: Tracer | np.ndarray, index: Index, terms: ArrayLike) -> None:
-    if type(x) is not Tracer:
-        raise StoredInConstant
-    items, terms = _items(index), _storable(x, terms)
-    if _is_basic(items):
-        x[index] += terms
-        return
-    selection = _select(x, items)
-    rows, count = lift(selection.rows.reshape(-1)).value, selection.table_shape[0]
-    sums = selection.as_rows(terms).map_parts(lambda v: arrays.scatter_add(v, rows, count))
-    selection.replace(selection.table() + sums)
-
-
-@implements(np.subtract.at)
-def _subtract_at(x: Tracer | np.ndarray, index: Index, terms: ArrayLike) -> None:
-    _add_at(x, index, -lift(terms))
-
-
-@implements(np.bincount)
-def _bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Tracer:
-    bins = require_values(lift(x), "numpy.bincount, unlike np.add.at,")
-    counts = np.bincount(to_host(bins), minlength=minlength)
-    if weights is None:
-        return lift(counts)
-    terms = lift(weights)
-    if terms.shape != bins.shape or terms.is_complex:
-        raise ValueError(f"bincount needs real weights of shape {bins.shape}, one for each index.")
-    return inexact(terms).map_parts(lambda v: arrays.scatter_add(v, lift(bins).value, counts.size))
 
 
 @implements(np.take, ".take")

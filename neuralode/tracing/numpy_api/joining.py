@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from neuralode.tracing.ir import Value
@@ -18,11 +18,23 @@ from neuralode.tracing.numpy_api.shapes import (
     as_shape,
     at_least,
     broadcast_to,
+    hollow,
+    moveaxis,
     on_axis,
     ravel,
 )
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import HANDLERS, ArrayLike, Axis, Tracer, implements, lift
+from neuralode.tracing.tracer import (
+    HANDLERS,
+    ArrayLike,
+    Axis,
+    Tracer,
+    implements,
+    lift,
+    unsupported,
+)
+
+MAX_SLICED_WINDOW = 8
 
 
 @implements(np.concatenate)
@@ -144,6 +156,42 @@ def _repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Tracer
     before, n, after = x.shape[:k], x.shape[k], x.shape[k + 1 :]
     spread = broadcast_to(x.reshape(*before, n, 1, *after), (*before, n, int(counts), *after))
     return spread.reshape(*before, n * int(counts), *after)
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def _sliding_window_view(
+    x: ArrayLike,
+    window_shape: Any,
+    axis: Any = None,
+    *,
+    subok: bool = False,
+    writeable: bool = False,
+) -> Tracer:
+    x = lift(x)
+    if writeable:
+        unsupported("sliding_window_view with writeable=True")
+
+    def mimic(array: np.ndarray) -> np.ndarray:
+        return np.lib.stride_tricks.sliding_window_view(array, window_shape, axis)
+
+    shape = mimic(hollow(x.shape)).shape
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
+
+    def read(v: Value) -> Value:
+        windows = Tracer(v)
+        for k, width in zip(axes, shape[x.ndim :]):
+            windows = _windows(windows, k, width)
+        return windows.value
+
+    return x.make_view(read, None, mimic)
+
+
+def _windows(x: Tracer, axis: int, width: int) -> Tracer:
+    """Slices need no table of indices, but the program grows with their number."""
+    count = x.shape[axis] - width + 1
+    if 0 < width <= MAX_SLICED_WINDOW:
+        return stack([x[along(axis, slice(k, k + count))] for k in range(width)], -1)
+    return moveaxis(take(x, np.arange(count)[:, None] + np.arange(width), axis), axis + 1, -1)
 
 
 @implements(np.delete)

@@ -13,7 +13,6 @@ from neuralode.tracing.promotion import promote
 from neuralode.tracing.tracer import (
     HANDLERS,
     ArrayLike,
-    Axis,
     Operand,
     Tracer,
     dispatch,
@@ -92,20 +91,6 @@ HANDLERS[np.fmax] = lambda x, y: where(x != x, y, where(y != y, x, np.maximum(x,
 HANDLERS[np.fmin] = lambda x, y: where(x != x, y, where(y != y, x, np.minimum(x, y)))
 HANDLERS[np.iscomplexobj] = lambda x: x.is_complex
 HANDLERS[np.isrealobj] = lambda x: not x.is_complex
-
-
-@implements("scipy.special.logsumexp")
-def _logsumexp(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Tracer:
-    x = inexact(a)
-    peak = x.max(axis, keepdims=True)
-    peak = apply("stop_gradient", where(tnp.isfinite(peak), peak, 0))
-    result = tnp.log(tnp.exp(x - peak).sum(axis, keepdims=True)) + peak
-    return result if keepdims else result.squeeze(axis)
-
-
-@implements("scipy.special.softmax")
-def _softmax(x: ArrayLike, axis: Axis = None) -> Tracer:
-    return tnp.exp(lift(x) - _logsumexp(x, axis, keepdims=True))
 
 
 @implements(np.angle)

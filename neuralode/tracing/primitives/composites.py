@@ -1,4 +1,4 @@
-"""Convolutions and Fourier transforms: primitives that stay whole until a back end is chosen.
+"""Convolutions, transforms and factorisations, which stay whole until a back end is chosen.
 
 Each has an *expansion* in simpler primitives, for whoever has nothing better.
 """
@@ -6,16 +6,16 @@ Each has an *expansion* in simpler primitives, for whoever has nothing better.
 from collections.abc import Callable
 from functools import reduce
 from string import ascii_uppercase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from neuralode.tracing.devices import on_one_device
-from neuralode.tracing.ir import Concrete, Primitive, Shape, Type, Value
+from neuralode.tracing.ir import Concrete, Graph, Primitive, Shape, Type, Value, type_of
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.traces import bind
+from neuralode.tracing.traces import bind, interpret
 
-EXPANSIONS: dict[Primitive, Callable[..., Value]] = {}
+EXPANSIONS: dict[Primitive, Callable[..., Any]] = {}  # each gives what its primitive does
 
 
 class Stencil(NamedTuple):
@@ -130,3 +130,30 @@ def own_mirrors(length: int) -> list[int]:
 # The unscaled transform over the last axes, of which there are at most three. A complex array has
 # one more axis, for its two parts. The expansion is in `numpy_api/fourier.py`.
 FFT = Primitive("fft", _fft_type, _fft)
+
+
+class DenseRoutine:
+    """A routine of LAPACK's, with its options as attributes. `linalg/matrices/` has them."""
+
+    name: str
+
+    def graph(self, *types: Type) -> Graph:
+        """The same in loops of simple operations."""
+        raise NotImplementedError
+
+    def evaluate(self, *args: Value) -> list[Value]:
+        raise NotImplementedError
+
+
+def _as_loops(*args: Value, routine: DenseRoutine) -> list[Value]:
+    return interpret(routine.graph(*map(type_of, args)), args)
+
+
+# It has no derivative, and so stands only inside a `Rule`.
+LAPACK = Primitive(
+    "lapack",
+    lambda *types, routine: routine.graph(*types).output_types,
+    lambda *args, routine: routine.evaluate(*args),
+    multiple=True,
+)
+EXPANSIONS[LAPACK] = _as_loops

@@ -1,1 +1,1 @@
-"""SciPy's constant objects, applied to tracers."""
+"""SciPy's special functions and constant objects, applied to tracers."""

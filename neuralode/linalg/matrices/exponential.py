@@ -1,0 +1,90 @@
+"""The exponential of a matrix, by scaling, a Taylor polynomial and squaring.
+
+Products alone suit SIMD lanes and the GPU better than the pivoted solve of a Padé approximant.
+"""
+
+from collections.abc import Sequence
+from math import factorial, log
+
+import numpy as np
+
+from neuralode.autodiff.tape import pushed
+from neuralode.autodiff.transforms import stop_gradient
+from neuralode.linalg.matrices.common import (
+    MatrixRule,
+    Seeds,
+    complex_matrix,
+    for_each_matrix,
+    real_matrix,
+    square,
+    unless_constant,
+    unless_zero,
+)
+from neuralode.tracing import tnp
+from neuralode.tracing.ir import FLOAT32, FLOAT64, INT32
+from neuralode.tracing.numpy_api.arithmetic import inexact, where
+from neuralode.tracing.primitives.control import for_loop
+from neuralode.tracing.tracer import ArrayLike, Tracer
+
+TERMS = {FLOAT32: 12, FLOAT64: 20}  # enough for a norm of 1, in groups of four
+
+
+def _log_norm(a: Tracer) -> Tracer:
+    return tnp.log(abs(stop_gradient(a)).sum(0).max()) / log(2)
+
+
+def _rounded_up(x: Tracer) -> Tracer:
+    return -tnp.floor(-x)
+
+
+def _scale_and_square(a: Tracer) -> list[Tracer]:
+    exponents = np.finfo(a.dtype).maxexp
+    size = _log_norm(a)
+    halvings = where((size > 0) & (size < exponents), _rounded_up(size), 0)
+    powers = [a * 0.5**halvings]
+    for _ in range(3):
+        powers.append(powers[-1] @ powers[0])
+    # The powers of a matrix far from normal shrink sooner than its norm says, and each needless
+    # squaring would double the rounding error.
+    slack = -_rounded_up(tnp.maximum(_log_norm(powers[2]) / 3, _log_norm(powers[3]) / 4))
+    spared = where(slack > 0, tnp.minimum(slack, tnp.minimum(halvings, exponents // 6)), 0)
+    factor = 2**spared
+    *low, fourth = [np.eye(len(a)), *(x * factor**k for k, x in enumerate(powers, 1))]
+
+    def group(first: int) -> Tracer:
+        terms = [low[k] * (1 / factorial(first + k)) for k in range(4)]
+        return terms[3] + terms[2] + terms[1] + terms[0]
+
+    result = group(TERMS[a.dtype] - 4)
+    for first in range(TERMS[a.dtype] - 8, -1, -4):
+        result = group(first) + result @ fourth
+    return [for_loop(0, (halvings - spared).astype(INT32), lambda _, x: x @ x, result)]
+
+
+class _Exponential(MatrixRule):
+    """Forward mode passes through the squarings. Its transpose is itself, at the transpose."""
+
+    name = "linalg.expm"
+
+    def primal(self, *args: Tracer) -> list[Tracer]:
+        return _scale_and_square(*args)
+
+    def backward(
+        self, active: Sequence[bool], residuals: Sequence[Tracer], cotangents: Sequence[Tracer]
+    ) -> Seeds:
+        return self.tangent([residuals[0].T], cotangents)
+
+    def tangent(self, args: Sequence[Tracer], tangents: Sequence[Tracer]) -> Seeds:
+        (slope,) = pushed(_scale_and_square, args, tangents)[1]
+        return [None if slope is None else unless_zero(tangents[0], slope)]
+
+
+@unless_constant("scipy.linalg.expm")
+def _expm(A: ArrayLike) -> Tracer:
+    a = inexact(A)
+    a = square(a.reshape(1, 1) if a.size == 1 and a.ndim < 2 else a)
+    if a.shape[-1] <= 1:
+        return tnp.exp(a)
+    if a.is_complex:
+        return complex_matrix(_expm(real_matrix(a)))
+    return for_each_matrix(_Exponential(), a)[0]

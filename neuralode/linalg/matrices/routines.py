@@ -1,0 +1,154 @@
+"""Each dense routine in its two forms, LAPACK's and the generated one, and the choice between them.
+
+None has a derivative. Apply them inside a `Rule`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar
+
+import numpy as np
+
+from neuralode.compiler.runtime.running import run
+from neuralode.linalg import dense_lu, lapack
+from neuralode.linalg.matrices import generated
+from neuralode.tracing.devices import any_on_device
+from neuralode.tracing.ir import Graph, Type, Value, type_of
+from neuralode.tracing.primitives.composites import LAPACK, DenseRoutine
+from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.traces import bind, current, interpret, stage_closed
+
+
+class _TwoForms(DenseRoutine):
+    least_size: ClassVar[int]  # of a matrix for which a call of LAPACK pays
+
+    def staged(self, *args: Tracer) -> Sequence[Tracer]:
+        raise NotImplementedError
+
+    def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
+        raise NotImplementedError
+
+    def graph(self, *types: Type) -> Graph:
+        return _graph(self, *types)
+
+    def evaluate(self, *args: Value) -> list[Value]:
+        if any_on_device(args):
+            return run(self.graph(*map(type_of, args)), args)
+        return list(self.on_host(*map(np.asarray, args)))
+
+    def __call__(self, *args: Tracer) -> list[Tracer]:
+        values = [x.value for x in args]
+        if current().staging and args[0].size < self.least_size:
+            return list(map(Tracer, interpret(self.graph(*map(type_of, values)), values)))
+        return list(map(Tracer, bind(LAPACK, *values, routine=self)))
+
+
+@lru_cache(maxsize=256)
+def _graph(routine: _TwoForms, *types: Type) -> Graph:
+    return stage_closed(lambda *xs: [x.value for x in routine.staged(*map(Tracer, xs))], types)
+
+
+def _failed(like: np.ndarray, *shapes: tuple[int, ...]) -> list[np.ndarray]:
+    return [np.full(shape, np.nan, like.dtype) for shape in shapes]
+
+
+@dataclass(frozen=True)
+class Getrf(_TwoForms):
+    """A square matrix → its `dense_lu.Factors`."""
+
+    name, least_size = "getrf", 17**2
+
+    def staged(self, *args: Tracer) -> Sequence[Tracer]:
+        return dense_lu.factor(*args)
+
+    def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
+        packed, pivots, _ = lapack._routine("getrf", args[0])(*args)
+        order, sign = list(range(len(packed))), 1
+        for k, pivot in enumerate(pivots.tolist()):
+            if pivot != k:
+                order[k], order[pivot], sign = order[pivot], order[k], -sign
+        return packed, np.array(order), packed.dtype.type(sign)
+
+
+@dataclass(frozen=True)
+class Trsm(_TwoForms):
+    """A matrix of which one triangle is read, and columns b → the x with triangle @ x = b."""
+
+    name, least_size = "trsm", 17**2
+    lower: bool
+    unit: bool = False  # whether the diagonal is taken for ones
+
+    def staged(self, *args: Tracer) -> Sequence[Tracer]:
+        return [dense_lu._substitute(args[0], args[1], self.lower, self.unit)]
+
+    def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
+        from scipy.linalg import get_blas_funcs
+
+        return [get_blas_funcs("trsm", args)(1, *args, lower=self.lower, diag=self.unit)]
+
+
+@dataclass(frozen=True)
+class Potrf(_TwoForms):
+    """A symmetric matrix → its lower Cholesky factor, with NaN on the diagonal if there is none."""
+
+    name, least_size = "potrf", 17**2
+
+    def staged(self, *args: Tracer) -> Sequence[Tracer]:
+        return generated.cholesky(*args)
+
+    def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
+        factor, info = lapack._routine("potrf", args[0])(*args, lower=True)
+        return _failed(factor, factor.shape) if info else [factor]
+
+
+@dataclass(frozen=True)
+class Geqrf(_TwoForms):
+    """A matrix that is not wide → that many `columns` of Q, and the square R."""
+
+    name, least_size = "geqrf", 17**2
+    columns: int
+
+    def staged(self, *args: Tracer) -> Sequence[Tracer]:
+        return generated.householder(args[0], self.columns)
+
+    def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
+        n = args[0].shape[1]
+        q, r = np.linalg.qr(args[0], "complete" if self.columns > n else "reduced")
+        return q, r[:n]
+
+
+@dataclass(frozen=True)
+class Syevd(_TwoForms):
+    """A symmetric matrix → its ascending eigenvalues, and eigenvectors of any signs; or NaN."""
+
+    name, least_size = "syevd", 17**2
+
+    def staged(self, *args: Tracer) -> Sequence[Tracer]:
+        return generated.jacobi(*args)
+
+    def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
+        (a,) = args
+        if np.isfinite(a).all():
+            *results, info = lapack._routine("syevd", a)(a, lower=True)
+            if not info:
+                return results
+        return _failed(a, a.shape[:1], a.shape)
+
+
+@dataclass(frozen=True)
+class Gesdd(_TwoForms):
+    """A matrix that is not wide → U, the descending singular values and Vᵀ; or NaN."""
+
+    name, least_size = "gesdd", 17**2
+
+    def staged(self, *args: Tracer) -> Sequence[Tracer]:
+        return generated.one_sided_jacobi(*args)
+
+    def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
+        (a,), n = args, args[0].shape[1]
+        if np.isfinite(a).all():
+            *results, info = lapack._routine("gesdd", a)(a, full_matrices=False)
+            if not info:
+                return results
+        return _failed(a, a.shape, (n,), (n, n))
