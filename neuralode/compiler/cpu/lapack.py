@@ -18,7 +18,7 @@ from neuralode.tracing.primitives.composites import DenseRoutine
 
 ROUTINES = ("getrf", "trsm", "potrf", "geqrf", "orgqr", "syevd", "gesdd")
 BLOCK = 64  # columns of workspace, enough for LAPACK's blocked algorithms
-# A binary is cached, and addresses differ between processes. So this is filled in once it is loaded.
+# A binary is cached, and addresses differ between processes. So this is filled in after loading.
 _TABLE = f"""enum {{ {", ".join(ROUTINES).upper()} }};
 __attribute__((weak)) void *lapack_routines[{2 * len(ROUTINES)}];"""
 

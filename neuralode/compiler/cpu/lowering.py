@@ -109,7 +109,7 @@ class CpuBuilder(PairBuilder):
 
     def _lapack(self, args: list[Array], routine: DenseRoutine) -> list[Array]:
         if self.team.kind == "lanes":  # the members' matrices are interleaved
-            return self.run(routine.graph(*[Type(x.shape, x.expr.dtype) for x in args]), args)
+            return self._call(args, routine.graph(*[Type(x.shape, x.expr.dtype) for x in args]))
         return lapack.lower(self, routine, args)
 
     def fft(self, x: Array, lengths: Shape, inverse: bool, real: bool) -> Array:

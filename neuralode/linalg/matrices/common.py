@@ -16,7 +16,7 @@ from neuralode.tracing.primitives.control import map_rows
 from neuralode.tracing.primitives.custom import Rule
 from neuralode.tracing.primitives.elementwise import SCALE
 from neuralode.tracing.primitives.failing import fail_where
-from neuralode.tracing.tracer import ArrayLike, Operand, Tracer, implements, lift
+from neuralode.tracing.tracer import ArrayLike, Operand, Tracer, holds_arrays, implements, lift
 from neuralode.tracing.traces import ROOT, bind, current, running_in
 
 Seeds = Sequence[Tracer | None]  # tangents or cotangents, `None` where zero
@@ -41,7 +41,7 @@ def unless_constant(key: Key) -> Callable[[_Handler], _Handler]:
     def register(handler: _Handler) -> _Handler:
         @wraps(handler)
         def either(*args: object, **options: object) -> object:
-            given = [x for x in trees.leaves((args, options)) if type(x) is Tracer]
+            given = [lift(x) for x in trees.leaves((args, options)) if holds_arrays([x])]
             if all(x.weak and x.is_constant and not is_device_array(x.known()) for x in given):
                 return on_constants(key, args, options)
             return handler(*args, **options)

@@ -4,12 +4,14 @@ Products alone suit SIMD lanes and the GPU better than the pivoted solve of a Pa
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import factorial, log
 
 import numpy as np
 
 from neuralode.autodiff.tape import pushed
 from neuralode.autodiff.transforms import stop_gradient
+from neuralode.linalg.dense_lu import MAX_UNROLLED
 from neuralode.linalg.matrices.common import (
     MatrixRule,
     Seeds,
@@ -21,10 +23,11 @@ from neuralode.linalg.matrices.common import (
     unless_zero,
 )
 from neuralode.tracing import tnp
-from neuralode.tracing.ir import FLOAT32, FLOAT64, INT32
+from neuralode.tracing.ir import FLOAT32, FLOAT64, INT32, Graph, Type, type_of
 from neuralode.tracing.numpy_api.arithmetic import inexact, where
-from neuralode.tracing.primitives.control import for_loop
+from neuralode.tracing.primitives.control import call, for_loop
 from neuralode.tracing.tracer import ArrayLike, Tracer
+from neuralode.tracing.traces import current, stage_closed
 
 TERMS = {FLOAT32: 12, FLOAT64: 20}  # enough for a norm of 1, in groups of four
 
@@ -37,13 +40,25 @@ def _rounded_up(x: Tracer) -> Tracer:
     return -tnp.floor(-x)
 
 
+@lru_cache(maxsize=64)
+def _product_graph(type: Type) -> Graph:
+    return stage_closed(lambda x, y: [(Tracer(x) @ Tracer(y)).value], [type, type])
+
+
+def _product(x: Tracer, y: Tracer) -> Tracer:
+    """As a call, so that the eight products and their derivatives are compiled once."""
+    if len(x) <= MAX_UNROLLED or not current().staging:
+        return x @ y
+    return Tracer(*call(_product_graph(type_of(x.value)), x.value, y.value))
+
+
 def _scale_and_square(a: Tracer) -> list[Tracer]:
     exponents = np.finfo(a.dtype).maxexp
     size = _log_norm(a)
     halvings = where((size > 0) & (size < exponents), _rounded_up(size), 0)
     powers = [a * 0.5**halvings]
     for _ in range(3):
-        powers.append(powers[-1] @ powers[0])
+        powers.append(_product(powers[-1], powers[0]))
     # The powers of a matrix far from normal shrink sooner than its norm says, and each needless
     # squaring would double the rounding error.
     slack = -_rounded_up(tnp.maximum(_log_norm(powers[2]) / 3, _log_norm(powers[3]) / 4))
@@ -57,8 +72,9 @@ def _scale_and_square(a: Tracer) -> list[Tracer]:
 
     result = group(TERMS[a.dtype] - 4)
     for first in range(TERMS[a.dtype] - 8, -1, -4):
-        result = group(first) + result @ fourth
-    return [for_loop(0, (halvings - spared).astype(INT32), lambda _, x: x @ x, result)]
+        result = group(first) + _product(result, fourth)
+    squarings = (halvings - spared).astype(INT32)
+    return [for_loop(0, squarings, lambda _, x: _product(x, x), result)]
 
 
 class _Exponential(MatrixRule):

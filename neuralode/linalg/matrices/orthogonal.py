@@ -214,7 +214,7 @@ def _singular_values(a: Tracer) -> Tracer:
 
 def _least_squares(a: Tracer, b: Tracer, cutoff: Operand) -> list[Tracer]:
     """The solution, rank and singular values for columns `b`. As in NumPy, in double precision."""
-    *batch, m, n = a.shape
+    m, n = a.shape[-2:]
     if a.is_complex:
         x, rank, s = _least_squares(real_matrix(a), real_columns(b), cutoff)
         return [complex_columns(x), rank // 2, (s[..., ::2] + s[..., 1::2]) / 2]

@@ -16,12 +16,13 @@ from neuralode.linalg.matrices import generated
 from neuralode.tracing.devices import any_on_device
 from neuralode.tracing.ir import Graph, Type, Value, type_of
 from neuralode.tracing.primitives.composites import LAPACK, DenseRoutine
+from neuralode.tracing.primitives.control import call
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import bind, current, interpret, stage_closed
 
 
 class _TwoForms(DenseRoutine):
-    least_size: ClassVar[int]  # of a matrix for which a call of LAPACK pays
+    least_size: ClassVar[int] = 9**2  # of a matrix for which a call of LAPACK pays
 
     def staged(self, *args: Tracer) -> Sequence[Tracer]:
         raise NotImplementedError
@@ -39,9 +40,11 @@ class _TwoForms(DenseRoutine):
 
     def __call__(self, *args: Tracer) -> list[Tracer]:
         values = [x.value for x in args]
-        if current().staging and args[0].size < self.least_size:
-            return list(map(Tracer, interpret(self.graph(*map(type_of, values)), values)))
-        return list(map(Tracer, bind(LAPACK, *values, routine=self)))
+        if not current().staging or args[0].size >= self.least_size:
+            return list(map(Tracer, bind(LAPACK, *values, routine=self)))
+        graph = self.graph(*map(type_of, values))
+        is_tiny = len(args[0]) <= dense_lu.MAX_UNROLLED
+        return list(map(Tracer, interpret(graph, values) if is_tiny else call(graph, *values)))
 
 
 @lru_cache(maxsize=256)
@@ -57,7 +60,7 @@ def _failed(like: np.ndarray, *shapes: tuple[int, ...]) -> list[np.ndarray]:
 class Getrf(_TwoForms):
     """A square matrix → its `dense_lu.Factors`."""
 
-    name, least_size = "getrf", 17**2
+    name = "getrf"
 
     def staged(self, *args: Tracer) -> Sequence[Tracer]:
         return dense_lu.factor(*args)
@@ -75,7 +78,7 @@ class Getrf(_TwoForms):
 class Trsm(_TwoForms):
     """A matrix of which one triangle is read, and columns b → the x with triangle @ x = b."""
 
-    name, least_size = "trsm", 17**2
+    name = "trsm"
     lower: bool
     unit: bool = False  # whether the diagonal is taken for ones
 
@@ -92,7 +95,7 @@ class Trsm(_TwoForms):
 class Potrf(_TwoForms):
     """A symmetric matrix → its lower Cholesky factor, with NaN on the diagonal if there is none."""
 
-    name, least_size = "potrf", 17**2
+    name = "potrf"
 
     def staged(self, *args: Tracer) -> Sequence[Tracer]:
         return generated.cholesky(*args)
@@ -122,7 +125,7 @@ class Geqrf(_TwoForms):
 class Syevd(_TwoForms):
     """A symmetric matrix → its ascending eigenvalues, and eigenvectors of any signs; or NaN."""
 
-    name, least_size = "syevd", 17**2
+    name = "syevd"
 
     def staged(self, *args: Tracer) -> Sequence[Tracer]:
         return generated.jacobi(*args)
@@ -140,7 +143,7 @@ class Syevd(_TwoForms):
 class Gesdd(_TwoForms):
     """A matrix that is not wide → U, the descending singular values and Vᵀ; or NaN."""
 
-    name, least_size = "gesdd", 17**2
+    name = "gesdd"
 
     def staged(self, *args: Tracer) -> Sequence[Tracer]:
         return generated.one_sided_jacobi(*args)

@@ -13,7 +13,8 @@ import numpy as np
 from neuralode.tracing.devices import on_one_device
 from neuralode.tracing.ir import Concrete, Graph, Primitive, Shape, Type, Value, type_of
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.traces import bind, interpret
+from neuralode.tracing.primitives.control import call
+from neuralode.tracing.traces import bind
 
 EXPANSIONS: dict[Primitive, Callable[..., Any]] = {}  # each gives what its primitive does
 
@@ -146,7 +147,7 @@ class DenseRoutine:
 
 
 def _as_loops(*args: Value, routine: DenseRoutine) -> list[Value]:
-    return interpret(routine.graph(*map(type_of, args)), args)
+    return call(routine.graph(*map(type_of, args)), *args)
 
 
 # It has no derivative, and so stands only inside a `Rule`.
