@@ -64,17 +64,28 @@ def _scale_and_square(a: Tracer) -> list[Tracer]:
     slack = -_rounded_up(tnp.maximum(_log_norm(powers[2]) / 3, _log_norm(powers[3]) / 4))
     spared = where(slack > 0, tnp.minimum(slack, tnp.minimum(halvings, exponents // 6)), 0)
     factor = 2**spared
-    *low, fourth = [np.eye(len(a)), *(x * factor**k for k, x in enumerate(powers, 1))]
+    *low, fourth = [x * factor**k for k, x in enumerate(powers, 1)]
+    identity = np.eye(len(a), dtype=bool)
 
     def group(first: int) -> Tracer:
-        terms = [low[k] * (1 / factorial(first + k)) for k in range(4)]
-        return terms[3] + terms[2] + terms[1] + terms[0]
+        terms = [x * (1 / factorial(first + k)) for k, x in enumerate(low, 1)]
+        return terms[2] + terms[1] + terms[0] + (identity / factorial(first) if first else 0)
 
-    result = group(TERMS[a.dtype] - 4)
+    rest = group(TERMS[a.dtype] - 4)
     for first in range(TERMS[a.dtype] - 8, -1, -4):
-        result = group(first) + _product(result, fourth)
-    squarings = (halvings - spared).astype(INT32)
-    return [for_loop(0, squarings, lambda _, x: _product(x, x), result)]
+        rest = group(first) + _product(rest, fourth)
+
+    def squared(_: Tracer, state: tuple[Tracer, Tracer]) -> tuple[Tracer, Tracer]:
+        """The matrix is diag(ones) + rest. A slow decay beside a fast one would be lost in a sum
+        with 1, so each 1 is kept apart until half of it has gone."""
+        ones, rest = state
+        joins = where(rest.diagonal() < -0.5, ones, 0)
+        ones, rest = ones - joins, rest + where(identity, joins, 0)
+        return ones, _product(rest, rest) + (ones[:, None] + ones) * rest
+
+    start = tnp.ones_like(a[0]), rest
+    ones, rest = for_loop(0, (halvings - spared).astype(INT32), squared, start)
+    return [rest + where(identity, ones, 0)]
 
 
 class _Exponential(MatrixRule):

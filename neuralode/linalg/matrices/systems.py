@@ -80,13 +80,13 @@ class LinearSolve(MatrixRule):
 
 
 def _has_lost_pivot(packed: Tracer) -> Tracer:
-    """Whether a pivot is no more than the rounding of what was subtracted from it.
+    """Whether a pivot is no more than the rounding in what was subtracted from it.
 
     Where NumPy finds a zero, a fused multiply-add or another order of sums may leave that much.
     """
     index = np.arange(len(packed))
     subtracted = where(index[:, None] < index, abs(packed * packed.T), 0).sum(0)
-    noise = float(np.finfo(packed.dtype).eps) * subtracted
+    noise = 8 * float(np.finfo(packed.dtype).eps) * subtracted
     return ((abs(packed.diagonal()) <= noise) & (noise < np.inf)).any()
 
 

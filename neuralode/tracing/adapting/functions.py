@@ -24,7 +24,7 @@ from neuralode.errors import (
     listing_trace_errors,
 )
 from neuralode.tracing import trees
-from neuralode.tracing.adapting import draws, failures
+from neuralode.tracing.adapting import draws, failures, scipy_calls
 from neuralode.tracing.adapting.hidden_state import Taken
 from neuralode.tracing.adapting.reach import Reach, runs_users_code
 from neuralode.tracing.adapting.rehearsal import IRREVERSIBLE, Invocation, is_rehearsing, rehearse
@@ -250,5 +250,5 @@ def adapt(function: Function) -> Callable[..., Any]:
     if type(function) is partial and function.func is _call:
         return function
     if not runs_users_code(function):
-        return function
+        return scipy_calls.called_directly(function)
     return update_wrapper(partial(_call, function), function, assigned=(), updated=())

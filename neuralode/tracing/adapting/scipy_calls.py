@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from functools import cache, partial
+from functools import cache, partial, wraps
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,14 @@ def traced_form(function: Any) -> Callable[[Any, Any, Any], object] | None:
         return partial(_unless_followed, f"{module}.{name}")
     key = _SAME.get(module, {}).get(name, f"{module}.{name}")
     return partial(_when_followed, key) if key in HANDLERS else None
+
+
+def called_directly(function: Callable[..., object]) -> Callable[..., object]:
+    """For `jit(scipy.linalg.expm)`, where no code of the user's has a name to substitute."""
+    is_scipys = type(function) is FunctionType and str(function.__module__).startswith("scipy.")
+    if not is_scipys or (traced := traced_form(function)) is None:
+        return function
+    return wraps(function)(lambda *args, **options: traced(function, args, options))
 
 
 @cache
