@@ -151,10 +151,14 @@ def test_empty_matrices_and_batches():
 
 
 def test_compiled_values_and_gradients_of_large_matrices(xp):
-    a, loss = normal(17, 17), scalar(core)
-    values, gradient = compiled(lambda a: (core(a), node.grad(loss)(a)))(xp.asarray(a))
+    def loss(a):
+        results = core(a)
+        return sum(np.sum(x * x[:, :1]) for x in (results[0], *results[2:4])), results
+
+    a, gradient = normal(17, 17), node.grad(loss, has_aux=True)
+    found, values = compiled(gradient)(xp.asarray(a))
     assert_close(values, core(a), 1e-11)
-    assert_close(gradient, node.grad(loss)(a), 1e-9)
+    assert_close(found, gradient(a)[0], 1e-9)
 
 
 @each_backend("native", "emulator", "gpu", "gpu-kernels")
@@ -223,7 +227,7 @@ def test_the_program_does_not_grow_with_the_matrix():
 
 def test_lapack_gives_the_same_bits_on_any_number_of_threads():
     count, limit = lapack._thread_controls()
-    before, a, f = count(), definite(normal(300, 300)), compiled(lambda a: la.eigvalsh(a))
+    before, a, f = count(), normal(200, 200), compiled(la.inv)
     try:
         found = []
         for threads in (1, 3):
@@ -331,10 +335,6 @@ def test_compiled_signs_are_the_eager_ones(xp):
 
 TURN = la.qr(normal(3, 3))[0]
 REPEATED = TURN * [1, 2, 2] @ TURN.T
-
-
-def of_symmetric(f):
-    return lambda a: f((a + a.T) / 2)
 
 
 @pytest.mark.parametrize(

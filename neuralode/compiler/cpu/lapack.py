@@ -83,7 +83,7 @@ def write(writer: Expressions, call: LapackCall) -> None:
 
 
 @cache
-def _addresses() -> list[int]:
+def _addresses() -> list[ctypes.c_void_p | int | None]:
     """Of each routine in single and then in double precision."""
     from scipy.linalg import cython_blas, cython_lapack
 

@@ -102,10 +102,9 @@ def _sweeps(turn: Callable[[Tracer, Tracer, Tracer], tuple[Tracer, ...]], a: Tra
         *matrices, has_moved = turn(where(partners < 0, partners + n, partners), *matrices)
         return count + 1, where(has_moved, 0, quiet + 1), *matrices
 
+    first: tuple[Tracer, ...] = start, start, a, _identity(n, n, a)
     _, quiet, rest, turned = while_loop(
-        lambda state: (state[1] < n) & (state[0] < MAX_SWEEPS * n),
-        advance,
-        (start, start, a, _identity(n, n, a)),
+        lambda state: (state[1] < n) & (state[0] < MAX_SWEEPS * n), advance, first
     )
     is_sound = (quiet >= n) & tnp.isfinite(rest).all()
     return where(is_sound, rest, np.nan), where(is_sound, turned, np.nan)

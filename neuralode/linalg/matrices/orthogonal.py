@@ -31,6 +31,7 @@ from neuralode.tracing.promotion import promote
 from neuralode.tracing.tracer import ArrayLike, Operand, Tracer, lift, unsupported
 
 _EPS = float(np.finfo(float).eps)
+_QR_RESULT: type = type(np.linalg.qr(np.eye(0)))  # a named tuple with no public name
 
 
 def _zeros(like: Tracer, *shape: int) -> Tracer:
@@ -131,7 +132,7 @@ def _qr(a: ArrayLike, mode: str = "reduced") -> Tracer | tuple[Tracer, Tracer]:
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f'mode is "reduced", "complete" or "r", not {mode!r}.')
     q, r = _factors(a, mode == "complete")
-    return r if mode == "r" else np.linalg.qr(np.eye(1))._replace(Q=q, R=r)
+    return r if mode == "r" else _QR_RESULT(q, r)
 
 
 @unless_constant("scipy.linalg.qr")

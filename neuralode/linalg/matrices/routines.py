@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from neuralode.compiler.cpu.lapack import on_one_thread
 from neuralode.compiler.runtime.running import run
 from neuralode.linalg import dense_lu, lapack
 from neuralode.linalg.matrices import generated
@@ -36,7 +37,8 @@ class _TwoForms(DenseRoutine):
     def evaluate(self, *args: Value) -> list[Value]:
         if any_on_device(args):
             return run(self.graph(*map(type_of, args)), args)
-        return list(self.on_host(*map(np.asarray, args)))
+        with on_one_thread():
+            return list(self.on_host(*map(np.asarray, args)))
 
     def __call__(self, *args: Tracer) -> list[Tracer]:
         values = [x.value for x in args]
@@ -116,8 +118,10 @@ class Geqrf(_TwoForms):
         return generated.householder(args[0], self.columns)
 
     def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
+        from scipy.linalg import qr
+
         n = args[0].shape[1]
-        q, r = np.linalg.qr(args[0], "complete" if self.columns > n else "reduced")
+        q, r = qr(args[0], mode="full" if self.columns > n else "economic", check_finite=False)
         return q, r[:n]
 
 

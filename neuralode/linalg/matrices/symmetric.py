@@ -31,6 +31,8 @@ from neuralode.tracing.numpy_api.foreign import on_constants
 from neuralode.tracing.promotion import promote
 from neuralode.tracing.tracer import ArrayLike, Tracer
 
+_EIGH_RESULT: type = type(np.linalg.eigh(np.eye(0)))  # a named tuple with no public name
+
 
 def _rounding(x: Tracer) -> float:
     """The relative error that a factorisation of this size leaves."""
@@ -124,7 +126,7 @@ def _eigh(a: ArrayLike, UPLO: str = "L") -> tuple[Tracer, Tracer]:
     if a.is_complex:
         return on_constants(np.linalg.eigh, (a, UPLO), {}, "A complex matrix's eigenvectors")
     w, v = eigenpairs(hermitian(a, _reads_lower(UPLO)))
-    return np.linalg.eigh(np.eye(1))._replace(eigenvalues=w, eigenvectors=_with_fixed_signs(v))
+    return _EIGH_RESULT(w, _with_fixed_signs(v))
 
 
 @unless_constant("scipy.linalg.eigh")
