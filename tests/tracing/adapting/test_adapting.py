@@ -327,7 +327,7 @@ def unreachable_buffer(u):
         (lambda u: scipy.special.gamma(u), "gamma"),
         (lambda u: math.gamma(u[0]), "math.gamma"),
         (lambda u: SURFACE(u[:1]), "scipy.interpolate.RegularGridInterpolator cannot"),
-        (lambda u: scipy.linalg.logm(np.diag(u)), "scipy.linalg.logm cannot"),
+        (lambda u: scipy.linalg.schur(np.diag(u))[0], "scipy.linalg.schur cannot"),
         (lambda u: scipy.linalg.solve_banded((0, 0), u[None], u), "solve_banded"),
         (lambda u: scipy.integrate.quad(lambda x: x * u[0], 0, 1)[0], "quad"),
         (lambda u: scipy.linalg.lapack.dgesv(np.diag(u), u)[2], "dgesv"),
