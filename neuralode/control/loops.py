@@ -15,7 +15,7 @@ from neuralode.tracing.branching import Traced, path_condition
 from neuralode.tracing.ir import BOOL, Type, Value
 from neuralode.tracing.packing import pack, unpack
 from neuralode.tracing.primitives.custom import Runner
-from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import ROOT, current, interpret, stage_closed
 from neuralode.tracing.trees import Tree
 from neuralode.work import count_eager_turn
@@ -150,7 +150,14 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Tre
     first = as_tracers(init)
 
     def test(carry: Tree) -> Tracer:
-        return as_flag(bodies.adapted(cond)(carry), "The result of while_loop's cond")
+        result = bodies.adapted(cond)(carry)
+        flag = as_flag(result, "The result of while_loop's cond")
+        if (dtype := lift(result).dtype) != BOOL:
+            raise TypeError(
+                f"while_loop's cond must return a boolean, not {dtype}. Compare it, and write "
+                "`not` for `~`, which makes an integer of a test of Python's own numbers."
+            )
+        return flag
 
     def trace() -> Launch:
         carry, step = _trace_step(lambda c, _: (bodies.adapted(body)(c), None), first, None, body)

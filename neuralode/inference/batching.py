@@ -6,11 +6,11 @@ Python. Where the graphs differ in their numbers alone, one of them is mapped ov
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from neuralode.control.bodies import trace_once
+from neuralode.control.bodies import UNTRACED, trace_once, traced_or_called
 from neuralode.inference.padding import is_extended, is_same, leading
 from neuralode.tracing import memory, tnp
 from neuralode.tracing.adapting.rehearsal import silenced
@@ -21,6 +21,7 @@ from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.control import bind_map
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import current, interpret, rebind
+from neuralode.tracing.trees import Tree
 
 Predict = Callable[[int, np.ndarray], Tracer]  # of an experiment's number, and times
 FREE_ROWS, MOST_PADDING = 1024, 8  # beyond so many rows, padding multiplies them by at most this
@@ -118,28 +119,41 @@ def _mapped(group: Sequence[Traced]) -> Tracer:
     return unpack(group[0].result, bind_map(body, shared, own, 0))
 
 
-def predictions(predict: Predict, times: Sequence[np.ndarray]) -> Predictions:
-    """`predict` of each experiment. In compiled code, those of one form share their program."""
-    traced: list[tuple[Traced, Shape]] = []
-    if current().staging and len(times) > 1:
-        with suppress(Exception):  # any that is the model's own comes again below
-            traced = _traced(predict, times)
-    groups: dict[Hashable, list[int]] = {}
-    for number in range(len(times)):
-        key = (traced[number][0].graph, traced[number][0].result) if traced else number
-        groups.setdefault(key, []).append(number)
-    blocks, places, start = [], {}, 0
-    for numbers in groups.values():
-        if len(numbers) == 1:
-            block = predict(numbers[0], times[numbers[0]]).__copy__()[None]
-            shapes = [block.shape[1:]]
-        else:
-            block, shapes = (
-                _mapped([traced[k][0] for k in numbers]),
-                [traced[k][1] for k in numbers],
-            )
+def _joined(blocks: Sequence[Tracer], owners: Sequence[dict[int, Shape]]) -> Predictions:
+    """Each block has a row for each of its owners, of which a leading part of some shape counts."""
+    places, start = {}, 0
+    for block, shapes in zip(blocks, owners):
         rows = start + np.arange(block.size).reshape(block.shape)
-        places.update({k: row[leading(shape)] for k, row, shape in zip(numbers, rows, shapes)})
-        blocks.append(block.reshape(-1))
+        places.update({k: row[leading(shape)] for row, (k, shape) in zip(rows, shapes.items())})
         start += block.size
-    return Predictions(tnp.concatenate(blocks), [places[k] for k in range(len(times))])
+    vector = tnp.concatenate([block.reshape(-1) for block in blocks])
+    return Predictions(vector, [places[k] for k in sorted(places)])
+
+
+def predictions(predict: Predict, p: Tree, times: Sequence[np.ndarray]) -> Predictions:
+    """`predict` of each experiment at `p`. In compiled code, those of one form share a program."""
+
+    def alone(number: int) -> Tracer:
+        return predict(number, times[number]).__copy__()[None]
+
+    def in_turn() -> Predictions:
+        blocks = list(map(alone, range(len(times))))
+        return _joined(blocks, [{k: block.shape[1:]} for k, block in enumerate(blocks)])
+
+    def in_groups() -> Tree:
+        traced: list[tuple[Traced, Shape]] = []
+        if current().staging and len(times) > 1:
+            with suppress(Exception):  # any that is the model's own comes again when it is called
+                traced = _traced(predict, times)
+        groups: dict[Hashable, dict[int, Shape]] = {}
+        for number, ((graph, _, layout), shape) in enumerate(traced):
+            groups.setdefault((graph, layout), {})[number] = shape
+        if len(groups) == len(traced):
+            return UNTRACED
+        blocks = [
+            _mapped([traced[k][0] for k in group]) if len(group) > 1 else alone(*group)
+            for group in groups.values()
+        ]
+        return _joined(blocks, list(groups.values()))
+
+    return cast(Predictions, traced_or_called(p, in_groups, in_turn))

@@ -10,7 +10,6 @@ import numpy.typing as npt
 from neuralode.inference.batching import Predictions, predictions
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.adapting import adapt
-from neuralode.tracing.adapting.rehearsal import solved
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.packing import as_array, on_device
 from neuralode.tracing.tracer import Tracer, lift
@@ -143,7 +142,7 @@ def misfit(
         def predict(number: int, times: np.ndarray) -> Tracer:
             return lift(adapt(model)(p, listed[number].setup, times), weak=False)
 
-        predicted = solved(p, lambda: predictions(predict, [e.times for e in listed]))
+        predicted = predictions(predict, p, [e.times for e in listed])
         if all(type(e).residuals is Experiment.residuals for e in listed):
             return _residuals(listed, predicted)
         vector = lift(predicted.vector, weak=False)

@@ -125,3 +125,8 @@ def test_pumping_schedule(run):
     assert results["on"] + results["off"] == pytest.approx([5.5, 16.2, 8.0, 20.5], abs=0.1)
     assert [results["rate"], results["siphon"]] == pytest.approx([0.4, 1.3], abs=0.02)
     assert results["fit_error"] < 0.012  # the noise is 0.01
+
+
+def test_latent_ode(run, xp):
+    results = run("latent_ode", "--device", "cpu" if xp is np else "gpu", "--epochs", 30)
+    assert results["fit_error"] < 0.35  # the series themselves are of size 0.55
