@@ -192,10 +192,18 @@ def trace_body(call: Callable[..., Tree], examples: Sequence[Tree], f: object) -
     return traced
 
 
+def _staged(value: Value) -> Value:
+    """`value` below any tapes of the body's own."""
+    return _staged(value.value) if type(value) is Var and value.value is not None else value
+
+
 def _writes_for_later(graph: Graph, calls: Calls) -> bool:
-    """Whether a buffer is left with contents that no result needs, and so is no scratch."""
-    live = {*graph.inputs, *[x for op in graph.ops for x in op.outs]}
-    return any(type(x) is Var and not x.trace.active and x not in live for x in calls.written)
+    """Whether a buffer is left with contents that the body never reads, and so is no scratch."""
+    own = [x for x in map(_staged, calls.written) if type(x) is Var]
+    stages = {x.trace for x in own if not x.trace.active}
+    operands = [x for stage in stages for op in stage.ops for x in op.args] + graph.outputs
+    read = {x for x in operands if type(x) is Var}
+    return any(x.trace in stages and x not in read for x in own)
 
 
 def traced_or_called(given: Tree, run: Callable[[], Tree], call: Callable[[], Tree]) -> Tree:

@@ -46,18 +46,17 @@ class GRU(Layer):
         n, shape = self.n_hidden, (*x.shape[1:-1], self.n_hidden)
         if h0 is not None and h0.shape not in (shape, (n,)):
             raise ValueError(f"{self!r} needs h0 of shape {shape}, but got shape {h0.shape}.")
-        # The inputs' share is one product for all times.
-        drives, u, b_n = x @ weights["w"] + weights["b"], weights["u"], weights["b_n"]
+        w, u, b, b_n = (weights[name] for name in ("w", "u", "b", "b_n"))
 
-        def step(h: np.ndarray, drive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            own = h @ u
+        def step(h: np.ndarray, row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            drive, own = row @ w + b, h @ u
             gates = sigmoid(drive[..., : 2 * n] + own[..., : 2 * n])
             new = np.tanh(drive[..., 2 * n :] + gates[..., :n] * (own[..., 2 * n :] + b_n))
             h = new + gates[..., n:] * (h - new)
             return h, h
 
-        first = np.zeros(shape, drives.dtype) if h0 is None else np.broadcast_to(h0, shape)
-        return scan(step, first, drives)[1]
+        first = np.zeros(shape, w.dtype) if h0 is None else np.broadcast_to(h0, shape)
+        return scan(step, first, x)[1]
 
     def __repr__(self) -> str:
         return f"GRU({self.n_in}, {self.n_hidden})"
