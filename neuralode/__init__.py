@@ -42,6 +42,8 @@ from neuralode.nn.recurrent import GRU
 from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
 from neuralode.problems.failures import SolverError
 from neuralode.problems.forcing import Interpolated
+from neuralode.problems.roots.root import root
+from neuralode.problems.roots.steady_state import steady_state
 from neuralode.problems.solution import Solution
 from neuralode.problems.solve import solve
 from neuralode.solvers.methods.classical import BS3, DP5, RK4, Euler
@@ -141,6 +143,7 @@ __all__ = [
     "read_table",
     "relu",
     "restarts",
+    "root",
     "save",
     "scan",
     "sciml_train",
@@ -149,6 +152,7 @@ __all__ = [
     "softplus",
     "solve",
     "sparse_regression",
+    "steady_state",
     "stop_gradient",
     "tree_map",
     "value_and_grad",

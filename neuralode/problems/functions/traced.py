@@ -8,10 +8,13 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from neuralode.compiler.graph.vectorising import vectorised
 from neuralode.compiler.modes import Untraceable
 from neuralode.errors import NeedsValues, Unrepeatable, defined_at
-from neuralode.problems.forcing import Interpolated, noting_kinks
+from neuralode.problems.forcing import Knots, noting_kinks
+from neuralode.problems.functions.bundling import bundled
 from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
+from neuralode.problems.tree_states import StateTree, shown
 from neuralode.problems.values import from_real, in_precision, to_real
 from neuralode.solvers.integrate.system import Culprit, Guard, UserFunction
 from neuralode.solvers.switches.finding import find_switches
@@ -44,11 +47,14 @@ class FunctionSpec(NamedTuple):
     extra: tuple[Tracer, ...] = ()
     by_columns: bool = False  # whether a gradient costs a solve for each element of theta
     writes: dict[bool, set[str]] | None = None  # the leaves of p that it wrote, traced and plain
+    tree: StateTree | None = None  # for which the state stands
 
     def result(self, returned: object) -> Tracer:
         """What the function returned, as a real array in the state's precision."""
         if returned is None:
             self._refuse(TypeError, "returned None. Return the result: u is not read back.")
+        if self.tree is not None and not self.scalar:
+            return self.tree.packed(returned, self.u.dtype, self._unlike_the_state)
         x, shape = lift(returned), () if self.scalar else self.u.shape
         if self.scalar and x.dtype == bool:
             text = "must return a number that crosses zero, not a boolean: write a - b for a > b."
@@ -71,7 +77,11 @@ class FunctionSpec(NamedTuple):
         """Call `function` on tracers of its own, which it may overwrite."""
         p, extra = trees.map_leaves(lambda x: x.__copy__() if type(x) is Tracer else x, (p, extra))
         time = Tracer(t.value, weak=True)
-        return self.apply(function, from_real(u, self.u.is_complex), p, time, *extra)
+        return self.apply(function, self.state(u), p, time, *extra)
+
+    def state(self, u: Tracer) -> trees.Tree:
+        """What the function is given for the loop's `u`."""
+        return shown(from_real(u, self.u.is_complex), self.tree)
 
     def apply(self, function: Callable[..., object], *args: object) -> Tracer:
         """The checked result of `function(*args)`."""
@@ -84,7 +94,7 @@ class FunctionSpec(NamedTuple):
                     "p is None. Pass it: ODEProblem(f, u0, tspan, p), or solve(..., p=p)."
                 )
             raise
-        self._check_writes(before.written(args[1]), args[0])
+        self._check_writes(before.written(args[1]), trees.leaves(args[0])[0])
         return self.result(returned)
 
     def _check_writes(self, written: set[str], u: object) -> None:
@@ -96,6 +106,9 @@ class FunctionSpec(NamedTuple):
             if self.name != "affect" and current().staging:  # p alone may decide whether it does
                 raise Unrepeatable(f"{self.name} {cause}", NO_MEMORY)
             self._refuse(Impure, f"{cause} {NO_MEMORY}")
+
+    def _unlike_the_state(self, text: str) -> Exception:
+        return ValueError(f"What {self.name} returns {text}{defined_at(self.function)}")
 
     def _wrong_shape(self, x: Tracer) -> str:
         if self.scalar:
@@ -146,7 +159,7 @@ class _Culprit:
 class Prepared(NamedTuple):
     function: UserFunction
     theta: list[Tracer]
-    kinks: list[Interpolated]  # each that it calls with the time, unless its switches are held
+    kinks: list[Knots]  # of each Interpolated that it calls with t, unless its switches are held
     tracing: "Tracing | None" = None
     lines: tuple[str, ...] = ()  # of its switches
     culprit: Culprit | None = None
@@ -232,7 +245,7 @@ def trace(
     layout = Layout((tuple, None, (None,) * len(types), None), (Slot(1, False),) * len(types))
 
     def again(
-        start: Callable[[], None], kinks: list[Interpolated], examples: Sequence[Tracer] = ()
+        start: Callable[[], None], kinks: list[Knots], examples: Sequence[Tracer] = ()
     ) -> Traced:
         def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
             start()
@@ -245,7 +258,7 @@ def trace(
             return trace_function(*given)
         return trace_paths(*given, paths_of(recorded), [to_real(u).value, t0.value])
 
-    kinks: list[Interpolated] = []
+    kinks: list[Knots] = []
     (graph, captured, _), calls = memory.watched(partial(again, kinks=kinks), checks=False)
     key = frozenset(calls.code), graph.fingerprint
     if checks and t0 is not None and "values" not in _passed(key):
@@ -259,6 +272,7 @@ def trace(
     for state, _ in reversed(calls.changes):
         state.restore_tracers()  # buffers that a loss made, which now hold this trace's variables
     graph, failures = without_failures(graph)
+    as_traced, (graph, captured, origins) = graph, vectorised(graph, captured)
     if recorded:
         theta, places = list(map(Tracer, captured)), list(range(len(graph.ops)))
         guard = Guard(_output(graph, 1), Missed(recorded, paths_of(recorded).version))
@@ -266,7 +280,9 @@ def trace(
     else:
         before, body, places = _split(graph, len(captured), spec.by_columns)
         with np.errstate(all="ignore"):
-            theta = list(map(Tracer, interpret(before, captured)))
+            whole, theta = bundled(body.graph, list(map(Tracer, interpret(before, captured))))
+        places = [0] * (len(whole.ops) - len(places)) + places
+        body = body._replace(graph=whole)
     whole = body.graph
     culprit: Culprit | None = None
     if failures:
@@ -280,7 +296,9 @@ def trace(
         return Prepared(body, theta, kinks, tracing)
     switches, hides_jumps = find_switches(whole, theta)
     body = body._replace(switches=switches, hides_jumps=hides_jumps)
-    chosen = [graph.ops[places[k]].outs[0] for k in switches.origins] if switches else []
+    chosen = (
+        [as_traced.ops[origins[places[k]]].outs[0] for k in switches.origins] if switches else []
+    )
     lines = tuple(x.trace.lines.get(x, "") for x in chosen)
     return Prepared(body, theta, [], tracing, lines, culprit, failures)
 
@@ -291,6 +309,16 @@ def _output(graph: Graph, which: int) -> Graph:
 
 @lru_cache(maxsize=256)
 def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphFunction, list[int]]:
+    before, rest, places = split_off_constant(graph, captured, by_columns)
+    t = graph.inputs[captured + 1]
+    timed = any(x is t for op in rest.ops for x in op.args) or any(x is t for x in rest.outputs)
+    inputs = [x for x in rest.inputs if timed or x is not t]
+    return before, GraphFunction(Graph(inputs, rest.ops, rest.outputs), timed), places
+
+
+def split_off_constant(
+    graph: Graph, captured: int, by_columns: bool = False
+) -> tuple[Graph, Graph, list[int]]:
     """What depends on the `captured` inputs alone, and so runs once; the rest; and its places."""
     fixed = set(graph.inputs[:captured])
     before, body, places = [], [], []
@@ -304,10 +332,8 @@ def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphF
     operands: list[Value] = [x for op in body for x in op.args] + graph.outputs
     used = dict.fromkeys(x for x in operands if type(x) is Var)
     theta = [x for x in used if x in fixed]
-    u, t, *extra = graph.inputs[captured:]
-    inputs = [*theta, u, t, *extra] if t in used else [*theta, u, *extra]
-    function = GraphFunction(Graph(inputs, body, graph.outputs), t in used)
-    return Graph(graph.inputs[:captured], before, list(theta)), function, places
+    rest = Graph([*theta, *graph.inputs[captured:]], body, graph.outputs)
+    return Graph(graph.inputs[:captured], before, list(theta)), rest, places
 
 
 def _outgrows_an_operand(op: Op) -> bool:
