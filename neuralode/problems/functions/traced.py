@@ -8,9 +8,11 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from neuralode.compiler.graph.vectorising import vectorised
 from neuralode.compiler.modes import Untraceable
 from neuralode.errors import NeedsValues, Unrepeatable, defined_at
-from neuralode.problems.forcing import Interpolated, noting_kinks
+from neuralode.problems.forcing import Knots, noting_kinks
+from neuralode.problems.functions.bundling import bundled
 from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
 from neuralode.problems.tree_states import StateTree, shown
 from neuralode.problems.values import from_real, in_precision, to_real
@@ -28,7 +30,7 @@ from neuralode.tracing.paths import Missed, paths_of, trace_paths
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.failing import Failure, absorbing_failures, without_failures
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import current, interpret
+from neuralode.tracing.traces import current, interpret, numbers_may_change
 
 # Threads may share a model, whose buffers hold tracers while it is traced.
 _one_at_a_time = forkable_lock()
@@ -157,7 +159,7 @@ class _Culprit:
 class Prepared(NamedTuple):
     function: UserFunction
     theta: list[Tracer]
-    kinks: list[Interpolated]  # each that it calls with the time, unless its switches are held
+    kinks: list[Knots]  # of each Interpolated that it calls with t, unless its switches are held
     tracing: "Tracing | None" = None
     lines: tuple[str, ...] = ()  # of its switches
     culprit: Culprit | None = None
@@ -243,7 +245,7 @@ def trace(
     layout = Layout((tuple, None, (None,) * len(types), None), (Slot(1, False),) * len(types))
 
     def again(
-        start: Callable[[], None], kinks: list[Interpolated], examples: Sequence[Tracer] = ()
+        start: Callable[[], None], kinks: list[Knots], examples: Sequence[Tracer] = ()
     ) -> Traced:
         def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
             start()
@@ -256,7 +258,7 @@ def trace(
             return trace_function(*given)
         return trace_paths(*given, paths_of(recorded), [to_real(u).value, t0.value])
 
-    kinks: list[Interpolated] = []
+    kinks: list[Knots] = []
     (graph, captured, _), calls = memory.watched(partial(again, kinks=kinks), checks=False)
     key = frozenset(calls.code), graph.fingerprint
     if checks and t0 is not None and "values" not in _passed(key):
@@ -270,6 +272,7 @@ def trace(
     for state, _ in reversed(calls.changes):
         state.restore_tracers()  # buffers that a loss made, which now hold this trace's variables
     graph, failures = without_failures(graph)
+    as_traced, (graph, captured, origins) = graph, vectorised(graph, captured)
     if recorded:
         theta, places = list(map(Tracer, captured)), list(range(len(graph.ops)))
         guard = Guard(_output(graph, 1), Missed(recorded, paths_of(recorded).version))
@@ -277,7 +280,9 @@ def trace(
     else:
         before, body, places = _split(graph, len(captured), spec.by_columns)
         with np.errstate(all="ignore"):
-            theta = list(map(Tracer, interpret(before, captured)))
+            whole, theta = bundled(body.graph, list(map(Tracer, interpret(before, captured))))
+        places = [0] * (len(whole.ops) - len(places)) + places
+        body = body._replace(graph=whole)
     whole = body.graph
     culprit: Culprit | None = None
     if failures:
@@ -291,21 +296,15 @@ def trace(
         return Prepared(body, theta, kinks, tracing)
     switches, hides_jumps = find_switches(whole, theta)
     body = body._replace(switches=switches, hides_jumps=hides_jumps)
-    chosen = [graph.ops[places[k]].outs[0] for k in switches.origins] if switches else []
+    chosen = (
+        [as_traced.ops[origins[places[k]]].outs[0] for k in switches.origins] if switches else []
+    )
     lines = tuple(x.trace.lines.get(x, "") for x in chosen)
     return Prepared(body, theta, [], tracing, lines, culprit, failures)
 
 
 def _output(graph: Graph, which: int) -> Graph:
     return Graph(graph.inputs, graph.ops, [graph.outputs[which]])
-
-
-def numbers_may_change() -> bool:
-    """Whether the program will be used again after tracing afresh, which is not so under jit."""
-    trace = current()
-    while trace.staging and not getattr(trace, "hoist", False):
-        trace = trace.parent
-    return trace.staging or not current().staging
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
 """`root`: it checks its input, traces the residual, and says why a search failed."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from neuralode.errors import NeedsEagerSteps, NeedsValues, defined_at
 from neuralode.linalg.coloured import DenseStructure
 from neuralode.linalg.newton import with_root_derivatives
 from neuralode.problems.failures import SolverError, inside_a_solve
-from neuralode.problems.functions.traced import numbers_may_change, split_off_constant
+from neuralode.problems.functions.traced import split_off_constant
 from neuralode.problems.normalising import positive_option
 from neuralode.problems.roots.linearising import Linearised
 from neuralode.problems.roots.rules import root_of_graph
@@ -33,13 +33,14 @@ from neuralode.solvers.methods.implicit import jacobian_structure
 from neuralode.solvers.norms import Tolerance
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.adapting import adapt
+from neuralode.tracing.adapting.rehearsal import solved
 from neuralode.tracing.branching import trace_function
 from neuralode.tracing.ir import FLOAT32, FLOAT64, Graph, Op, Shape, type_of
 from neuralode.tracing.packing import export, pack
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.failing import Failure, absorbing_failures, fail_where
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import current, interpret
+from neuralode.tracing.traces import current, interpret, numbers_may_change
 
 DEFAULT_ROOT_TOLERANCES: dict[np.dtype, tuple[float, float]] = {
     FLOAT64: (1e-8, 1e-10),
@@ -108,20 +109,34 @@ def root(
     require_signature(f, "f", ("x", "p"), "Give it those two, even if it does not use p.")
     if not isinstance(maxiters, Integral) or maxiters < 1:
         raise ValueError(f"maxiters must be a positive integer, not {maxiters!r}.")
+    find = partial(_find, f, x0, p, bracket, bool(elementwise), rtol, atol, int(maxiters))
+    return solved((x0, p, bracket), find)
+
+
+def _find(
+    f: Callable[..., object],
+    x0: trees.Tree,
+    p: trees.Tree,
+    bracket: object,
+    elementwise: bool,
+    rtol: object,
+    atol: trees.Tree,
+    maxiters: int,
+) -> trees.Tree:
     unknown = _Unknown(*as_vector_or_array(x0, "x0"))
     ends = None if bracket is None else _ends(bracket)
     if ends is not None and unknown.x.size > 1 and not elementwise:
         raise ValueError("A bracket needs one unknown, or independent ones and elementwise=True.")
-    alone = bool(elementwise) or ends is not None
+    alone = elementwise or ends is not None
     if alone and (unknown.x.is_complex or unknown.tree is not None):
         raise TypeError("elementwise and bracket need x0 to be one real array. Leave them out.")
     # A guess that is no more than a constant takes its precision from the residual.
     adapts = unknown.tree is None and (lift(x0) if current().staging else numbers(x0, "x0")).weak
     x = tnp.broadcast_to(unknown.x, _joint_shape(unknown.x, *ends)) if ends else unknown.x
     while True:
-        problem = _Equations(f, p, unknown._replace(x=x), alone, bool(elementwise), adapts)
+        problem = _Equations(f, p, unknown._replace(x=x), alone, elementwise, adapts)
         try:
-            found = problem.solved(_start(problem.unknown, ends, rtol, atol), int(maxiters))
+            found = problem.solved(_start(problem.unknown, ends, rtol, atol), maxiters)
             break
         except _Refitted as refitted:
             x = refitted.x

@@ -28,6 +28,7 @@ class Failure:
 
     kind: type[Exception]
     text: str  # the cause and the remedy, and then the user's line
+    ends_loops: bool = False  # see reports.py
 
     def __call__(self) -> None:
         if (absorber := _absorber.get()) is None:
@@ -68,7 +69,7 @@ def fail_where(failed: Operand, result: Tracer, kind: type[Exception], text: str
     outside any `Rule`, whose graph a solve does not open.
     """
     failed, absorber = lift(failed), _absorber.get()
-    failure = Failure(kind, "\n  ".join(filter(None, (text, user_line()))))
+    failure = Failure(kind, "\n  ".join(filter(None, (text, user_line()))), absorber is None)
     if is_awaited(kind):  # an `except` of the user's needs it at once
         if tnp.any(failed):
             raise kind(failure.text)
