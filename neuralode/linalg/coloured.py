@@ -70,7 +70,7 @@ class DenseStructure(_Coloured):
         return dense_lu.solve(dense_lu.Factors(factors[0], factors[1], lift(1.0)), b, transposed)
 
     def factor_on_host(self, entries: np.ndarray) -> Sequence[np.ndarray]:
-        return lapack.factor_dense(entries.T)
+        return lapack.factor_dense(entries.T)[:2]
 
     def substitute_on_host(
         self, factors: Sequence[np.ndarray], b: np.ndarray, transposed: bool

@@ -16,10 +16,11 @@ def _routine(name: str, like: np.ndarray) -> Any:
 
 def factor_dense(matrix: np.ndarray) -> list[np.ndarray]:
     packed, pivots, _ = _routine("getrf", matrix)(matrix)
-    order = np.arange(len(matrix))
-    for k, pivot in enumerate(pivots):
-        order[k], order[pivot] = order[pivot], order[k]
-    return [packed, order]
+    order, sign = list(range(len(matrix))), 1
+    for k, pivot in enumerate(pivots.tolist()):
+        if pivot != k:
+            order[k], order[pivot], sign = order[pivot], order[k], -sign
+    return [packed, np.array(order), packed.dtype.type(sign)]
 
 
 def substitute_dense(

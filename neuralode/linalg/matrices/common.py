@@ -27,6 +27,7 @@ class MatrixRule(Rule):
     """A rule whose reverse needs only its arguments and its results."""
 
     key: Hashable = ()
+    keeps_arrays = True
 
     def forward(
         self, active: Sequence[bool], *args: Tracer

@@ -92,6 +92,7 @@ class _Exponential(MatrixRule):
     """Forward mode passes through the squarings. Its transpose is itself, at the transpose."""
 
     name = "linalg.expm"
+    keeps_arrays = False  # a tape around it could not follow the loop in its reverse
 
     def primal(self, *args: Tracer) -> list[Tracer]:
         return _scale_and_square(*args)

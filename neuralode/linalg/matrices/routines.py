@@ -68,12 +68,7 @@ class Getrf(_TwoForms):
         return dense_lu.factor(*args)
 
     def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
-        packed, pivots, _ = lapack._routine("getrf", args[0])(*args)
-        order, sign = list(range(len(packed))), 1
-        for k, pivot in enumerate(pivots.tolist()):
-            if pivot != k:
-                order[k], order[pivot], sign = order[pivot], order[k], -sign
-        return packed, np.array(order), packed.dtype.type(sign)
+        return lapack.factor_dense(*args)
 
 
 @dataclass(frozen=True)
