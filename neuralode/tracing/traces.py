@@ -15,7 +15,7 @@ from neuralode.tracing.primitives.assignments import with_reads_forwarded, with_
 MAX_OPERATIONS = 200_000
 MAX_DECISIONS = 48
 LOOP_REMEDY = (
-    "Give the loop a fixed length, and use np.where inside it; or, in a right-hand side, pass "
+    "Use neuralode.while_loop, or give the loop a fixed length; or, in a right-hand side, pass "
     'sensealg=DiscreteAdjoint(autojacvec="tape").'
 )
 
