@@ -8,6 +8,7 @@ from math import prod
 
 from neuralode.compiler.codegen import cooperative, gpu_products, metering, nests
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
+from neuralode.compiler.codegen.splitting import Run, Splitter, free_variables
 from neuralode.compiler.codegen.text import C_TYPES, Code
 from neuralode.compiler.codegen.vectors import Vectors
 from neuralode.compiler.cpu import fourier, transposing
@@ -34,6 +35,7 @@ def render(program: ir.Program, memory: dict[Team, Needs], register_bytes: int =
     """
     team = program.main.team
     unit = Unit(Vectors(team.lanes, register_bytes, {}), memory)
+    unit.splitter = None if team.on_gpu else Splitter(program)
     for function in program.functions:
         unit.function(function)
     if team.on_gpu:
@@ -78,6 +80,7 @@ class Unit:
         self.definitions: list[str] = []
         self.outlined = 0
         self.prices = metering.Prices()
+        self.splitter: Splitter | None = None
 
     def start(self, on_gpu: bool) -> str:
         """What must precede the declarations and definitions so far."""
@@ -151,9 +154,32 @@ class Writer(Expressions):
                 self.code.line(f"{array} __attribute__((aligned(16)));")
 
     def block(self, block: Block) -> None:
-        for statement in block:
+        splitter = (
+            self.unit.splitter if self.team.kind == "vector" and not self.inside_map else None
+        )
+        for statement in splitter.split(block) if splitter else block:
             getattr(self, f"_write_{type(statement).__name__.lower()}")(statement)
             self.code.forget()
+
+    def _write_run(self, run: Run) -> None:
+        self.unit.outlined += 1
+        name, declare = f"run{self.unit.outlined}", self.unit.declaration
+        fields = " ".join(declare(x) + ";" for x in run.crossing)
+        self.unit.declarations.append(f"typedef struct {{ char spare; {fields} }} {name}_data;")
+        self.code.line(f"{name}_data {name};")
+        for x in run.taken:
+            self.code.line(f"{name}.{x.name} = {x.name};")
+        for k, part in enumerate(run.parts):
+            header = f"CALLED void {name}_part{k}(CONTEXT, {name}_data *data)"
+            with self.unit.definition(header, self.team) as writer:
+                for x in part.taken:
+                    writer.code.line(f"{declare(x, 'restrict ')} = data->{x.name};")
+                writer.block(part.block)
+                for x in part.given:
+                    writer.code.line(f"data->{x.name} = {x.name};")
+            self.code.line(f"{name}_part{k}(PASS(frame, heap), &{name});")
+        for x in run.given:
+            self.code.line(f"{declare(x)} = {name}.{x.name};")
 
     def _write_assign(self, assign: ir.Assign) -> None:
         target, reduction, point = assign.target, assign.value.reduction, Point()
@@ -345,7 +371,7 @@ class Writer(Expressions):
         """Beside a barrier of the whole GPU a call costs nothing, and small functions compile
         faster and keep their indices out of the caller's registers."""
         self.unit.outlined += 1
-        name, free = f"loop{self.unit.outlined}", _free_variables([loop])
+        name, free = f"loop{self.unit.outlined}", free_variables([loop])
         parameters = ", ".join(["CONTEXT", *map(self.unit.declaration, free)])
         with self.unit.definition(f"CALLED void {name}({parameters})", self.team) as writer:
             writer.describe(free)
@@ -360,7 +386,7 @@ class Writer(Expressions):
     ) -> None:
         """Move `block` into a function of (task, thread), and have the pool run it."""
         self.unit.outlined += 1
-        name, free = f"task{self.unit.outlined}", _free_variables(block)
+        name, free = f"task{self.unit.outlined}", free_variables(block)
         fields = " ".join(self.unit.declaration(x) + ";" for x in free)
         self.unit.declarations.append(f"typedef struct {{ CONTEXT_FIELDS {fields} }} {name}_data;")
         header = f"CALLED void {name}(const void *given, i32 task, i32 thread, Meter *meter)"
@@ -372,17 +398,3 @@ class Writer(Expressions):
             write(writer)
         values = ", ".join(["CONTEXT_VALUES", *(x.name for x in free)])
         self.code.line(f"meter->share(meter, {name}, &({name}_data){{{values}}}, {tasks});")
-
-
-def _free_variables(block: Block) -> list[Buffer | Scalar]:
-    """The scalars and pointer parameters that `block` uses but does not declare."""
-    used: dict[Buffer | Scalar, None] = {}
-    declared: set[Scalar] = {ir.CAPACITY}
-    for statement in statements(block):
-        declared.update(x for x in statement.targets() if isinstance(x, Scalar))
-        if isinstance(statement, ir.Map):
-            declared.update((statement.member, statement.worker))
-        for x in (*ir.reads(statement), *statement.targets()):
-            if isinstance(x, Scalar) or x.buffer.space == "parameter":
-                used[x if isinstance(x, Scalar) else x.buffer] = None
-    return [x for x in used if x not in declared]

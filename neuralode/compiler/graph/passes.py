@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.compiler.graph.pruning import prune
+from neuralode.compiler.graph.vectorising import vectorised
 from neuralode.errors import CompileError
 from neuralode.tracing.ir import Graph, Op, Value, Var, type_of
 from neuralode.tracing.primitives import arrays, control
@@ -16,6 +17,7 @@ from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import bind, has_effect, interpret, rebind, stage_closed
 
 INLINED_OPERATIONS = 40
+LONG_PROGRAM = 1000  # operations outside any loop, far more than those around a solve
 FEW_ROWS, LONG_TABLE = 8, 16  # a shorter table is added whole, in vectors or registers
 _VIEWS = ("broadcast", "constant", "reshape", "slice", "transpose")  # these cost nothing to repeat
 
@@ -180,7 +182,8 @@ def prepare(graph: Graph, recompute: bool = False) -> Lowerable:
     body, reports = control.without_reports(prune(simplify(graph), recompute))
 
     def flagged(*args: Value) -> list[Value]:
-        results, failed, position = interpret(body, args), Tracer(np.False_), 0
+        short, given, _ = vectorised(body, list(args), LONG_PROGRAM)
+        results, failed, position = interpret(short, given), Tracer(np.False_), 0
         for _, count in reports:
             failed, position = failed | Tracer(results[position]).any(), position + count
         return [failed.astype(np.int32).value, *results]

@@ -23,6 +23,7 @@ from neuralode.tracing.primitives.elementwise import CHECKED
 from neuralode.tracing.traces import Stage, bind, rebind
 
 SHORTEST_GRAPH = 200  # operations; a shorter one compiles quickly as it is
+WORTHWHILE = 0.75  # the most that may be left of a graph, to justify changing its order
 FEWEST, PLENTY = 16, 64  # members: for scalars, and for arrays of any size up to the largest
 LARGEST = 4096  # elements of one member
 MOST_KINDS = 8  # into which one operand may split a group
@@ -36,9 +37,9 @@ class Vectorised(NamedTuple):
     origins: Sequence[int]  # for each operation, the place of one that it stands for
 
 
-def vectorised(graph: Graph, captured: list[Value]) -> Vectorised:
+def vectorised(graph: Graph, captured: list[Value], shortest: int = SHORTEST_GRAPH) -> Vectorised:
     """The same function of the inputs after those `captured`. Long sums may round differently."""
-    if len(graph.ops) >= SHORTEST_GRAPH:
+    if len(graph.ops) >= shortest:
         first: dict[Hashable, int] = {}
         labels = tuple(first.setdefault(_contents(x), k) for k, x in enumerate(captured))
         if found := _vectorised(graph, labels):
@@ -70,13 +71,18 @@ def _vectorised(graph: Graph, labels: tuple[int, ...]) -> tuple[Vectorised, list
                 place = places.get(group[0].outs[0], 0) if group[0].outs else 0
                 origins.update((x, place) for op in trace.ops[done:] for x in op.outs)
         new, constants = trace.finish(list(map(writer.value, graph.outputs)))
-    if not writer.has_gained:
+    if _work(new) > WORTHWHILE * _work(graph):
         return None
     found = [origins.get(op.outs[0], 0) if op.outs else 0 for op in new.ops]
     used = set(_variables([*(x for op in new.ops for x in op.args), *new.outputs]))
     kept = [k for k in range(len(labels)) if inputs[k] in used]
     taken = [*new.inputs[: len(constants)], *(inputs[k] for k in kept), *inputs[len(labels) :]]
     return Vectorised(Graph(taken, new.ops, new.outputs), constants, found), kept
+
+
+def _work(graph: Graph) -> int:
+    """Roughly, the statements that it needs."""
+    return sum(max(len(op.args) // 2, 1) for op in graph.ops if _view_offset(op) is None)
 
 
 def _is_worthwhile(members: int, size: int) -> bool:
@@ -138,7 +144,6 @@ class _Vectoriser:
     def __init__(self, inputs: dict[Var, Span]) -> None:
         self.spans = inputs
         self.moves: dict[Var, int] = {}
-        self.has_gained = False
 
     def span(self, x: Value) -> Span:
         return self.spans[x] if type(x) is Var else Span(x)
@@ -217,7 +222,7 @@ class _Vectoriser:
             results = rebind(first, list(map(self.value, first.args)))
             self.spans.update(zip(first.outs, map(Span, results)))
             return
-        self.has_gained, size = True, first.outs[0].type.size
+        size = first.outs[0].type.size
         for k, op in enumerate(group):
             self.spans[op.outs[0]] = Span(result, k * size if prod(result.shape) > size else 0)
 
