@@ -1,17 +1,18 @@
-"""Cutting long runs of statements into parts, since a C compiler's time grows faster than a function.
+"""Cutting long runs of statements into parts, since a long function compiles slowly for its size.
 
 Each part becomes a C function. The variables that cross from one to another lie in a struct.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.ir import Block, Buffer, Scalar
 
-LONG_RUN, PART = 500, 100  # statements
+LONG_RUN, PART = 400, 64  # statements
 
 Variable = Buffer | Scalar
 
@@ -35,20 +36,19 @@ class Run(NamedTuple):
 def free_variables(block: Block) -> list[Variable]:
     """The scalars and pointer parameters that `block` uses but does not declare."""
     used: dict[Variable, None] = {}
-    declared: set[Scalar] = {ir.CAPACITY}
+    declared: set[Variable] = {ir.CAPACITY}
     for statement in ir.statements(block):
         declared.update(x for x in statement.targets() if isinstance(x, Scalar))
         if isinstance(statement, ir.Map):
             declared.update((statement.member, statement.worker))
-        for x in (*ir.reads(statement), *statement.targets()):
-            if isinstance(x, Scalar) or x.buffer.space == "parameter":
-                used[x if isinstance(x, Scalar) else x.buffer] = None
+        used.update(dict.fromkeys(_mentioned(statement)))
     return [x for x in used if x not in declared]
 
 
-def _mentions(statements: Iterable[ir.Statement]) -> Counter[Scalar]:
-    found = (x for s in statements for x in (*ir.reads(s), *s.targets()))
-    return Counter(x for x in found if isinstance(x, Scalar))
+def _mentioned(statement: ir.Statement) -> list[Variable]:
+    found = (*ir.reads(statement), *statement.targets())
+    own = (x if isinstance(x, Scalar) else x.buffer for x in found)
+    return [x for x in own if isinstance(x, Scalar) or x.space == "parameter"]
 
 
 def _can_move(statement: ir.Statement) -> bool:
@@ -57,7 +57,7 @@ def _can_move(statement: ir.Statement) -> bool:
 
 class Splitter:
     def __init__(self, program: ir.Program) -> None:
-        self._program, self._everywhere = program, Counter[Scalar]()
+        self._program = program
 
     def split(self, block: Block) -> Iterator[ir.Statement | Run]:
         for can_move, group in groupby(block, _can_move):
@@ -68,11 +68,18 @@ class Splitter:
             else:
                 yield from run
 
+    @cached_property
+    def _variables(self) -> dict[ir.Statement, list[Variable]]:
+        return {statement: _mentioned(statement) for _, statement in self._program.walk()}
+
+    @cached_property
+    def _mentions(self) -> Counter[object]:
+        results = (function.results for function in self._program.functions)
+        return Counter(chain(*self._variables.values(), *results))
+
     def _border(self, block: Block) -> tuple[list[Variable], list[Scalar]]:
-        if not self._everywhere:
-            self._everywhere = _mentions(s for _, s in self._program.walk())
-            results = (x for function in self._program.functions for x in function.results)
-            self._everywhere.update(x for x in results if isinstance(x, Scalar))
-        inside = _mentions(block)
-        declared = (x for statement in block for x in statement.declared())
-        return free_variables(block), [x for x in declared if self._everywhere[x] > inside[x]]
+        """What enters a block of plain statements, and what leaves it."""
+        inside = Counter(x for statement in block for x in self._variables[statement])
+        declared = dict.fromkeys(x for statement in block for x in statement.declared())
+        taken = [x for x in inside if x not in declared and x is not ir.CAPACITY]
+        return taken, [x for x in declared if self._mentions[x] > inside[x]]

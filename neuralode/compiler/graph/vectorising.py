@@ -57,21 +57,25 @@ def _contents(x: Value) -> Hashable:
 @lru_cache(maxsize=16)
 def _vectorised(graph: Graph, labels: tuple[int, ...]) -> tuple[Vectorised, list[int]] | None:
     """Equal captured inputs have equal `labels`. Those that are still needed are listed too."""
+    moves: dict[Var, int] = {}
+    ops = with_long_sums(graph.ops, graph.outputs, _is_worthwhile)
+    levels, most = _levels(ops, graph.inputs[len(labels) :], moves), WORTHWHILE * _work(graph.ops)
+    if sum(map(_least_work, levels)) > most:
+        return None
     places = {op.outs[0]: k for k, op in enumerate(graph.ops) if op.outs}
     origins: dict[Var, int] = {}
     with Stage() as trace:
         inputs = list(map(trace.new_input, graph.input_types))
         spans = [Span(x, 0, label) for x, label in zip_longest(inputs, labels)]
-        writer = _Vectoriser(dict(zip(graph.inputs, spans)))
-        ops = with_long_sums(graph.ops, graph.outputs, _is_worthwhile)
-        for level in _levels(ops, graph.inputs[len(labels) :], writer.moves):
+        writer = _Vectoriser(dict(zip(graph.inputs, spans)), moves)
+        for level in levels:
             for group in writer.groups(level):
                 done = len(trace.ops)
                 writer.write(group)
                 place = places.get(group[0].outs[0], 0) if group[0].outs else 0
                 origins.update((x, place) for op in trace.ops[done:] for x in op.outs)
         new, constants = trace.finish(list(map(writer.value, graph.outputs)))
-    if _work(new) > WORTHWHILE * _work(graph):
+    if _work(new.ops) > most:
         return None
     found = [origins.get(op.outs[0], 0) if op.outs else 0 for op in new.ops]
     used = set(_variables([*(x for op in new.ops for x in op.args), *new.outputs]))
@@ -80,9 +84,16 @@ def _vectorised(graph: Graph, labels: tuple[int, ...]) -> tuple[Vectorised, list
     return Vectorised(Graph(taken, new.ops, new.outputs), constants, found), kept
 
 
-def _work(graph: Graph) -> int:
-    """Roughly, the statements that it needs."""
-    return sum(max(len(op.args) // 2, 1) for op in graph.ops if _view_offset(op) is None)
+def _work(ops: Iterable[Op]) -> int:
+    """Roughly, the statements that they need."""
+    return sum(max(len(op.args) // 2, 1) for op in ops if _view_offset(op) is None)
+
+
+def _least_work(level: list[Op]) -> int:
+    """A quick bound on what could be left of a level."""
+    computed = (op for op in level if op.outs and _view_offset(op) is None)
+    kinds = _classes(computed, lambda op: (op.primitive, op.outs[0].type))
+    return sum(len(kind) if len(kind) < FEWEST else 1 for kind in kinds)
 
 
 def _is_worthwhile(members: int, size: int) -> bool:
@@ -141,9 +152,8 @@ def _classes(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 class _Vectoriser:
     """Writes groups of operations in the current stage, and knows where each old value now lies."""
 
-    def __init__(self, inputs: dict[Var, Span]) -> None:
-        self.spans = inputs
-        self.moves: dict[Var, int] = {}
+    def __init__(self, inputs: dict[Var, Span], moves: dict[Var, int]) -> None:
+        self.spans, self.moves = inputs, moves
 
     def span(self, x: Value) -> Span:
         return self.spans[x] if type(x) is Var else Span(x)

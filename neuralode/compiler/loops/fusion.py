@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterable
+from functools import cached_property
 from math import prod
 
 from neuralode.compiler.loops.ir import (
@@ -46,6 +47,10 @@ class Footprint:
                 found[node].add(None)
         return dict(found)
 
+    @cached_property
+    def is_regular(self) -> bool:
+        return isinstance(self.statement, Loop) and _is_regular(self.statement)
+
     def clashes(self, other: "Footprint") -> set[object]:
         return (self.writes.keys() & (other.reads.keys() | other.writes.keys())) | (
             self.reads.keys() & other.writes.keys()
@@ -70,7 +75,7 @@ def _can_merge(first: Footprint, second: Footprint, team: Team) -> bool:
         return True
     if a.shape != b.shape or len(a.stores) + len(b.stores) > MAX_STORES:
         return False
-    if team.kind == "vector" and _is_regular(a) != _is_regular(b):
+    if team.kind == "vector" and first.is_regular != second.is_regular:
         return False  # one odd access would cost the whole loop its vectors
     if team.kind == "vector" and (_is_transposing(a) or _is_transposing(b)):
         return False

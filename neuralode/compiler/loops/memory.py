@@ -1,6 +1,8 @@
 """Giving every buffer an address. Buffers whose lifetimes do not overlap share memory."""
 
+from bisect import bisect
 from dataclasses import astuple, dataclass
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from neuralode.compiler.loops.ir import (
@@ -38,6 +40,27 @@ class Memory(NamedTuple):
     member: Needs  # of the teams that run members of a map in one GPU block or on one CPU thread
 
 
+class _Gaps:
+    """The free stretches of memory, in order. The last has no end."""
+
+    def __init__(self, base: int) -> None:
+        self._gaps = [(base, 2**63)]
+
+    def take(self, size: int) -> int:
+        k, (start, end) = next((k, x) for k, x in enumerate(self._gaps) if x[1] - x[0] >= size)
+        self._gaps[k : k + 1] = [(start + size, end)] * (start + size < end)
+        return start
+
+    def release(self, start: int, end: int) -> None:
+        gaps = self._gaps
+        k = bisect(gaps, (start, end))
+        if gaps[k][0] == end:
+            end = gaps.pop(k)[1]
+        if k and gaps[k - 1][1] == start:
+            start = gaps.pop(k := k - 1)[0]
+        gaps.insert(k, (start, end))
+
+
 class _Scope:
     """The body of a function or a map, with the first and last use of each of its own buffers."""
 
@@ -69,7 +92,6 @@ class _Scope:
     def pack(self, space: str, base: int) -> int:
         """Place the buffers of `space` from `base` on, first fit; return where they end."""
         alignment = 16 if self.team.kind == "block" else ALIGNMENT
-        live: list[tuple[int, int, int]] = []  # start, end and last use
         apart = set()
         if self.team.kind == "kernels":
             limit = base + UNSHARED_TOTAL
@@ -77,17 +99,17 @@ class _Scope:
                 if buffer.space == space and buffer.nbytes <= min(UNSHARED_BYTES, limit - base):
                     buffer.offset, base = base, base + round_up(buffer.nbytes, alignment)
                     apart.add(buffer)
-        top = base
+        top, gaps = base, _Gaps(base)
+        live: list[tuple[int, int, int]] = []  # a heap of last use, start and end
         for buffer, (first, last) in sorted(self.spans.items(), key=lambda item: item[1][0]):
             if buffer.space != space or buffer in apart:
                 continue
-            live = sorted(entry for entry in live if entry[2] >= first)
+            while live and live[0][0] < first:
+                gaps.release(*heappop(live)[1:])
             size, buffer.offset = round_up(buffer.nbytes, alignment), base
-            for start, end, _ in live:
-                if buffer.offset + size <= start:
-                    break
-                buffer.offset = max(buffer.offset, end)
-            live.append((buffer.offset, buffer.offset + size, last))
+            if size:
+                buffer.offset = gaps.take(size)
+                heappush(live, (last, buffer.offset, buffer.offset + size))
             top = max(top, buffer.offset + size)
         return top
 

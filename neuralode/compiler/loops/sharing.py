@@ -11,7 +11,7 @@ from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.ir import Apply, Buffer, Expr, Load, Loop, Number, Reduce, Scalar
 from neuralode.compiler.loops.teams import Team
 
-LONG_BLOCK = 200  # statements; in a shorter one, no call is worth its nanoseconds
+LONG_BLOCK = 200  # loops; in a shorter one, no call is worth its nanoseconds
 FEWEST_COPIES = 4
 
 
@@ -104,7 +104,7 @@ def _call(function: ir.Function, pattern: _Pattern, passed: list[int]) -> ir.Cal
 
 
 def _long_blocks(block: ir.Block, team: Team) -> Iterator[tuple[ir.Block, Team]]:
-    if len(block) >= LONG_BLOCK:
+    if sum(isinstance(statement, Loop) for statement in block) >= LONG_BLOCK:
         yield block, team
     for statement in block:
         for inner in statement.blocks():

@@ -6,7 +6,7 @@ from functools import cache, lru_cache, partial
 from neuralode.compiler.graph.passes import Lowerable, prepare, simplify, with_maps_as_loops
 from neuralode.compiler.graph.pruning import has_activations
 from neuralode.compiler.loops.teams import fills_a_gpu, outgrows_a_block
-from neuralode.compiler.progress import compiling
+from neuralode.compiler.progress import compiling, warn_if_unrolled
 from neuralode.compiler.runtime.cpu import CpuExecutable
 from neuralode.compiler.runtime.cuda import CudaExecutable
 from neuralode.compiler.runtime.executable import Executable
@@ -36,6 +36,7 @@ def device_of(values: Sequence[Value]) -> int:
 def executable(graph: Graph, device: int, recompute: bool = False) -> Executable:
     """The compiled form of `graph`. With `recompute`, it stores no activations."""
     prepared = prepare(graph, recompute)
+    warn_if_unrolled(prepared.graph)
     program = CpuExecutable(prepared) if device == CPU else _for_gpu(prepared, device)
     if not recompute and has_activations(simplify(graph)):
         program.leaner = cache(partial(executable, graph, device, True))
