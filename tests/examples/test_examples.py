@@ -88,6 +88,11 @@ def test_classifier(run):
     assert run("classifier")["test_accuracy"] > 0.97
 
 
+def test_neural_cde(run, xp):
+    results = run("neural_cde", "--device", "cpu" if xp is np else "gpu", "--epochs", 2)
+    assert results["test_accuracy"] > 0.9
+
+
 def test_convolutional(run, xp):
     assert run("convolutional", "--device", "cpu" if xp is np else "gpu")["forecast_error"] < 0.1
 

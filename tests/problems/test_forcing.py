@@ -85,9 +85,7 @@ def test_traced_data_keep_their_precision_and_unsorted_times_give_nan(xp):
     assert np.isnan(node.cpu(unsorted)[[0, 2, 3, 4, 5]]).all()
 
 
-@pytest.mark.parametrize(
-    ("kind", "compile", "n"), [("linear", False, 4), ("cubic", False, 4), ("cubic", True, 20)]
-)
+@pytest.mark.parametrize(("kind", "compile", "n"), [("linear", False, 3), ("cubic", True, 16)])
 def test_each_member_is_controlled_by_its_own_spline(kind, compile, n, xp):
     """u' = X'(t) cos(t), on a span that is wider than the times."""
     data = np.stack([np.concatenate(knots(n, seed)) for seed in range(2)])

@@ -298,7 +298,7 @@ class _Vectoriser:
         return arrays.reduce(arrays.reshape(rows, (count, len(terms) // count, *out.shape)), [1])
 
 
-# A rule applies an operation to `count` members. Operands that are not `shared` have a row for each.
+# A rule applies an operation to `count` members. An operand that is not `shared` has their rows.
 _Rule = Callable[[Op, list[Value], list[bool], int], Value]
 
 
