@@ -23,7 +23,7 @@ class _Pattern:
         self.arrays: dict[Buffer, tuple[int, int]] = {}  # each one's number and first offset
         self.scalars: list[Expr] = []
         self._numbers: dict[Expr, int] = {}
-        self._nodes: list[Hashable] = []
+        self._nodes: list[tuple[object, ...]] = []
         stores = [(self._add(x.target), self._add(x.value), x.add, x.masked) for x in loop.stores]
         self.form = loop.shape, loop.ordered, *stores, *self._nodes
 
