@@ -19,7 +19,7 @@ class Inconclusive(BaseException):
 def _is_opaque(op: Op) -> bool:
     """Whether it holds a loop or a solve, which would take long, or compiling, to run."""
     if op.primitive.name == "custom":
-        return op.params["rule"].runner is not None
+        return op.params["rule"].runner is not None or op.params["rule"].iterates
     if op.primitive.structural and op.primitive.name not in ("call", "cond"):
         return True
     return any(_is_opaque(inner) for graph in op.subgraphs() for inner in graph.ops)
