@@ -113,6 +113,24 @@ def overwriting(u, p, t):
     return u
 
 
+def shading(u, p, t):
+    du, depth = np.zeros(len(u)), 0.0
+    for i in range(len(u)):
+        depth += 0.1 * u[i]
+        du[i] = p[0] * np.exp(-depth) * u[i] + (depth - p[1])
+    return du
+
+
+def marching(u, p, t):
+    """Two running sums, each of which feeds the other."""
+    du, x, v = np.zeros(len(u)), 0.0, p[0]
+    for i in range(len(u)):
+        v -= 0.01 * x * u[i]
+        x += 0.01 * v
+        du[i] = x
+    return du
+
+
 def recurrence(u, p, t):
     du = np.zeros(len(u))
     for i in range(len(u)):
@@ -122,7 +140,7 @@ def recurrence(u, p, t):
 
 PARALLEL = [
     *(diffusion, fluxes, lorenz96, two_species, grid, columns, springs, oscillators, ragged_sums),
-    *(network, bumps, tables, overwriting),
+    *(network, bumps, tables, overwriting, shading),
 ]
 
 
@@ -135,11 +153,11 @@ def traced(f, n, hoist, dtype=np.float64):
     return args, vectorised(graph, captured)
 
 
-@pytest.mark.parametrize("f", [*PARALLEL, recurrence])
+@pytest.mark.parametrize("f", [*PARALLEL, marching, recurrence])
 def test_a_loop_keeps_its_values_and_its_gradient(f):
     (u, p, t), (graph, captured, _) = traced(f, 72, hoist=False)
     check(graph)
-    assert len(graph.ops) < 300 or f is recurrence
+    assert len(graph.ops) < 300 or f not in PARALLEL
 
     def new(u, p):
         return Tracer(interpret(graph, [*captured, u.value, p.value, t])[0])

@@ -16,10 +16,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from neuralode.compiler.graph.spans import Span, positions, stacked
-from neuralode.compiler.graph.sums import LONG_SUM, with_long_sums
+from neuralode.compiler.graph.sums import LONG_SUM, RUNNING_SUM, with_long_sums
 from neuralode.tracing.ir import Graph, Op, Primitive, Value, Var, type_of
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.elementwise import CHECKED
+from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import Stage, bind, rebind
 
 SHORTEST_GRAPH = 200  # operations; a shorter one compiles quickly as it is
@@ -220,7 +221,9 @@ class _Vectoriser:
 
     def write(self, group: list[Op]) -> None:
         first = group[0]
-        if first.primitive is LONG_SUM:
+        if first.primitive is RUNNING_SUM:
+            result = self._running_sum(first)
+        elif first.primitive is LONG_SUM:
             result = self._sums(group)
         elif first.primitive is arrays.SLICE and len(group) > 1:
             result = self._slices(group)
@@ -233,8 +236,8 @@ class _Vectoriser:
             self.spans.update(zip(first.outs, map(Span, results)))
             return
         size = first.outs[0].type.size
-        for k, op in enumerate(group):
-            self.spans[op.outs[0]] = Span(result, k * size if prod(result.shape) > size else 0)
+        for k, out in enumerate(x for op in group for x in op.outs):
+            self.spans[out] = Span(result, k * size if prod(result.shape) > size else 0)
 
     def _together(self, group: list[Op]) -> Value:
         """The results stacked, or the one result of members that are all the same."""
@@ -277,6 +280,10 @@ class _Vectoriser:
         last, zero = dict(zip(targets, elements)), Span(out.dtype.type(0))
         return stacked([last.get(k, zero) for k in range(out.type.size)], ())
 
+    def _running_sum(self, op: Op) -> Value:
+        rows = _signed(list(map(self.span, op.args)), op.params["signs"], op.outs[0])
+        return lift(np.cumsum(Tracer(rows), axis=0))[1:].value
+
     def _sums(self, group: list[Op]) -> Value:
         out, count = group[0].outs[0], len(group)
         terms = [
@@ -289,13 +296,18 @@ class _Vectoriser:
             sources = _classes(terms, lambda term: term[0].source)
             terms = [x for own in sources for x in sorted(own, key=lambda term: term[0].offset)]
         spans, signs, owners = zip(*terms)
-        rows = stacked(spans, out.shape)
-        if min(signs) < 0:
-            factors = np.array(signs, out.dtype).reshape(-1, *(1,) * len(out.shape))
-            rows = bind(Primitive.registry["multiply"], rows, factors)
+        rows = _signed(spans, signs, out)
         if count > 1 and not is_table:
             return arrays.scatter_add(rows, np.array(owners, np.int32), count)
         return arrays.reduce(arrays.reshape(rows, (count, len(terms) // count, *out.shape)), [1])
+
+
+def _signed(terms: Sequence[Span], signs: Sequence[int], like: Var) -> Value:
+    rows = stacked(terms, like.shape)
+    if min(signs) > 0:
+        return rows
+    factors = np.array(signs, like.dtype).reshape(-1, *(1,) * len(like.shape))
+    return bind(Primitive.registry["multiply"], rows, factors)
 
 
 # A rule applies an operation to `count` members. An operand that is not `shared` has their rows.
