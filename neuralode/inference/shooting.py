@@ -10,6 +10,7 @@ import numpy.typing as npt
 from neuralode.inference.experiments import Experiment, host_array
 from neuralode.nn.layers import checked_size
 from neuralode.problems.definitions import EnsembleProblem, ODEProblem, TimedEvent
+from neuralode.problems.named_states import with_settled_names
 from neuralode.problems.solution import Solution
 from neuralode.problems.solve import solve
 from neuralode.problems.tree_states import structure_of
@@ -120,6 +121,7 @@ def multiple_shoot(
     """
     if not isinstance(problem, ODEProblem):
         raise TypeError(f"multiple_shoot needs an ODEProblem, not {type(problem).__name__}.")
+    problem = with_settled_names(problem)
     if structure_of(problem.u0) is not None:
         raise TypeError(
             "multiple_shoot needs u0 to be one array, like each row of data, not a tree. "

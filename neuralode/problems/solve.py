@@ -19,6 +19,7 @@ from neuralode.problems.ensembles import Members, solve_members, warn_of_misread
 from neuralode.problems.failures import Circumstances, SolverError, guard_derivatives
 from neuralode.problems.functions.eager import finding_captures
 from neuralode.problems.functions.traced import Prepare, prepare_traced
+from neuralode.problems.named_states import with_settled_names
 from neuralode.problems.normalising import NormalisedProblem, Options, check_options, normalise
 from neuralode.problems.solution import Solution, SolveFailure
 from neuralode.problems.values import Settled
@@ -120,6 +121,7 @@ def solve(
         ensemble = problem.remake(
             problem=problem.problem.remake(**changes), u0=problem.u0 if u0 is None else u0
         )
+        ensemble = with_settled_names(ensemble)
         members = Members.of(ensemble, options)
         warn_of_misreadings(ensemble, options)
         solve_in = partial(_solve_ensemble, ensemble, members, options, executor)
@@ -127,7 +129,9 @@ def solve(
         raise ValueError("An executor shares out the members of an EnsembleProblem. Leave it out.")
     else:
         changes |= {} if u0 is None else {"u0": u0}
-        single = normalise(problem.remake(**changes) if changes else problem, options)
+        single = normalise(
+            with_settled_names(problem.remake(**changes) if changes else problem), options
+        )
         solve_in = partial(_solve_one, single)
     given = problem, u0, changes
     return solved(given, partial(run_in_best_mode, solve_in, compile, options.sensealg.autojacvec))

@@ -107,6 +107,23 @@ def test_named_fields_with_a_stiff_method_and_a_tree_of_tolerances(kind):
     assert (final.q, final.v) == pytest.approx((np.cos(1), -np.sin(1)), rel=1e-4)
 
 
+@pytest.mark.parametrize("members", [None, [Pair(1.0, 0.0)] * 2, np.array([[1.0, 0.0]] * 2)])
+def test_a_named_tuple_is_an_array_to_an_f_that_uses_no_names(members):
+    problem = node.ODEProblem(lambda u, p, t: Pair(p * u[1], -u[0]), Pair(1.0, 0.0), (0, 1), 1.0)
+    if members is not None:
+        problem = node.EnsembleProblem(problem, u0=members, p=np.ones(2))
+    final = node.solve(problem, saveat=[1.0], compile=False).u_final
+    assert type(final) is np.ndarray
+    np.testing.assert_allclose(final - [np.cos(1), -np.sin(1)], 0, atol=1e-5)
+
+
+def test_members_with_named_fields():
+    problem = node.ODEProblem(lambda u, p, t: Pair(p * u.v, -u.q), Pair(1.0, 0.0), (0, 1))
+    members = node.EnsembleProblem(problem, u0=Pair(np.array([1.0, 2]), np.zeros(2)), p=np.ones(2))
+    final = node.solve(members, saveat=[1.0], compile=False).u_final
+    np.testing.assert_allclose(final.q, np.cos(1) * np.array([1, 2]), rtol=1e-5)
+
+
 @pytest.mark.parametrize("u0", [(1.0, 2), [[1.0], [2.0]], (np.ones(2), np.ones(2)), [range(2)]])
 def test_what_stacks_is_one_array(u0):
     sol = node.solve(node.ODEProblem(lambda u, p, t: -u, u0, (0, 0)), compile=False)
