@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 import neuralode as node
 from neuralode.plotting import plot_loss
 
-SAMPLES, POINTS, BATCH, EPOCHS = 1024, 20, 64, 40
+SAMPLES, POINTS, BATCH, EPOCHS = 1024, 20, 64, 20
 CHANNELS, HIDDEN, WIDTH = 3, 8, 32  # the channels are the time and two coordinates
 RTOL, ATOL = 1e-3, 1e-5
 

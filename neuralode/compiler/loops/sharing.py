@@ -15,7 +15,7 @@ LONG_BLOCK = 200  # loops; in a shorter one, no call is worth its nanoseconds
 FEWEST_COPIES = 4
 
 
-class _Pattern:
+class _LoopPattern:
     """A loop taken apart: its `form`, and the `arrays` and `scalars` that fill it."""
 
     def __init__(self, loop: Loop) -> None:
@@ -58,7 +58,7 @@ def _is_one_number(column: Sequence[Expr]) -> bool:
     return len(numbers) == len(column) and len(set(numbers)) == 1
 
 
-def _function(name: str, team: Team, model: _Pattern, passed: list[int]) -> ir.Function:
+def _function(name: str, team: Team, model: _LoopPattern, passed: list[int]) -> ir.Function:
     """The `model`'s loop, on parameters for its arrays and for the scalars that are `passed`."""
     buffers = {
         x: Buffer(f"b{k}", x.dtype, 0, "parameter", x.team, x.varying, from_io=x.is_unpadded)
@@ -96,7 +96,7 @@ def _function(name: str, team: Team, model: _Pattern, passed: list[int]) -> ir.F
     return ir.Function(name, team, parameters, [], [Loop(loop.shape, stores, loop.ordered)])
 
 
-def _call(function: ir.Function, pattern: _Pattern, passed: list[int]) -> ir.Call:
+def _call(function: ir.Function, pattern: _LoopPattern, passed: list[int]) -> ir.Call:
     arrays = [Load(x, first, ()) for x, (_, first) in pattern.arrays.items() if x.space != "none"]
     targets = {store.target.buffer for store in pattern.loop.stores}
     args = [*arrays, *(pattern.scalars[k] for k in passed)]
@@ -113,12 +113,12 @@ def _long_blocks(block: ir.Block, team: Team) -> Iterator[tuple[ir.Block, Team]]
 
 def share_loops(program: ir.Program) -> None:
     """For the CPU, once loops are fused and before buffers have addresses."""
-    copies: dict[Hashable, list[tuple[ir.Block, int, Team, _Pattern]]] = defaultdict(list)
+    copies: dict[Hashable, list[tuple[ir.Block, int, Team, _LoopPattern]]] = defaultdict(list)
     for function in [*program.functions, program.main]:
         for block, team in _long_blocks(function.body, function.team):
             for position, loop in enumerate(block):
                 if isinstance(loop, Loop) and max(loop.shape, default=1) > 1:
-                    pattern = _Pattern(loop)
+                    pattern = _LoopPattern(loop)
                     if all(x.space != "heap" for x in pattern.arrays):  # whose indices are wider
                         copies[team, pattern.form].append((block, position, team, pattern))
     names = (f"shared{k}" for k in count())
