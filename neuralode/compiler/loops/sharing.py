@@ -11,7 +11,7 @@ from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.ir import Apply, Buffer, Expr, Load, Loop, Number, Reduce, Scalar
 from neuralode.compiler.loops.teams import Team
 
-LONG_BLOCK = 200  # loops; in a shorter one, no call is worth its nanoseconds
+LONG_BLOCK = 128  # loops; in a shorter one, no call is worth its nanoseconds
 FEWEST_COPIES = 4
 
 
