@@ -38,6 +38,8 @@ from neuralode.tracing.traces import current
 from neuralode.tracing.trees import Tree
 
 Velocity = Callable[[Tracer, Tracer], Tracer]  # du/dt, from u and t
+# The number, from 1, of the first operation in f that fails at (theta, u, t), or 0.
+Culprit = Callable[[Sequence[Tracer], Tracer, Tracer], Tracer]
 
 
 class Guard(NamedTuple):
@@ -116,6 +118,7 @@ class Plan(NamedTuple):
     flattens_roots: bool = False  # see roots.py
     extends_roots: bool = False
     keeps_modes: bool = False  # for derivatives in times, since on a surface the slope is not f
+    culprit: Culprit | None = None  # None: nothing in f can fail
 
     @property
     def has_crossings(self) -> bool:
@@ -373,6 +376,13 @@ class System:
         if not isinstance(solver, ImplicitSolver) or solver.mass is None:
             raise TypeError(f"{solver!r} has no mass matrix.")
         return DAE(solver.structure_for(self.inputs.u0), solver.mass, f)
+
+    def consistent_start(self) -> Tracer:
+        """u0, with its algebraic unknowns solved for."""
+        u0, t0 = self.inputs.u0, self.inputs.t0
+        if not self.constrained:
+            return u0
+        return self.dae(self.field_near(t0, 1)).found_from(u0, t0, self.inputs.tolerance)
 
     def anchored_start(self, shift: Tracer | float) -> Tracer:
         """u0, with derivatives that keep to the algebraic equations at `t0 + shift`."""

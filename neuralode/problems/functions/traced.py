@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from neuralode.compiler.graph.vectorising import vectorised
 from neuralode.compiler.modes import Untraceable
 from neuralode.errors import NeedsValues, Unrepeatable, defined_at
-from neuralode.problems.forcing import Interpolated, noting_kinks
+from neuralode.problems.forcing import Knots, noting_kinks
+from neuralode.problems.functions.bundling import bundled
 from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
+from neuralode.problems.tree_states import StateTree, shown
 from neuralode.problems.values import from_real, in_precision, to_real
-from neuralode.solvers.integrate.system import Guard, UserFunction
+from neuralode.solvers.integrate.system import Culprit, Guard, UserFunction
 from neuralode.solvers.switches.finding import find_switches
 from neuralode.solvers.switches.holding import Switches, applied
-from neuralode.tracing import memory, paths, trees
+from neuralode.tracing import memory, paths, tnp, trees
 from neuralode.tracing.adapting.functions import Calls, adapt
 from neuralode.tracing.adapting.rehearsal import silenced
 from neuralode.tracing.adapting.stores import forkable_lock
@@ -24,8 +28,9 @@ from neuralode.tracing.ir import FLOAT64, Graph, Op, Type, Value, Var
 from neuralode.tracing.packing import Layout, Slot
 from neuralode.tracing.paths import Missed, paths_of, trace_paths
 from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives.failing import Failure, absorbing_failures, without_failures
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.tracing.traces import current, interpret
+from neuralode.tracing.traces import current, interpret, numbers_may_change
 
 # Threads may share a model, whose buffers hold tracers while it is traced.
 _one_at_a_time = forkable_lock()
@@ -42,11 +47,14 @@ class FunctionSpec(NamedTuple):
     extra: tuple[Tracer, ...] = ()
     by_columns: bool = False  # whether a gradient costs a solve for each element of theta
     writes: dict[bool, set[str]] | None = None  # the leaves of p that it wrote, traced and plain
+    tree: StateTree | None = None  # for which the state stands
 
     def result(self, returned: object) -> Tracer:
         """What the function returned, as a real array in the state's precision."""
         if returned is None:
             self._refuse(TypeError, "returned None. Return the result: u is not read back.")
+        if self.tree is not None and not self.scalar:
+            return self.tree.packed(returned, self.u.dtype, self._unlike_the_state)
         x, shape = lift(returned), () if self.scalar else self.u.shape
         if self.scalar and x.dtype == bool:
             text = "must return a number that crosses zero, not a boolean: write a - b for a > b."
@@ -69,7 +77,11 @@ class FunctionSpec(NamedTuple):
         """Call `function` on tracers of its own, which it may overwrite."""
         p, extra = trees.map_leaves(lambda x: x.__copy__() if type(x) is Tracer else x, (p, extra))
         time = Tracer(t.value, weak=True)
-        return self.apply(function, from_real(u, self.u.is_complex), p, time, *extra)
+        return self.apply(function, self.state(u), p, time, *extra)
+
+    def state(self, u: Tracer) -> trees.Tree:
+        """What the function is given for the loop's `u`."""
+        return shown(from_real(u, self.u.is_complex), self.tree)
 
     def apply(self, function: Callable[..., object], *args: object) -> Tracer:
         """The checked result of `function(*args)`."""
@@ -82,7 +94,7 @@ class FunctionSpec(NamedTuple):
                     "p is None. Pass it: ODEProblem(f, u0, tspan, p), or solve(..., p=p)."
                 )
             raise
-        self._check_writes(before.written(args[1]), args[0])
+        self._check_writes(before.written(args[1]), trees.leaves(args[0])[0])
         return self.result(returned)
 
     def _check_writes(self, written: set[str], u: object) -> None:
@@ -94,6 +106,9 @@ class FunctionSpec(NamedTuple):
             if self.name != "affect" and current().staging:  # p alone may decide whether it does
                 raise Unrepeatable(f"{self.name} {cause}", NO_MEMORY)
             self._refuse(Impure, f"{cause} {NO_MEMORY}")
+
+    def _unlike_the_state(self, text: str) -> Exception:
+        return ValueError(f"What {self.name} returns {text}{defined_at(self.function)}")
 
     def _wrong_shape(self, x: Tracer) -> str:
         if self.scalar:
@@ -127,12 +142,28 @@ class GraphFunction(NamedTuple):
         return applied(graph, *args, *modes)[0]
 
 
+@dataclass(frozen=True)
+class _Culprit:
+    """A graph like a `GraphFunction`'s, which says of each operation whether it fails."""
+
+    graph: Graph
+    timed: bool
+
+    def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer) -> Tracer:
+        flags, found = applied(self.graph, *theta, u, *[t] * self.timed), lift(0)
+        for number in range(len(flags), 0, -1):
+            found = tnp.where(tnp.any(flags[number - 1]), number, found)
+        return found
+
+
 class Prepared(NamedTuple):
     function: UserFunction
     theta: list[Tracer]
-    kinks: list[Interpolated]  # each that it calls with the time, unless its switches are held
+    kinks: list[Knots]  # of each Interpolated that it calls with t, unless its switches are held
     tracing: "Tracing | None" = None
     lines: tuple[str, ...] = ()  # of its switches
+    culprit: Culprit | None = None
+    failures: Sequence[Failure] = ()  # in the order of the culprit's numbers
 
 
 Prepare = Callable[
@@ -214,20 +245,20 @@ def trace(
     layout = Layout((tuple, None, (None,) * len(types), None), (Slot(1, False),) * len(types))
 
     def again(
-        start: Callable[[], None], kinks: list[Interpolated], examples: Sequence[Tracer] = ()
+        start: Callable[[], None], kinks: list[Knots], examples: Sequence[Tracer] = ()
     ) -> Traced:
         def wrapped(u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
             start()
-            with noting_kinks(t, None if spec.name == "f" else kinks):
+            with noting_kinks(t, None if spec.name == "f" else kinks), absorbing_failures():
                 return spec.call(function, spec.p, u, t, *extra)
 
         values = [x.value for x in examples]
-        given = wrapped, layout, types, _numbers_may_change(), values
+        given = wrapped, layout, types, numbers_may_change(), values
         if not recorded or t0 is None:
             return trace_function(*given)
         return trace_paths(*given, paths_of(recorded), [to_real(u).value, t0.value])
 
-    kinks: list[Interpolated] = []
+    kinks: list[Knots] = []
     (graph, captured, _), calls = memory.watched(partial(again, kinks=kinks), checks=False)
     key = frozenset(calls.code), graph.fingerprint
     if checks and t0 is not None and "values" not in _passed(key):
@@ -240,37 +271,54 @@ def trace(
         _passed(key).add("values")
     for state, _ in reversed(calls.changes):
         state.restore_tracers()  # buffers that a loss made, which now hold this trace's variables
+    graph, failures = without_failures(graph)
+    as_traced, (graph, captured, origins) = graph, vectorised(graph, captured)
     if recorded:
         theta, places = list(map(Tracer, captured)), list(range(len(graph.ops)))
         guard = Guard(_output(graph, 1), Missed(recorded, paths_of(recorded).version))
-        body, whole = GraphFunction(_output(graph, 0), True, guard=guard), graph
+        body = GraphFunction(graph, True, guard=guard)
     else:
         before, body, places = _split(graph, len(captured), spec.by_columns)
         with np.errstate(all="ignore"):
-            theta, whole = list(map(Tracer, interpret(before, captured))), body.graph
+            whole, theta = bundled(body.graph, list(map(Tracer, interpret(before, captured))))
+        places = [0] * (len(whole.ops) - len(places)) + places
+        body = body._replace(graph=whole)
+    whole = body.graph
+    culprit: Culprit | None = None
+    if failures:
+        cut = len(whole.outputs) - len(failures)
+        culprit = _Culprit(Graph(whole.inputs, whole.ops, whole.outputs[cut:]), body.timed)
+        whole = Graph(whole.inputs, whole.ops, whole.outputs[:cut])
+    if recorded or failures:
+        body = body._replace(graph=_output(whole, 0))
     tracing = Tracing(spec, partial(again, kinks=[]), calls, key)
     if spec.name != "f":
         return Prepared(body, theta, kinks, tracing)
     switches, hides_jumps = find_switches(whole, theta)
     body = body._replace(switches=switches, hides_jumps=hides_jumps)
-    chosen = [graph.ops[places[k]].outs[0] for k in switches.origins] if switches else []
-    return Prepared(body, theta, [], tracing, tuple(x.trace.lines.get(x, "") for x in chosen))
+    chosen = (
+        [as_traced.ops[origins[places[k]]].outs[0] for k in switches.origins] if switches else []
+    )
+    lines = tuple(x.trace.lines.get(x, "") for x in chosen)
+    return Prepared(body, theta, [], tracing, lines, culprit, failures)
 
 
 def _output(graph: Graph, which: int) -> Graph:
     return Graph(graph.inputs, graph.ops, [graph.outputs[which]])
 
 
-def _numbers_may_change() -> bool:
-    """Whether the program will be used again after tracing afresh, which is not so under jit."""
-    trace = current()
-    while trace.staging and not getattr(trace, "hoist", False):
-        trace = trace.parent
-    return trace.staging or not current().staging
-
-
 @lru_cache(maxsize=256)
 def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphFunction, list[int]]:
+    before, rest, places = split_off_constant(graph, captured, by_columns)
+    t = graph.inputs[captured + 1]
+    timed = any(x is t for op in rest.ops for x in op.args) or any(x is t for x in rest.outputs)
+    inputs = [x for x in rest.inputs if timed or x is not t]
+    return before, GraphFunction(Graph(inputs, rest.ops, rest.outputs), timed), places
+
+
+def split_off_constant(
+    graph: Graph, captured: int, by_columns: bool = False
+) -> tuple[Graph, Graph, list[int]]:
     """What depends on the `captured` inputs alone, and so runs once; the rest; and its places."""
     fixed = set(graph.inputs[:captured])
     before, body, places = [], [], []
@@ -284,10 +332,8 @@ def _split(graph: Graph, captured: int, by_columns: bool) -> tuple[Graph, GraphF
     operands: list[Value] = [x for op in body for x in op.args] + graph.outputs
     used = dict.fromkeys(x for x in operands if type(x) is Var)
     theta = [x for x in used if x in fixed]
-    u, t, *extra = graph.inputs[captured:]
-    inputs = [*theta, u, t, *extra] if t in used else [*theta, u, *extra]
-    function = GraphFunction(Graph(inputs, body, graph.outputs), t in used)
-    return Graph(graph.inputs[:captured], before, list(theta)), function, places
+    rest = Graph([*theta, *graph.inputs[captured:]], body, graph.outputs)
+    return Graph(graph.inputs[:captured], before, list(theta)), rest, places
 
 
 def _outgrows_an_operand(op: Op) -> bool:

@@ -12,6 +12,7 @@ from neuralode.errors import TraceError
 from neuralode.tracing.adapting.reach import Reach
 from neuralode.tracing.adapting.stores import Bindings
 from neuralode.tracing.devices import is_device_array, to_device, to_host
+from neuralode.tracing.ir import Value
 from neuralode.tracing.packing import on_device
 from neuralode.tracing.tracer import Parts, Tracer, View, lift, view_of
 from neuralode.tracing.traces import current
@@ -79,6 +80,7 @@ class Session:
         self.allocated: list[Tracer] = []  # in place of new arrays
         self.solves: list[tuple[object, object]] | None = None  # if listed: the problem, the result
         self.has_solved = False
+        self.undone = 0  # traced values that inner calls stored in plain arrays, which lost them
         self._captured: dict[int, _Captured] = {}
         self._stand_ins: dict[int, Tracer] = {}
 
@@ -95,11 +97,17 @@ class Session:
         for captured in self._captured.values():
             if captured.backup is not None:
                 captured.array[...] = captured.backup
+                if self.outer is not None:
+                    self.outer.undone += 1
 
     @property
     def hides_arrays(self) -> bool:
         """Whether a captured array is NaN for now."""
         return any(captured.backup is not None for captured in self._captured.values())
+
+    def written(self) -> list[Value]:
+        """The contents of the captured arrays that were assigned to."""
+        return [part for x in self._captured.values() if x.written for part in x.parts]
 
     def _find(self, array: np.ndarray) -> _Captured | None:
         found = self._captured.get(id(array))
