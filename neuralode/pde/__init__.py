@@ -1,8 +1,10 @@
-"""Pieces for writing a partial differential equation as a right-hand side."""
+"""Flowing columns, and pieces for writing a partial differential equation as a right-hand side."""
 
+from neuralode.pde.columns import Column
 from neuralode.pde.finite_volumes import Dirichlet, Grid1D, Neumann, Robin
 from neuralode.pde.isotherms import Freundlich, Isotherm, Langmuir, Linear
 
 __all__ = [
-    "Dirichlet", "Freundlich", "Grid1D", "Isotherm", "Langmuir", "Linear", "Neumann", "Robin",
+    "Column", "Dirichlet", "Freundlich", "Grid1D", "Isotherm", "Langmuir", "Linear", "Neumann",
+    "Robin",
 ]  # fmt: skip

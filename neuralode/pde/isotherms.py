@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from neuralode.pde.finite_volumes import Quantity
+from neuralode.pde.quantities import Quantity
 
 
 class Isotherm:
