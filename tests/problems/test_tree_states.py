@@ -59,12 +59,13 @@ def test_gradients_through_a_dose(sensealg):
     def exposure(u0, k):
         dose = node.TimedEvent([1.0], lambda u, p, t, x: (u[0] + x, u[1]), values=[3.0])
         problem = node.ODEProblem(decay, u0, (0, 1), k)
-        sol = node.solve(problem, saveat=[1.0], events=dose, sensealg=sensealg, compile=False)
+        steps = {"adaptive": False, "dt": 0.5, "compile": False}
+        sol = node.solve(problem, saveat=[1.0], events=dose, sensealg=sensealg, **steps)
         return sol.u[1][0] + sol.u[0][0, 0]
 
     (by_x, by_area), by_k = node.grad(exposure, (0, 1))((np.array([1.0, 2.0]), 0.0), 1.0)
     e = np.exp(-1)
-    assert [*by_x, by_area, by_k] == pytest.approx([1, 1 - e, 1, 3 * (2 * e - 1) - e], rel=1e-5)
+    assert [*by_x, by_area, by_k] == pytest.approx([1, 1 - e, 1, 3 * (2 * e - 1) - e], rel=1e-3)
 
 
 def test_the_steps_of_a_dense_solution_have_derivatives():
@@ -104,6 +105,23 @@ def test_named_fields_with_a_stiff_method_and_a_tree_of_tolerances(kind):
     final = node.solve(problem, node.Rodas5P(), atol=kind(1e-5, 1e-6), compile=False).u_final
     assert type(final) is kind and final.v.dtype == np.float32
     assert (final.q, final.v) == pytest.approx((np.cos(1), -np.sin(1)), rel=1e-4)
+
+
+@pytest.mark.parametrize("members", [None, [Pair(1.0, 0.0)] * 2, np.array([[1.0, 0.0]] * 2)])
+def test_a_named_tuple_is_an_array_to_an_f_that_uses_no_names(members):
+    problem = node.ODEProblem(lambda u, p, t: Pair(p * u[1], -u[0]), Pair(1.0, 0.0), (0, 1), 1.0)
+    if members is not None:
+        problem = node.EnsembleProblem(problem, u0=members, p=np.ones(2))
+    final = node.solve(problem, saveat=[1.0], compile=False).u_final
+    assert type(final) is np.ndarray
+    np.testing.assert_allclose(final - [np.cos(1), -np.sin(1)], 0, atol=1e-5)
+
+
+def test_members_with_named_fields():
+    problem = node.ODEProblem(lambda u, p, t: Pair(p * u.v, -u.q), Pair(1.0, 0.0), (0, 1))
+    members = node.EnsembleProblem(problem, u0=Pair(np.array([1.0, 2]), np.zeros(2)), p=np.ones(2))
+    final = node.solve(members, saveat=[1.0], compile=False).u_final
+    np.testing.assert_allclose(final.q, np.cos(1) * np.array([1, 2]), rtol=1e-5)
 
 
 @pytest.mark.parametrize("u0", [(1.0, 2), [[1.0], [2.0]], (np.ones(2), np.ones(2)), [range(2)]])

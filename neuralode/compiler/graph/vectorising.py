@@ -16,13 +16,15 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from neuralode.compiler.graph.spans import Span, positions, stacked
-from neuralode.compiler.graph.sums import LONG_SUM, with_long_sums
+from neuralode.compiler.graph.sums import LONG_SUM, RUNNING_SUM, with_long_sums
 from neuralode.tracing.ir import Graph, Op, Primitive, Value, Var, type_of
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.elementwise import CHECKED
+from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import Stage, bind, rebind
 
 SHORTEST_GRAPH = 200  # operations; a shorter one compiles quickly as it is
+WORTHWHILE = 0.75  # the most that may be left of a graph, to justify changing its order
 FEWEST, PLENTY = 16, 64  # members: for scalars, and for arrays of any size up to the largest
 LARGEST = 4096  # elements of one member
 MOST_KINDS = 8  # into which one operand may split a group
@@ -36,9 +38,9 @@ class Vectorised(NamedTuple):
     origins: Sequence[int]  # for each operation, the place of one that it stands for
 
 
-def vectorised(graph: Graph, captured: list[Value]) -> Vectorised:
+def vectorised(graph: Graph, captured: list[Value], shortest: int = SHORTEST_GRAPH) -> Vectorised:
     """The same function of the inputs after those `captured`. Long sums may round differently."""
-    if len(graph.ops) >= SHORTEST_GRAPH:
+    if len(graph.ops) >= shortest:
         first: dict[Hashable, int] = {}
         labels = tuple(first.setdefault(_contents(x), k) for k, x in enumerate(captured))
         if found := _vectorised(graph, labels):
@@ -56,27 +58,43 @@ def _contents(x: Value) -> Hashable:
 @lru_cache(maxsize=16)
 def _vectorised(graph: Graph, labels: tuple[int, ...]) -> tuple[Vectorised, list[int]] | None:
     """Equal captured inputs have equal `labels`. Those that are still needed are listed too."""
+    moves: dict[Var, int] = {}
+    ops = with_long_sums(graph.ops, graph.outputs, _is_worthwhile)
+    levels, most = _levels(ops, graph.inputs[len(labels) :], moves), WORTHWHILE * _work(graph.ops)
+    if sum(map(_least_work, levels)) > most:
+        return None
     places = {op.outs[0]: k for k, op in enumerate(graph.ops) if op.outs}
     origins: dict[Var, int] = {}
     with Stage() as trace:
         inputs = list(map(trace.new_input, graph.input_types))
         spans = [Span(x, 0, label) for x, label in zip_longest(inputs, labels)]
-        writer = _Vectoriser(dict(zip(graph.inputs, spans)))
-        ops = with_long_sums(graph.ops, graph.outputs, _is_worthwhile)
-        for level in _levels(ops, graph.inputs[len(labels) :], writer.moves):
+        writer = _Vectoriser(dict(zip(graph.inputs, spans)), moves)
+        for level in levels:
             for group in writer.groups(level):
                 done = len(trace.ops)
                 writer.write(group)
                 place = places.get(group[0].outs[0], 0) if group[0].outs else 0
                 origins.update((x, place) for op in trace.ops[done:] for x in op.outs)
         new, constants = trace.finish(list(map(writer.value, graph.outputs)))
-    if not writer.has_gained:
+    if _work(new.ops) > most:
         return None
     found = [origins.get(op.outs[0], 0) if op.outs else 0 for op in new.ops]
     used = set(_variables([*(x for op in new.ops for x in op.args), *new.outputs]))
     kept = [k for k in range(len(labels)) if inputs[k] in used]
     taken = [*new.inputs[: len(constants)], *(inputs[k] for k in kept), *inputs[len(labels) :]]
     return Vectorised(Graph(taken, new.ops, new.outputs), constants, found), kept
+
+
+def _work(ops: Iterable[Op]) -> int:
+    """Roughly, the statements that they need."""
+    return sum(max(len(op.args) // 2, 1) for op in ops if _view_offset(op) is None)
+
+
+def _least_work(level: list[Op]) -> int:
+    """A quick bound on what could be left of a level."""
+    computed = (op for op in level if op.outs and _view_offset(op) is None)
+    kinds = _classes(computed, lambda op: (op.primitive, op.outs[0].type))
+    return sum(len(kind) if len(kind) < FEWEST else 1 for kind in kinds)
 
 
 def _is_worthwhile(members: int, size: int) -> bool:
@@ -135,10 +153,8 @@ def _classes(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 class _Vectoriser:
     """Writes groups of operations in the current stage, and knows where each old value now lies."""
 
-    def __init__(self, inputs: dict[Var, Span]) -> None:
-        self.spans = inputs
-        self.moves: dict[Var, int] = {}
-        self.has_gained = False
+    def __init__(self, inputs: dict[Var, Span], moves: dict[Var, int]) -> None:
+        self.spans, self.moves = inputs, moves
 
     def span(self, x: Value) -> Span:
         return self.spans[x] if type(x) is Var else Span(x)
@@ -205,7 +221,9 @@ class _Vectoriser:
 
     def write(self, group: list[Op]) -> None:
         first = group[0]
-        if first.primitive is LONG_SUM:
+        if first.primitive is RUNNING_SUM:
+            result = self._running_sum(first)
+        elif first.primitive is LONG_SUM:
             result = self._sums(group)
         elif first.primitive is arrays.SLICE and len(group) > 1:
             result = self._slices(group)
@@ -217,9 +235,9 @@ class _Vectoriser:
             results = rebind(first, list(map(self.value, first.args)))
             self.spans.update(zip(first.outs, map(Span, results)))
             return
-        self.has_gained, size = True, first.outs[0].type.size
-        for k, op in enumerate(group):
-            self.spans[op.outs[0]] = Span(result, k * size if prod(result.shape) > size else 0)
+        size = first.outs[0].type.size
+        for k, out in enumerate(x for op in group for x in op.outs):
+            self.spans[out] = Span(result, k * size if prod(result.shape) > size else 0)
 
     def _together(self, group: list[Op]) -> Value:
         """The results stacked, or the one result of members that are all the same."""
@@ -262,6 +280,10 @@ class _Vectoriser:
         last, zero = dict(zip(targets, elements)), Span(out.dtype.type(0))
         return stacked([last.get(k, zero) for k in range(out.type.size)], ())
 
+    def _running_sum(self, op: Op) -> Value:
+        rows = _signed(list(map(self.span, op.args)), op.params["signs"], op.outs[0])
+        return lift(np.cumsum(Tracer(rows), axis=0))[1:].value
+
     def _sums(self, group: list[Op]) -> Value:
         out, count = group[0].outs[0], len(group)
         terms = [
@@ -274,16 +296,21 @@ class _Vectoriser:
             sources = _classes(terms, lambda term: term[0].source)
             terms = [x for own in sources for x in sorted(own, key=lambda term: term[0].offset)]
         spans, signs, owners = zip(*terms)
-        rows = stacked(spans, out.shape)
-        if min(signs) < 0:
-            factors = np.array(signs, out.dtype).reshape(-1, *(1,) * len(out.shape))
-            rows = bind(Primitive.registry["multiply"], rows, factors)
+        rows = _signed(spans, signs, out)
         if count > 1 and not is_table:
             return arrays.scatter_add(rows, np.array(owners, np.int32), count)
         return arrays.reduce(arrays.reshape(rows, (count, len(terms) // count, *out.shape)), [1])
 
 
-# A rule applies an operation to `count` members. Operands that are not `shared` have a row for each.
+def _signed(terms: Sequence[Span], signs: Sequence[int], like: Var) -> Value:
+    rows = stacked(terms, like.shape)
+    if min(signs) > 0:
+        return rows
+    factors = np.array(signs, like.dtype).reshape(-1, *(1,) * len(like.shape))
+    return bind(Primitive.registry["multiply"], rows, factors)
+
+
+# A rule applies an operation to `count` members. An operand that is not `shared` has their rows.
 _Rule = Callable[[Op, list[Value], list[bool], int], Value]
 
 

@@ -79,8 +79,8 @@ class Session:
         self.data = self.libraries = Bindings(())
         self.allocated: list[Tracer] = []  # in place of new arrays
         self.solves: list[tuple[object, object]] | None = None  # if listed: the problem, the result
-        self.has_solved = False
         self.undone = 0  # traced values that inner calls stored in plain arrays, which lost them
+        self.has_solved = self.has_eigenvectors = False
         self._captured: dict[int, _Captured] = {}
         self._stand_ins: dict[int, Tracer] = {}
 
