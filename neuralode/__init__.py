@@ -30,7 +30,9 @@ from neuralode.inference.comparing import compare_fits, rank_candidates
 from neuralode.inference.experiments import Experiment, misfit
 from neuralode.inference.formulas import polynomials, sparse_regression
 from neuralode.inference.least_squares import LeastSquaresResult, least_squares
+from neuralode.inference.profiles import profile_likelihood
 from neuralode.inference.replicates import bootstrap, restarts
+from neuralode.inference.sampling import sample_posterior
 from neuralode.inference.shooting import multiple_shoot
 from neuralode.inference.uncertainty import IdentifiabilityWarning
 from neuralode.nn.activations import gelu, rbf, relu, sigmoid, silu, softplus
@@ -138,12 +140,14 @@ __all__ = [
     "pde",
     "plotting",
     "polynomials",
+    "profile_likelihood",
     "rank_candidates",
     "rbf",
     "read_table",
     "relu",
     "restarts",
     "root",
+    "sample_posterior",
     "save",
     "scan",
     "sciml_train",

@@ -182,13 +182,13 @@ def _curves(
     band: tuple[npt.ArrayLike, npt.ArrayLike] | None,
     style: dict[str, Any],
 ) -> Any:
-    """Draw lines with their bands, and return the colour of the first."""
+    """Draw lines with their bands, and return their colours."""
     lines = ax.plot(*_along(x, y), **style)
     if band is not None:
         (points, lower), (_, upper) = (_along(x, side) for side in band)
         for line, *sides in zip(lines, lower.T, upper.T, strict=True):
             ax.fill_between(points, *sides, color=line.get_color(), alpha=0.2, linewidth=0)
-    return lines[0].get_color()
+    return [line.get_color() for line in lines]
 
 
 def plot_breakthrough(
@@ -199,31 +199,54 @@ def plot_breakthrough(
     data: tuple[npt.ArrayLike, npt.ArrayLike] | None = None,
     band: tuple[npt.ArrayLike, npt.ArrayLike] | None = None,
     residuals: "bool | Axes" = False,
+    pore_volumes: Callable[[np.ndarray], npt.ArrayLike] | None = None,
+    depths: Sequence[float] | None = None,
     **style: Any,
 ) -> "Axes":
     """A modelled concentration `c` against time `t`.
 
     `data` is `(times, measured)` and `band` is `(lower, upper)` at `t`. With `residuals`, which is
     `True` for a strip under the plot or else axes of your own, measured minus modelled is drawn
-    too, the model interpolated linearly.
+    too, the model interpolated linearly. `pore_volumes`, such as a `Column`'s, converts the times
+    for the axis. With `depths`, `c` and what was measured have a column for each, NaN for a gap.
     """
     if residuals and data is None:
         raise ValueError("Residuals need data=(times, measured).")
-    t, c, ax = _host(t), _host(c), _axes(ax)
+
+    def on_axis(times: npt.ArrayLike) -> np.ndarray:
+        return _host(times if pore_volumes is None else pore_volumes(_host(times)))
+
+    t, c, ax = on_axis(t), _host(c), _axes(ax)
+    if depths is not None:
+        if c.shape[1:] != (len(depths),):
+            raise ValueError(f"For {len(depths)} depths, c needs as many columns, not {c.shape}.")
+        prefix = f"{style['label']}, " if style.get("label") else ""
+        labels = [f"{prefix}depth {depth:g}" for depth in _host(depths)]
+        style["label"] = labels if len(labels) > 1 else labels[0]
     if data is not None:
-        times, measured = map(_host, data)
+        times, measured = on_axis(data[0]), _host(data[1])
+        if depths is not None and measured.shape != (len(times), len(depths)):
+            raise ValueError(f"The data need a column for each depth, not shape {measured.shape}.")
         drawn = [line for line in ax.lines if line.get_gid() == "data"]
-        if not any(np.array_equal(line.get_ydata(), measured, equal_nan=True) for line in drawn):
+        is_new = not any(np.array_equal(x.get_ydata(), measured, equal_nan=True) for x in drawn)
+        if is_new and depths is None:
             ax.plot(times, measured, label=None if drawn else "data", gid="data", **_DATA_STYLE)
-    colour = _curves(ax, t, c, band, style)
-    if residuals:
+    colours = _curves(ax, t, c, band, style)
+    axis = "time" if pore_volumes is None else "pore volumes"
+    if data is not None:
         t, c = _along(t, c)
-        errors = measured.ravel() - np.interp(times, t, c[:, 0], left=np.nan, right=np.nan)
-        strip = (_strip_of(ax) or _new_strip(ax)) if residuals is True else residuals
-        strip.axhline(0, color="0.6", linewidth=0.8)
-        strip.plot(times, errors, **_DATA_STYLE | {"color": colour})
-        _finish(strip, "time", "residual")
-    return _finish(ax, "time", "concentration")
+        columns = [measured.ravel()] if depths is None else measured.T
+        for modelled, column, colour in zip(c.T, columns, colours):
+            dots = _DATA_STYLE | {"color": colour}
+            if depths is not None:
+                ax.plot(times, column, gid="data", **dots)
+            if residuals:
+                errors = column - np.interp(times, t, modelled, left=np.nan, right=np.nan)
+                strip = (_strip_of(ax) or _new_strip(ax)) if residuals is True else residuals
+                strip.axhline(0, color="0.6", linewidth=0.8)
+                strip.plot(times, errors, **dots)
+                _finish(strip, axis, "residual")
+    return _finish(ax, axis, "concentration")
 
 
 def _strip_of(ax: "Axes") -> "Axes | None":
@@ -270,6 +293,17 @@ def plot_function(
         true = _along(points, truth(x) if callable(truth) else truth)
         ax.plot(*true, "--", color="black", linewidth=1.2)[0].set_label("true")
     return _finish(ax, "x", "f(x)")
+
+
+def plot_profile(profile: Any, ax: "Axes | None" = None, **style: Any) -> "Axes":
+    """What `Profile.plot` draws."""
+    ax = _axes(ax)
+    own: dict[str, Any] = {"marker": "o", "markersize": 3.5}
+    (line,) = ax.plot(profile.values, profile.sse, **own | style)
+    ax.axhline(profile.threshold, color="0.4", linestyle="--", label=f"{100 * profile.level:g}%")
+    ends = np.clip(profile.interval, profile.values[0], profile.values[-1])
+    ax.axvspan(*ends, color=line.get_color(), alpha=0.15, linewidth=0)
+    return _finish(ax, profile.name, "sum of squares")
 
 
 def plot_loss(fits: Any, ax: "Axes | None" = None, **style: Any) -> "Axes":

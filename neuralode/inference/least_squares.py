@@ -21,6 +21,7 @@ from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_device, to_host
 from neuralode.tracing.packing import export, is_numeric
 from neuralode.tracing.tracer import Tracer, lift
+from neuralode.training.naming import entry_names, named_leaves, table
 from neuralode.training.objective import Evaluation, NotFinite
 from neuralode.training.parameters import Parameters
 from neuralode.training.results import FitResult, TrainState
@@ -68,6 +69,37 @@ class LeastSquaresResult(FitResult):
         """Akaike's criterion, m ln(SSE / m) + 2n, for m residuals and n fitted numbers."""
         m, n = self._end.jacobian.shape
         return float(m * np.log(self.minimum / m) + 2 * n) if self.minimum else -np.inf
+
+    @property
+    def aicc(self) -> float:
+        """`aic` + 2n (n + 1) / (m - n - 1), which corrects it for few residuals."""
+        m, n = self._end.jacobian.shape
+        return self.aic + 2 * n * (n + 1) / (m - n - 1) if m > n + 1 else np.inf
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion, m ln(SSE / m) + n ln m."""
+        m, n = self._end.jacobian.shape
+        return float(self.aic + n * (np.log(m) - 2))
+
+    @property
+    def names(self) -> list[str]:
+        """Such as "D" or "net.w[0, 1]": one for each row of `covariance` and `correlation`."""
+        return [x for _, name, y in named_leaves(self.minimizer) for x in entry_names(name, y)]
+
+    @property
+    def correlation(self) -> np.ndarray:
+        """That of the estimates: zero with a frozen one, and NaN with an undetermined one."""
+        return self._placed(self._linearised.correlation(self._own_gradients()))
+
+    def __str__(self) -> str:
+        gradients, (m, n) = self._own_gradients(), self._end.jacobian.shape
+        errors = zip(self._linearised.stderr(gradients), map(np.any, gradients))
+        rows = table(self.minimizer, [f"{x:.3g}" if moves else "frozen" for x, moves in errors])
+        return (
+            f"{rows}\n\nSSE {self.minimum:.6g} from {m} residuals and {n} fitted numbers\n"
+            f"AIC {self.aic:.2f}, AICc {self.aicc:.2f}, BIC {self.bic:.2f}\n{self._ending()}"
+        )
 
     @cached_property
     def covariance(self) -> np.ndarray:

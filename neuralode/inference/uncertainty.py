@@ -44,6 +44,16 @@ class Linearised:
         matrix[lost] = matrix[:, lost] = np.inf
         return matrix
 
+    def correlation(self, gradients: np.ndarray) -> np.ndarray:
+        """It does not depend on the size of the noise."""
+        root, lost = self._factors(gradients)
+        lengths = np.linalg.norm(root, axis=1, keepdims=True)
+        root = root / np.where(lengths > 0, lengths, 1)
+        matrix = np.clip(root @ root.T, -1, 1)
+        matrix[lost] = matrix[:, lost] = np.nan
+        np.fill_diagonal(matrix, 1)
+        return matrix
+
     def stderr(self, gradients: np.ndarray) -> np.ndarray:
         """The root of the diagonal of `covariance`."""
         root, lost = self._factors(gradients)

@@ -10,6 +10,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 from numpy.typing import ArrayLike
 
+from neuralode.autodiff.transforms import stop_gradient
 from neuralode.control.maps import vmap
 from neuralode.errors import user_stacklevel
 from neuralode.pde.finite_volumes import Boundary, Dirichlet, Grid1D, Neumann, Robin
@@ -24,7 +25,6 @@ from neuralode.tracing.adapting.rehearsal import is_rehearsing
 from neuralode.tracing.branching import path_condition
 from neuralode.tracing.packing import as_array, on_device
 from neuralode.tracing.primitives.control import report
-from neuralode.autodiff.transforms import stop_gradient
 from neuralode.tracing.tracer import lift
 
 CELLS = 260
@@ -120,7 +120,9 @@ class Column:
         self.inlet = inlet if callable(inlet) else _number(inlet, "inlet", "finite")
         self.initial = _number(initial, "initial", "finite")
         self.retardation = (
-            retardation if callable(retardation) else _number(retardation, "retardation", "positive")
+            retardation
+            if callable(retardation)
+            else _number(retardation, "retardation", "positive")
         )
         self.beta = _number(beta, "beta", "above 0 and at most 1")
         self.omega = _number(omega, "omega", "zero or more")
@@ -141,7 +143,12 @@ class Column:
         return as_array(lift(t) * self.velocity / self.length)
 
     def breakthrough(
-        self, times: ArrayLike, depth: ArrayLike | None = None, *, kind: str = "flux", **options: Any
+        self,
+        times: ArrayLike,
+        depth: ArrayLike | None = None,
+        *,
+        kind: str = "flux",
+        **options: Any,
     ) -> np.ndarray:
         """The "flux" or "resident" concentration at `depth`, by default the outlet.
 
@@ -231,7 +238,9 @@ class Column:
         def slope(state: Any, _: None, t: Any) -> Any:
             c = [storage.concentration(state[:, k]) for k in range(regions)]
             gains = [-share * self.decay * x for share, x in zip(shares, c)]
-            gains[0] -= rate * self._grid.divergence(self._at_faces(c[0], self._inflow(t) / scale)[0])
+            gains[0] -= rate * self._grid.divergence(
+                self._at_faces(c[0], self._inflow(t) / scale)[0]
+            )
             account = [sum(gains)] * accounts
             if regions == 2:
                 exchange = rate * self.omega * (c[0] - c[1])
@@ -243,7 +252,7 @@ class Column:
         start = lift(storage.amount(self.initial / scale) * filled, weak=False).astype(np.float64)
         last = np.where(end > 0, end, stop_gradient(lift(1 / rate)))  # a span cannot be empty
         problem = ODEProblem(slope, as_array(start, self._gpu), (0.0, last))
-        options = {"solver": Rodas5P(), "rtol": RTOL, "atol": ATOL} | options
+        options = {"solver": Rodas5P(), "rtol": RTOL, "atol": ATOL, **options}
         state = lift(solve(problem, saveat=times, **options).u, weak=False)
         c = storage.concentration(state[..., :regions])
         if callable(self.retardation) and may_warn():

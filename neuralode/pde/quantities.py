@@ -5,11 +5,11 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
+from neuralode.autodiff.transforms import stop_gradient
 from neuralode.problems.failures import SolverError, may_warn
 from neuralode.tracing.branching import path_condition
 from neuralode.tracing.devices import is_device_array, to_device, to_host
 from neuralode.tracing.primitives.control import report
-from neuralode.autodiff.transforms import stop_gradient
 from neuralode.tracing.tracer import Tracer, lift
 
 # A tracer or a CuPy array is typed as the NumPy array that it mimics.

@@ -68,5 +68,7 @@ def _hermite(knots: Any, values: Any, slopes: Any, x: Any) -> Any:
     chord = (take(values, k + 1) - take(values, k)) / width
     first, last, s = take(slopes, k), take(slopes, k + 1), (x - take(knots, k)) / width
     bend = s * (1 - s) * ((1 - s) * (first - chord) + s * (chord - last))
-    rise = np.where(still > stop_gradient(lift(knots))[-1], chord + (s - 1) * last, s * chord + bend)
+    rise = np.where(
+        still > stop_gradient(lift(knots))[-1], chord + (s - 1) * last, s * chord + bend
+    )
     return take(values, k) + width * np.where(still < 0, s * first, rise)

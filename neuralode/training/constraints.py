@@ -22,6 +22,10 @@ class Constraint:
         """The derivative of `value`."""
         raise NotImplementedError
 
+    def log_slope(self, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The logarithm of `slope`, which turns a density into the free variable's, and its own."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Frozen:
@@ -40,6 +44,9 @@ class Positive(Constraint):
 
     def slope(self, free: np.ndarray) -> np.ndarray:
         return np.exp(free)
+
+    def log_slope(self, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return free, np.ones_like(free)
 
 
 @dataclass(frozen=True)
@@ -64,3 +71,8 @@ class Between(Constraint):
 
     def slope(self, free: np.ndarray) -> np.ndarray:
         return (self.upper - self.lower) * sigmoid(free) * sigmoid(-free)
+
+    def log_slope(self, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.log(self.upper - self.lower) + free - 2 * np.logaddexp(0, free), -np.tanh(
+            free / 2
+        )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neuralode.arguments import called
+from neuralode.training.naming import table
 from neuralode.training.objective import Evaluation
 from neuralode.training.parameters import Parameters
 
@@ -31,6 +32,12 @@ class FitResult:
     skipped: int = field(default=0, kw_only=True, repr=False)
 
     x, fun, nit = called("minimizer"), called("minimum"), called("iterations")
+
+    def __str__(self) -> str:
+        return f"{table(self.minimizer)}\n\nloss {self.minimum:.6g}\n{self._ending()}"
+
+    def _ending(self) -> str:
+        return f"{self.iterations} iterations. {self.message}"
 
 
 class TrainState:

@@ -110,3 +110,16 @@ def test_the_label_under_a_strip_of_residuals_is_that_of_the_axes(relabel):
     assert 0 < texts[0].get_window_extent().y1 < ax.child_axes[0].get_window_extent().y0
     ax.clear()
     assert plotting.plot_breakthrough(T, T, ax).xaxis.label.get_text() == "time"
+
+
+def test_a_breakthrough_at_several_depths_against_pore_volumes():
+    t = np.linspace(0, 4, 5)
+    c, measured = np.outer(t, [1.0, 2.0]), np.array([[1.5, np.nan], [3.0, 7.0]])
+    ax = plotting.plot_breakthrough(
+        t, c, data=([1, 3], measured), residuals=True, depths=[10, 25],
+        pore_volumes=lambda t: t / 2,
+    )  # fmt: skip
+    assert [x.get_text() for x in ax.get_legend().get_texts()] == ["depth 10", "depth 25"]
+    assert ax.get_xlabel() == "pore volumes" and ax.lines[3].get_color() == ax.lines[1].get_color()
+    errors = [x.get_xydata() for x in ax.child_axes[0].lines if x.get_marker() == "o"]
+    np.testing.assert_allclose(errors, [[[0.5, 0.5], [1.5, 0]], [[0.5, np.nan], [1.5, 1]]])

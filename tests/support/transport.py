@@ -31,7 +31,9 @@ def outflow(t, peclet, retardation=1.0, beta=1.0, omega=0.0, decay=0.0, closed=F
 
     def transform(s):
         still = (1 - beta) * (retardation * s + decay)
-        uptake = beta * (retardation * s + decay) + (omega * still / (omega + still) if omega else 0)
+        uptake = beta * (retardation * s + decay) + (
+            omega * still / (omega + still) if omega else 0
+        )
         a = np.sqrt(1 + 4 * uptake / peclet)
         passed = np.exp(peclet * (1 - a) / 2) / s
         reflected = (1 + a) ** 2 - (1 - a) ** 2 * np.exp(-a * peclet)
