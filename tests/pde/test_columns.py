@@ -50,7 +50,7 @@ def test_the_number_of_cells_that_a_warning_names_will_do():
     np.testing.assert_allclose(solved(named), step(DEPTHS, TIMES, 2000, "flux", "flux"), atol=1e-3)
 
 
-def test_two_regions_with_decay_in_a_closed_column_and_their_derivatives(xp):
+def test_two_regions_with_decay_in_a_closed_column_and_their_derivatives():
     times, p = np.array([2.0, 0.5, 1.0, 2.0, 4.0]), np.array([5.0, 1.5, 0.6, 0.8, 0.3, 1.2])
 
     def exact(p):
@@ -66,13 +66,20 @@ def test_two_regions_with_decay_in_a_closed_column_and_their_derivatives(xp):
 
     weights = np.array([1.0, -2.0, 3.0, 0.5, 1.0])
     job = node.jit(node.value_and_grad(lambda p: ((c := model(p)) @ weights, c), has_aux=True))
-    (_, found), gradient = node.cpu(job(xp.asarray(p)))
+    (_, found), gradient = job(p)
     slopes = [(exact(p + h) - exact(p - h)) @ weights / 2e-4 for h in 1e-4 * np.eye(6)]
     np.testing.assert_allclose(found, exact(p), atol=2e-4)
     np.testing.assert_allclose(gradient, slopes, atol=2e-3)
     with pytest.raises(ValueError, match=r"beta must be above 0 and at most 1, not 1\.2") as caught:
-        job(xp.asarray(p * [1, 1, 2, 1, 1, 1]))
+        job(p * [1, 1, 2, 1, 1, 1])
     assert isinstance(caught.value, node.SolverError)  # so a fit backs away
+
+
+@pytest.mark.gpu
+def test_a_column_with_a_number_on_the_gpu_is_solved_there():
+    found = Column(1.0, 1.0, node.gpu(np.array(0.2)), cells=30).breakthrough([0.5, 1.0])
+    assert type(found).__module__.startswith("cupy")
+    np.testing.assert_allclose(found.get(), outflow([0.5, 1.0], 5.0), atol=2e-3)
 
 
 def test_a_freundlich_front_takes_up_what_the_isotherm_says():
