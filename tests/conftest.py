@@ -18,6 +18,7 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--kernels", action="store_true", help="make each GPU program many kernels")
+    parser.addoption("--long", action="store_true", help="also run the tests marked `long`")
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +34,8 @@ def fresh_warnings(monkeypatch):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("needs --long")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs CuPy and a CUDA device")
 

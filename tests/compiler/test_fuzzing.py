@@ -15,6 +15,7 @@ from neuralode.compiler.codegen import text
 from neuralode.tracing.ir import Primitive
 from support.backends import BACKENDS, each_backend, run, with_compiler
 from support.fuzzing import fuzz, make_case, simplified
+from support.marks import long
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +25,7 @@ def quiet_arithmetic():
 
 
 @each_backend()
-@pytest.mark.parametrize("batch", range(3))
+@pytest.mark.parametrize("batch", [0, *long(1, 2)])
 def test_random_programs_agree(backend, batch):
     first = 1000 * list(BACKENDS).index(backend) + 10 * batch
     assert fuzz(backend, range(first, first + 10)) == []

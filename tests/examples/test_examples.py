@@ -9,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.marks import long
+
 pytest.importorskip("matplotlib")
 ROOT = Path(__file__).resolve().parents[2]
 CORES = ROOT.parent / "shared" / "data" / "diffusion_sorption"
+BORON = CORES.parent / "columns" / "glendale_boron.csv"
 
 
 @pytest.fixture
@@ -29,7 +32,7 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--vjp tape", "--learn-stencil", "--sensealg interpolating --seed 1", ""]
+    "flags", ["", *long("--vjp tape", "--learn-stencil", "--sensealg interpolating --seed 1")]
 )
 def test_diffusion_sorption(run, flags, xp):
     device = "cpu" if xp is np else "gpu"
@@ -141,3 +144,18 @@ def test_pumping_schedule(run):
 def test_latent_ode(run, xp):
     results = run("latent_ode", "--device", "cpu" if xp is np else "gpu", "--epochs", 30)
     assert results["fit_error"] < 0.35  # the series themselves are of size 0.55
+
+
+def test_column(run):
+    results = run("column", "--cells", 40, "--maxiters", 3)
+    found = [results[name] for name in ("D", "R", "beta", "omega")]
+    assert found == pytest.approx([48, 2.0, 0.6, 0.4], rel=0.15)
+    assert results["two regions: delta_aic"] == 0 < results["network: delta_aic"]
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not BORON.is_file(), reason="needs the measured curve")
+def test_column_finds_that_the_sorption_of_boron_is_not_linear(run):
+    constants = "--length 30 --velocity 38.5 --pulse 6.494 --pore-volumes".split()
+    results = run("column", BORON, *constants)
+    assert results["network: delta_aic"] == 0 < results["two regions: delta_aic"]

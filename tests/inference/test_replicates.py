@@ -7,6 +7,7 @@ from scipy.integrate import solve_ivp
 
 import neuralode as node
 from neuralode.compiler.runtime.running import executable
+from support.marks import long
 
 pytestmark = pytest.mark.filterwarnings("ignore::neuralode.IdentifiabilityWarning")
 
@@ -43,9 +44,10 @@ def covers(band, truth):
     return (band.lower <= truth) & (truth <= band.upper)
 
 
-def test_a_90_percent_band_covers_a_learned_function_and_its_predictions():
+@pytest.mark.parametrize("data_sets", [12, *long(50)])
+def test_a_90_percent_band_covers_a_learned_function_and_its_predictions(data_sets):
     of_rate, of_prediction, compiled = [], [], node.jit(predict)
-    for seed in range(50):
+    for seed in range(data_sets):
         fit = fit_to(noisy(seed), NET.init(0), maxiters=50)
         replicates = node.bootstrap(fit, 19, seed=seed, starts=map(NET.init, range(19)))
         of_rate.append(covers(replicates.band(rate), true_rate(LEVELS)))

@@ -17,6 +17,7 @@ from support.backends import traced
 from support.emulating import as_kernels
 from support.fuzzing import fuzz
 from support.fuzzing_solves import mismatch
+from support.marks import long
 
 SENSEALGS = ["discrete", "interpolating", "gauss", "quadrature", "backsolve", "forward"]
 
@@ -64,7 +65,7 @@ def test_every_sensealg_with_an_event(sensealg, dtype, xp):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("seed", range(100, 104))
+@pytest.mark.parametrize("seed", [101, *long(100, 102, 103)])
 def test_random_solves_are_scipys(seed, device):
     with as_kernels():
         assert mismatch(seed, device) is None

@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 
 import neuralode as node
+from neuralode.compiler.codegen.render import Unit
+from neuralode.compiler.codegen.vectors import Vectors
 from neuralode.tracing import trees
 from neuralode.tracing.branching import trace_function
 from neuralode.tracing.ir import type_of
 from neuralode.tracing.packing import export, pack, unpack
 from neuralode.tracing.primitives import control
 from support.backends import BACKENDS, compile_with_nvrtc, cuda_source, each_backend
+
+PRELUDE = Unit(Vectors(1, 0, {}), {}).start(on_gpu=True)
 
 
 def network(sizes, rows, dtype):
@@ -82,7 +86,7 @@ def test_values_and_gradients(backend, case):
 def test_nvrtc_builds_each_schedule(case):
     source = cuda_source(traced(case)[3].graph)
     assert CASES[case][2] in source
-    assert ("grid_barrier(status);" in source) == (case != "one block")
+    assert ("grid_barrier(status);" in source.removeprefix(PRELUDE)) == (case != "one block")
     built, log = compile_with_nvrtc(source)
     assert built, log
 
