@@ -32,11 +32,11 @@ check-install: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --no-compile --editable ".[test,lint]"
+	.venv/bin/pip install --quiet --editable ".[test,lint]"
 	touch $@
 
 .venv-$(NEWEST)/ready: pyproject.toml
 	if command -v python$(NEWEST); then python$(NEWEST) -m venv $(@D); \
 	else micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge python=$(NEWEST) pip; fi
-	$(@D)/bin/python -m pip install --quiet --no-compile --editable . pytest pytest-xdist pandas
+	$(@D)/bin/python -m pip install --quiet --editable . pytest pytest-xdist pandas
 	touch $@

@@ -94,3 +94,13 @@ def test_a_member_that_starts_at_nan():
 def test_bad_ensembles(members, words):
     with pytest.raises(ValueError, match=words):
         node.solve(node.EnsembleProblem(SQUARE, **members))
+
+
+def test_a_with_block_around_members_that_sort_their_own_times():
+    def final(times):
+        with np.errstate(all="ignore"):
+            problem = node.ODEProblem(lambda u, p, t: -u, 1.0, (0.0, 1.0))
+            return node.solve(node.EnsembleProblem(problem, u0=np.ones(2)), saveat=times).u
+
+    times = np.array([[0.9, 0.2], [0.1, 0.5]])
+    np.testing.assert_allclose(node.jit(final)(times), np.exp(-times), rtol=1e-5)

@@ -18,7 +18,7 @@ from neuralode.errors import (
 )
 from neuralode.tracing.numpy_api.foreign import UnsupportedAttribute
 from neuralode.tracing.tracer import UNTRACEABLE_REMEDY, Tracer
-from neuralode.tracing.traces import current
+from neuralode.tracing.traces import Stage, current
 
 _REFUSED_INDEX = ("only integers, slices", "arrays used as indices")
 _ROOT_FINDERS = "fsolve root root_scalar newton bisect brentq brenth ridder toms748".split()
@@ -152,6 +152,13 @@ def is_awaited(kind: type[Exception]) -> bool:
     return any(code.co_exceptiontable and kind.__name__ in code.co_names for code in codes)
 
 
+def _can_branch() -> bool:
+    trace = current()
+    while trace.staging and not isinstance(trace, Stage):
+        trace = trace.parent
+    return not isinstance(trace, Stage) or trace.script is not None
+
+
 def raise_where(condition: Callable[[], Tracer], kind: type[Exception], message: str) -> None:
     """Raise, as plain Python would, if an `except` of the user's is waiting for it.
 
@@ -160,7 +167,8 @@ def raise_where(condition: Callable[[], Tracer], kind: type[Exception], message:
     if not (frames := _users_frames()):
         return
     site = ((kind, 0), *[(x.f_code, x.f_lineno) for x in frames])
-    if site not in _uncaught and condition():
+    # A stage that cannot branch is a loop or a map of our own, and so is the index or the argument.
+    if site not in _uncaught and _can_branch() and condition():
         error = kind(message)
         vars(error)["_site"] = site
         raise error

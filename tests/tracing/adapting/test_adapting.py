@@ -1,6 +1,7 @@
 """Code written for SciPy traces as it is, and keeps its meaning."""
 
 import cmath
+import copy
 import functools
 import inspect
 import math
@@ -206,7 +207,7 @@ def test_staged_value_is_the_original(f, hoist):
 
 @each_function
 def test_eager_value_is_the_original(f, xp):
-    found = export(lift(adapt(f)(lift(xp.asarray(U), weak=False))))
+    found = export(lift(adapt(copy.deepcopy(f))(lift(xp.asarray(U), weak=False))))
     np.testing.assert_allclose(node.cpu(found), np.array(f(U)), rtol=1e-13)
 
 
