@@ -111,3 +111,14 @@ def test_tree_map():
     tree = {"a": [1, (2, None)], "b": Point(3)}
     assert node.tree_map(lambda x, y: x * y, tree, tree) == {"a": [1, (4, None)], "b": Point(9)}
     assert node.tree_map(lambda n, y: n * y, [2], [[7]]) == [[7, 7]]
+
+
+def test_a_map_in_a_map_of_loops_that_differentiate_loops():
+    def power(a):
+        return node.while_loop(lambda x: x < 10, lambda x: x * a, 1.0)
+
+    def member(a):
+        return node.scan(lambda total, x: (total + node.grad(power)(a * x), None), 0.0, np.ones(2))
+
+    a = np.array([[4.0, 5], [6, 7]])
+    assert_allclose(node.vmap(node.vmap(member))(a)[0], 4 * a)

@@ -104,6 +104,7 @@ def _hoisted(body: Graph, shared: list[Value]) -> tuple[Graph, list[Value]]:
 
 
 def _map_as_loop(body: Graph, shared: list[Value], mapped: list[Value], summed: int) -> list[Value]:
+    """For a simplified `body`. Rewriting that again could leave new reports inside the loop."""
     body, reports = control.without_reports(body)
     members, split = mapped[0].shape[0], len(body.outputs) - summed
     stacked = [Ref.new((members, *t.shape), t.dtype) for t in body.output_types[:split]]
@@ -111,7 +112,7 @@ def _map_as_loop(body: Graph, shared: list[Value], mapped: list[Value], summed: 
 
     def one_member(member: Tracer, _: Any) -> None:
         index = member.astype(np.int64).value
-        results = _rewrite(body, [*shared, *[arrays.gather(x, index) for x in mapped]], True)
+        results = interpret(body, [*shared, *[arrays.gather(x, index) for x in mapped]])
         for ref, result in zip(stacked, results):
             ref.write(Tracer(result), member)
         for ref, result in zip(totals, results[split:]):
