@@ -1,5 +1,7 @@
 """An operation that fails raises outside a solve, and inside one rejects the step."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,54 @@ def test_an_except_gets_it_in_compiled_code():
             return 7.0
 
     assert [node.jit(f, eager_fallback=False)(x) for x in (2.0, -1.0)] == [2.0, 7.0]
+
+
+@pytest.mark.parametrize("kind", [np.linalg.LinAlgError, Exception])
+def test_a_failure_inside_an_except_is_not_awaited(kind):
+    def jittered(a):
+        try:
+            return np.linalg.cholesky(a)
+        except kind:
+            return np.linalg.cholesky(a + np.eye(2))
+
+    f = node.jit(jittered, eager_fallback=False)
+    for a in (np.eye(2), np.ones((2, 2))):
+        np.testing.assert_allclose(f(a), jittered(a))
+    with pytest.raises(np.linalg.LinAlgError, match="definite"):
+        f(-2 * np.eye(2))
+
+
+def test_an_except_keeps_its_failure_whatever_it_raises_in_turn():
+    def either(x):
+        try:
+            return math.sqrt(x)
+        except ValueError:
+            return math.log(-x)
+
+    def checked(x):
+        try:
+            return math.sqrt(x)
+        except ValueError as error:
+            raise KeyError("mine") from error
+
+    f = node.jit(either, eager_fallback=False)
+    assert [f(4.0), f(-4.0)] == pytest.approx([2, math.log(4)])
+    with pytest.warns(node.EagerWarning), pytest.raises(KeyError), np.errstate(invalid="ignore"):
+        node.jit(checked)(-4.0)
+
+
+@pytest.mark.parametrize(
+    "each", [node.vmap, lambda f: lambda xs: node.scan(lambda c, x: (c, f(x)), 0, xs)[1]]
+)
+def test_an_except_around_a_body_gets_its_failure(each):
+    def f(xs):
+        try:
+            return each(positive)(xs)
+        except ArithmeticError:
+            return 0 * xs
+
+    with pytest.warns(node.EagerWarning, match="Move the `try`"):
+        assert node.jit(f)(np.array([1.0, -1])).tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("compile", [True, False])

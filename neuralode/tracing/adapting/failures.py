@@ -1,8 +1,8 @@
 """What an exception in adapted code means, since libraries wrap ours and users catch them."""
 
 import sys
-from collections.abc import Callable, Iterator
-from traceback import walk_tb
+from collections.abc import Callable, Iterable, Iterator
+from traceback import walk_stack, walk_tb
 from types import FrameType
 
 import numpy as np
@@ -146,10 +146,30 @@ def _users_frames() -> list[FrameType]:
     return frames if frame is not None and any(x.f_code.co_exceptiontable for x in frames) else []
 
 
+def _traced_frames() -> list[FrameType]:
+    """The user's frames that are being staged, from the innermost on."""
+    frames: list[FrameType] = []
+    count = 0
+    for frame, _ in walk_stack(sys._getframe()):
+        frames += [frame] * is_users_file(frame.f_code.co_filename)
+        if _module_of(frame) == "neuralode.tracing.branching":
+            count = len(frames)
+    return frames[:count]
+
+
+def _names(frames: Iterable[FrameType], kind: type[Exception]) -> bool:
+    return any(x.f_code.co_exceptiontable and kind.__name__ in x.f_code.co_names for x in frames)
+
+
 def is_awaited(kind: type[Exception]) -> bool:
-    """Whether the user's running code names this very exception, and has a `try`."""
-    codes = [frame.f_code for frame in _users_frames()]
-    return any(code.co_exceptiontable and kind.__name__ in code.co_names for code in codes)
+    """Whether the user's code that is being traced names this very exception, and has a `try`."""
+    return _names([*_users_frames(), *_traced_frames()], kind)
+
+
+def is_awaited_outside(kind: type[Exception]) -> bool:
+    """The same of the code around the innermost adapted call, which `raise_where` cannot reach."""
+    inner = _users_frames()
+    return _names((frame for frame in _traced_frames() if frame not in inner), kind)
 
 
 def raise_where(condition: Callable[[], Tracer], kind: type[Exception], message: str) -> None:
@@ -167,8 +187,16 @@ def raise_where(condition: Callable[[], Tracer], kind: type[Exception], message:
 
 
 def is_uncaught(error: Exception, ambient: BaseException | None) -> bool:
-    """Whether `error` came of `raise_where`, which will not raise there again."""
-    sites = [vars(x)["_site"] for x in _chain(error, ambient) if "_site" in vars(x)]
-    is_new = not _uncaught.issuperset(sites)
-    _uncaught.update(sites)
-    return is_new
+    """Whether `error` came of `raise_where`, which will not raise there again.
+
+    A library may have wrapped it. One behind another such error, or behind the user's, was caught.
+    """
+    for cause in _chain(error, ambient):
+        if site := vars(cause).get("_site"):
+            is_new = site not in _uncaught
+            _uncaught.add(site)
+            return is_new
+        files = [frame.f_code.co_filename for frame, _ in walk_tb(cause.__traceback__)]
+        if files and is_users_file(files[-1]):
+            break
+    return False

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralode.errors import user_line
+from neuralode.errors import EagerRequested, user_line
 from neuralode.tracing import tnp
-from neuralode.tracing.adapting.failures import is_awaited
+from neuralode.tracing.adapting.failures import is_awaited_outside, raise_where
 from neuralode.tracing.branching import path_condition
 from neuralode.tracing.ir import Graph
 from neuralode.tracing.primitives.control import REPORT, report
@@ -70,10 +70,13 @@ def fail_where(failed: Operand, result: Tracer, kind: type[Exception], text: str
     """
     failed, absorber = lift(failed), _absorber.get()
     failure = Failure(kind, "\n  ".join(filter(None, (text, user_line()))), absorber is None)
-    if is_awaited(kind):  # an `except` of the user's needs it at once
-        if tnp.any(failed):
-            raise kind(failure.text)
-        return result
+    raise_where(lambda: tnp.any(failed), kind, failure.text)
+    if absorber is None and current().staging and is_awaited_outside(kind):
+        raise EagerRequested(
+            f"An `except` waits for a {kind.__name__} from inside a loop, a map or a derivative, "
+            "which compiled code raises too late.",
+            "Move the `try` into the function that can fail.",
+        )
     # A solve cannot take a report out of a loop or a branch in f. The NaN still rejects the step.
     if absorber is None or absorber.stage in (None, _innermost_stage()):
         report(tnp.any(failed) & path_condition(), failure)
