@@ -257,6 +257,19 @@ def test_failures_raise_as_numpys_do(f, message, mode):
     assert "test_matrices.py" in str(caught.value)
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(4, np.float64), (10, np.float32)])
+def test_a_pivot_that_inherits_rounding_is_lost_but_a_scaled_one_is_not(size, dtype, xp):
+    f, rng = compiled(lambda a: la.solve(a, a[:, 0])), np.random.default_rng(0)
+    for _ in range(20):
+        rows, columns = 10.0 ** rng.integers(-6, 6, (2, size))
+        a = (rows[:, None] * rng.normal(size=(size, size)) * columns).astype(dtype)
+        assert np.isfinite(to_host(f(xp.asarray(a)))).all()
+    for _ in range(300):
+        a = rng.integers(-3, 4, (size, size - 1)) @ rng.integers(-3, 4, (size - 1, size))
+        with pytest.raises(LinAlgError, match="Singular"):
+            f(xp.asarray(a.astype(dtype)))
+
+
 @pytest.mark.parametrize("size", [2, 9])
 def test_compiled_failures(size, xp):
     f, good = compiled(lambda a, b: (la.inv(a), la.cholesky(b))), np.eye(size)

@@ -23,7 +23,7 @@ from neuralode.linalg.matrices.common import (
 from neuralode.tracing import tnp
 from neuralode.tracing.numpy_api.arithmetic import make_complex, where
 from neuralode.tracing.numpy_api.indexing import gather_rows
-from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.promotion import promote
 from neuralode.tracing.tracer import ArrayLike, Tracer, implements, lift
 
@@ -86,8 +86,33 @@ def _has_lost_pivot(packed: Tracer) -> Tracer:
     """
     index = np.arange(len(packed))
     subtracted = where(index[:, None] < index, abs(packed * packed.T), 0).sum(0)
-    noise = 8 * float(np.finfo(packed.dtype).eps) * subtracted
-    return ((abs(packed.diagonal()) <= noise) & (noise < np.inf)).any()
+    eps, pivots = float(np.finfo(packed.dtype).eps), abs(packed.diagonal())
+    noise = 8 * eps * subtracted
+    is_lost = ((pivots <= noise) & (noise < np.inf)).any()
+    if len(packed) < 3:
+        return is_lost
+    # What was subtracted may be rounding itself. That costs more to follow, so only for a suspect.
+    shares = pivots / where(index[:, None] <= index, abs(packed), 0).max(0)
+
+    def is_inherited() -> Tracer:
+        error = eps * _amplification(packed, shares.argmin())
+        return (error >= 0.5) & (error < np.inf)
+
+    return control.cond(~is_lost & (shares.min() < eps**0.5), is_inherited, lambda: is_lost)
+
+
+def _amplification(packed: Tracer, k: Tracer) -> Tracer:
+    """The relative error of pivot `k`, if each product in L U has an independent one of 1.
+
+    To first order a change E in the matrix changes that pivot by the share (L⁻¹ E U⁻¹)[k, k].
+    """
+    index = np.arange(len(packed))
+    unit = (index == k).astype(packed.dtype)[:, None]
+    (row,) = routines.Trsm(lower=False, unit=True)(packed.T, unit)
+    (column,) = routines.Trsm(lower=False)(packed, unit)
+    left = row * where(index[:, None] > index, packed, index[:, None] == index)
+    right = where(index[:, None] <= index, packed, 0) * column.T
+    return tnp.sqrt(((left * left).sum(0) * (right * right).sum(1)).sum())
 
 
 def _solved(form: str, a: Tracer, b: Tracer) -> Tracer:
