@@ -121,7 +121,7 @@ def solve(
         ensemble = problem.remake(
             problem=problem.problem.remake(**changes), u0=problem.u0 if u0 is None else u0
         )
-        ensemble = with_settled_names(ensemble)
+        ensemble = with_settled_names(ensemble, options.events)
         members = Members.of(ensemble, options)
         warn_of_misreadings(ensemble, options)
         solve_in = partial(_solve_ensemble, ensemble, members, options, executor)
@@ -129,9 +129,8 @@ def solve(
         raise ValueError("An executor shares out the members of an EnsembleProblem. Leave it out.")
     else:
         changes |= {} if u0 is None else {"u0": u0}
-        single = normalise(
-            with_settled_names(problem.remake(**changes) if changes else problem), options
-        )
+        changed = problem.remake(**changes) if changes else problem
+        single = normalise(with_settled_names(changed, options.events), options)
         solve_in = partial(_solve_one, single)
     given = problem, u0, changes
     return solved(given, partial(run_in_best_mode, solve_in, compile, options.sensealg.autojacvec))

@@ -117,6 +117,19 @@ def test_a_named_tuple_is_an_array_to_an_f_that_uses_no_names(members):
     np.testing.assert_allclose(final - [np.cos(1), -np.sin(1)], 0, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "event",
+    [
+        node.Event(lambda u, p, t: u.q - 0.5, lambda u, p, t: Pair(u[0], 2.0)),
+        node.Event(lambda u, p, t: u[0] - 0.5, lambda u, p, t: u._replace(v=2.0)),
+        node.TimedEvent([0.5], lambda u, p, t, x: Pair(u[0], x[1] + u.v), values=[[0, 1]]),
+    ],
+)
+def test_fields_that_only_an_event_reads(event):
+    problem = node.ODEProblem(lambda u, p, t: Pair(u[1], 0.0), Pair(0.0, 1.0), (0, 1))
+    assert node.solve(problem, events=[event], compile=False).u_final.q == pytest.approx(1.5)
+
+
 def test_members_with_named_fields():
     problem = node.ODEProblem(lambda u, p, t: Pair(p * u.v, -u.q), Pair(1.0, 0.0), (0, 1))
     members = node.EnsembleProblem(problem, u0=Pair(np.array([1.0, 2]), np.zeros(2)), p=np.ones(2))
