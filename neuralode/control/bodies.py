@@ -51,6 +51,12 @@ def as_tracers(tree: T) -> T:
     return trees.map_leaves(convert, tree)
 
 
+def as_rows(tree: T) -> T:
+    """What a loop or a map goes along: a `Series` or a `range` is an array there."""
+    bare = trees.without_labels(tree)
+    return trees.map_leaves(lambda x: np.array(x, int) if type(x) is range else x, bare)
+
+
 def _on_tracers(function: Callable[[Tracer], object], tree: T) -> T:
     return trees.map_leaves(lambda x: function(x) if type(x) is Tracer else x, tree)
 

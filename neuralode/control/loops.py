@@ -101,7 +101,7 @@ def scan(
     of its `x`. `f` is compiled once, whatever the number of rows.
     """
     bodies.require_function("scan's f", f)
-    first, rows = as_tracers((init, trees.without_labels(xs)))
+    first, rows = as_tracers((init, bodies.as_rows(xs)))
     count = _length(rows, length)
 
     def step(carry: Tree, x: Tree) -> tuple[Tree, Tree]:

@@ -96,8 +96,8 @@ def vmap(f: Callable[..., Any], in_axes: Tree = 0, out_axes: Tree = 0) -> Callab
                 f"in_axes has {len(listed)} entries, but the call has {len(args)} positional "
                 "arguments. It needs one for each, such as (None, 0)."
             )
-        bare = [x if axes is None else trees.without_labels(x) for x, axes in zip(args, listed)]
-        given = tuple(bare), trees.without_labels(kwargs)
+        bare = [x if axes is None else bodies.as_rows(x) for x, axes in zip(args, listed)]
+        given = tuple(bare), bodies.as_rows(kwargs)
         leaves, structure = trees.flatten(given)
         axes = _axes((listed, 0), structure, "in_axes")
         names = [f"{'args' if x[1] == '0' else 'kwargs'}{x[3:]}" for x in trees.paths(structure)]

@@ -266,3 +266,21 @@ def test_find_nan_looks_inside_a_loop():
 def test_mistakes_are_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_range_gives_rows():
+    assert node.scan(lambda c, x: (c + x[0] * x[1], None), 0.0, (range(6), XS))[0] == pytest.approx(
+        XS @ np.arange(6)
+    )
+    assert node.vmap(lambda k: 2**k)(range(3)).tolist() == [1, 2, 4]
+
+
+def test_a_negative_power_of_an_integer_raises_as_in_numpy():
+    def series(base):
+        return node.while_loop(
+            lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + base ** -c[0]), (0, 0.0)
+        )[1]
+
+    assert series(2.0) == 1.75
+    with pytest.raises(ValueError, match="Make the base a float"):
+        series(2)

@@ -309,6 +309,13 @@ def _multiplied(x: Tracer, count: int) -> Tracer:
     return half * half * x if count % 2 else half * half
 
 
+def _refuse_negative_power() -> None:
+    raise ValueError(
+        "Integers to negative integer powers are not allowed, as in NumPy. Make the base a float: "
+        "2.0 ** -n."
+    )
+
+
 @implements(np.power)
 def _power(x: ArrayLike, exponent: ArrayLike) -> Tracer:
     exponent = lift(exponent)
@@ -326,6 +333,8 @@ def _power(x: ArrayLike, exponent: ArrayLike) -> Tracer:
     if x.is_complex or exponent.is_complex:
         z = make_complex(x.real, x.imag)
         return where((z == 0) & (exponent != 0), 0, np.exp(exponent * np.log(where(z == 0, 1, z))))
+    if x.dtype.kind == "i" and not (exponent.is_constant and np.all(exponent.known() >= 0)):
+        HANDLERS["report"](tnp.any(exponent < 0), _refuse_negative_power)
     result = apply("power", x, exponent, inexact=True)
     return astype(np.rint(result), x.dtype) if x.dtype.kind == "i" else result
 

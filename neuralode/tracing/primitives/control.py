@@ -11,7 +11,7 @@ from neuralode.tracing.decisions import Explorer
 from neuralode.tracing.ir import BOOL, Graph, Primitive, Type, Value, type_of
 from neuralode.tracing.packing import Layout, Slot, pack, unpack
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.tracer import Operand, Tracer, lift
+from neuralode.tracing.tracer import Operand, Tracer, implements, lift
 from neuralode.tracing.traces import Stage, bind, concrete, current, interpret, on_host, stage
 from neuralode.work import count_eager_turn
 
@@ -232,6 +232,7 @@ def without_reports(graph: Graph) -> tuple[Graph, Reports]:
     return Graph(graph.inputs, ops, outputs), [(r.params["handler"], len(r.args)) for r in reports]
 
 
+@implements("report")  # for NumPy's functions, which this module imports
 def report(failed: Operand, handler: Callable[..., None], *values: Operand) -> None:
     """Call `handler` with the arrays behind `values` if the scalar `failed` is true.
 
