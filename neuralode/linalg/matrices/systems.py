@@ -95,7 +95,7 @@ def _has_lost_pivot(packed: Tracer) -> Tracer:
     shares = pivots / where(index[:, None] <= index, abs(packed), 0).max(0)
 
     def is_inherited() -> Tracer:
-        error = eps * _amplification(packed, shares.argmin())
+        error = eps * _amplification(packed, (-shares).argmax())
         return (error >= 0.5) & (error < np.inf)
 
     return control.cond(~is_lost & (shares.min() < eps**0.5), is_inherited, lambda: is_lost)
