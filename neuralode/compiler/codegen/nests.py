@@ -239,8 +239,9 @@ class Nest:
         """The vector whose lane k combines all lanes of `totals[k]`."""
         assert self.reduction is not None
         vectors, dtype = self.writer.vectors, self.reduction.dtype
-        pairs, names = vectors.pairs(self.reduction.kind, dtype), [x.code for x in totals]
-        for _ in range(self.lanes.bit_length() - 1):
+        names = [x.code for x in totals]
+        for level in range(self.lanes.bit_length() - 1):
+            pairs = vectors.pairs(self.reduction.kind, dtype, level)
             names = [
                 self.code.temporary(vectors.type(dtype), f"{pairs}({a}, {b})")
                 for a, b in zip(names[::2], [*names[1::2], names[-1]])

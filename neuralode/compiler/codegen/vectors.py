@@ -257,19 +257,41 @@ class Vectors:
         parameters = [f"{C_TYPES[dtype]} *", self.type(dtype), self.type(INT32), self.type(BOOL)]
         return self._define(self._name("scatter", dtype), "void", parameters, body, dtype)
 
-    def pairs(self, kind: str, dtype: np.dtype) -> str:
-        """(a, b) -> neighbouring lanes combined by the operation `kind`: those of a, then of b."""
-        vector = self.type(dtype)
+    def pairs(self, kind: str, dtype: np.dtype, level: int) -> str:
+        """(a, b) -> pairs of lanes combined by the operation `kind`, at a `level` of the tree that
+        takes a vector for each lane to the vector of their totals.
+
+        Shuffles inside blocks of 16 bytes are the quick ones, so the first levels stay there, and
+        the rest move whole blocks.
+        """
+        block = min(16 // dtype.itemsize, self.lanes)
         if self._is_pair(dtype):
-            half = self._half.pairs(kind, dtype)
+            return self._neighbours(kind, dtype, 1, self.lanes)
+        if 2**level < block:
+            return self._neighbours(kind, dtype, 1, block)
+        return self._neighbours(kind, dtype, block, self.lanes)
+
+    def _neighbours(self, kind: str, dtype: np.dtype, run: int, span: int) -> str:
+        """(a, b) -> in each `span` of lanes, neighbouring runs combined: those of a, then of b."""
+        vector, lanes = self.type(dtype), self.lanes
+        if self._is_pair(dtype):
+            half = self._half._neighbours(kind, dtype, 1, lanes // 2)
             body = f"return ({vector}){{{half}(a.low, a.high), {half}(b.low, b.high)}};"
         else:
+            firsts = [
+                start + side + k
+                for start in range(0, lanes, span)
+                for side in (0, lanes)
+                for k in range(span)
+                if k // run % 2 == 0
+            ]
             even, odd = (
-                f"SHUFFLE(I, a, b, {', '.join(map(str, range(first, 2 * self.lanes, 2)))})"
-                for first in (0, 1)
+                f"SHUFFLE(I, a, b, {', '.join(str(k + shift) for k in firsts)})"
+                for shift in (0, run)
             )
             body = f"return {self.operation(kind, [dtype, dtype], dtype)}({even}, {odd});"
-        return self._define(self._name(f"pairs_{kind}", dtype), vector, [vector] * 2, body, dtype)
+        name = self._name(f"pairs_{kind}_{run}_{span}", dtype)
+        return self._define(name, vector, [vector] * 2, body, dtype)
 
     def first(self, dtype: np.dtype, vector: str) -> str:
         """The text of a vector's first lane."""

@@ -25,6 +25,9 @@ FLAGS = (
     "-std=gnu11 -O2 -fPIC -pipe -w -fno-math-errno -fno-trapping-math -ffp-contract=fast "
     "-fno-strict-aliasing -fwrapv -fno-stack-protector"
 ).split()
+# Tuning for an AMD processor that it does not know, GCC stores each vector in halves, and the load
+# that follows must then wait for both to reach the cache.
+WHOLE_VECTORS = ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
 
 
 class Toolchain(NamedTuple):
@@ -68,6 +71,8 @@ def _find(chosen: str) -> Toolchain | None:
                 wide = re.search(r"\b__AVX512DQ__\b", macros)
                 width = 64 if wide else 32 if "__AVX2__" in macros else 16
                 extra = ["-mprefer-vector-width=512"] if wide else []
+                if width >= 32 and "__clang__" not in macros:
+                    extra += WHOLE_VECTORS
                 return Toolchain((*attempt, *extra), width, macros)
     return None
 
