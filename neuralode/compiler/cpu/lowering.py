@@ -41,6 +41,25 @@ class CpuBuilder(PairBuilder):
     def writes_out_sums(self, shape: Shape) -> bool:
         return self.team.kind == "vector" and prod(shape) >= RECOMPUTED_SIZE
 
+    def contract(self, x: Array, y: Array, labels: tuple[str, str, str], guard: bool) -> Array:
+        """A sum that is written out joins other loops, which a strided factor would leave without
+        vectors. So that factor is copied first."""
+        extents = dict(zip(labels[0] + labels[1], x.shape + y.shape))
+        shape = tuple(extents[label] for label in labels[2])
+        if self.writes_out_sums(shape) and prod(extents.values()) <= self.few_terms * prod(shape):
+            along = labels[2][self.team.layout(shape)[2] or 0]
+            x, y = (
+                self._contiguous(z, names.index(along))
+                if along in names and self.few_terms * z.size <= prod(shape)
+                else z
+                for z, names in zip((x, y), labels)
+            )
+        return super().contract(x, y, labels, guard)
+
+    def _contiguous(self, x: Array, axis: int) -> Array:
+        strided = isinstance(x.expr, Load) and x.expr.stride(axis) not in (0, 1)
+        return self.copied(x) if strided and self.team.layout(x.shape)[2] == axis else x
+
     def _in_memory(self, x: Array) -> Load:
         return super()._in_memory(x if self.is_free(x) else self.copied(x))
 
