@@ -60,16 +60,18 @@ def rhs(z, p, t):
 
 
 def solved(weights, times, values, saveat=None):
-    """The hidden state of each sample, which has its own spline and its own steps."""
-    starts = dense(weights["start"], values[:, 0])
-    problem = node.ODEProblem(rhs, starts[0], (0.0, 1.0), {"weights": weights})
-    samples = node.EnsembleProblem(problem, u0=starts, p={"times": times, "values": values})
-    return node.solve(samples, node.Tsit5(), saveat=saveat, rtol=RTOL, atol=ATOL)
+    """The hidden state of one sample, which has its own spline and its own steps."""
+    p = {"weights": weights, "times": times, "values": values}
+    problem = node.ODEProblem(rhs, dense(weights["start"], values[0]), (0.0, 1.0), p)
+    return node.solve(problem, node.Tsit5(), saveat=saveat, rtol=RTOL, atol=ATOL)
+
+
+def logistic_loss(weights, times, values, label):
+    return node.softplus(-label * dense(weights["read"], solved(weights, times, values).u_final)[0])
 
 
 def loss(weights, times, values, labels):
-    logits = dense(weights["read"], solved(weights, times, values).u_final)[:, 0]
-    return np.mean(node.softplus(-labels * logits))  # the logistic loss
+    return np.mean(node.vmap(logistic_loss, (None, 0, 0, 0))(weights, times, values, labels))
 
 
 def main(rng, to_device, epochs):
@@ -84,7 +86,7 @@ def main(rng, to_device, epochs):
     fit = node.sciml_train(loss, weights, opt, batches, epochs=epochs, clip_norm=1.0)
 
     t = np.linspace(0, 1, 101)
-    hidden = solved(fit.minimizer, *to_device((times, values)), saveat=t).u
+    hidden = node.vmap(lambda *x: solved(fit.minimizer, *x, t).u)(*to_device((times, values)))
     logits = node.cpu(dense(fit.minimizer["read"], hidden)[..., 0])
 
     figure = Figure(figsize=(13, 4.2), layout="constrained")

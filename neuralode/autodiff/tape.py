@@ -284,7 +284,7 @@ def _pull_entry(
         results = control.call(graph, *args, *present(seeds), *handles)
         return spread([a and ref is None for a, ref in zip(active, targets)], results)
     if primitive is control.MAP:
-        return _pull_map(args, active, seeds, **params)
+        return _pull_map(args, active, seeds, outs, **params)
     if primitive is control.COND:
         return _pull_cond(args, active, seeds, **params)
     if primitive is not CUSTOM:
@@ -308,9 +308,12 @@ def _backward(
 
 
 @lru_cache(maxsize=256)
-def vjp_graph(graph: Graph, active: Mask, seeded: Mask, sunk: Mask) -> Graph:
+def vjp_graph(
+    graph: Graph, active: Mask, seeded: Mask, sunk: Mask, values_too: bool = False
+) -> Graph:
     """From the inputs, the `seeded` outputs' cotangents and a ref for each `sunk` input, to the
-    cotangents of the other `active` inputs. It recomputes what it needs of `graph`."""
+    cotangents of the other `active` inputs, and with `values_too` the outputs after those. It
+    recomputes what it needs of `graph`."""
     count, given = len(active), sum(seeded)
 
     def pulled(apply: Callable[[list[Value]], list[Value]], *values: Value) -> list[Value]:
@@ -321,7 +324,8 @@ def vjp_graph(graph: Graph, active: Mask, seeded: Mask, sunk: Mask) -> Graph:
         handles = spread(sunk, values[count + given :])
         sinks = {x: Ref(h) for x, h in zip(inputs, handles) if h is not None and tape.owns(x)}
         wanted = [x for x, a, s in zip(inputs, active, sunk) if a and not s]
-        return _or_zeros(wanted, tape.pull_values(outputs, seeds, wanted, sinks))
+        found = _or_zeros(wanted, tape.pull_values(outputs, seeds, wanted, sinks))
+        return found + [tape.below(x) for x in outputs if values_too]
 
     types = graph.input_types + [t for t, s in zip(graph.output_types, seeded) if s]
     types += [t._replace(ref=True) for t, s in zip(graph.input_types, sunk) if s]
@@ -360,13 +364,25 @@ def _pull_cond(
 
 
 def _pull_map(
-    args: list[Value], active: Mask, seeds: list[Derivative], body: Graph, shared: int, summed: int
+    args: list[Value],
+    active: Mask,
+    seeds: list[Derivative],
+    outs: list[Value],
+    body: Graph,
+    shared: int,
+    summed: int,
 ) -> list[Derivative]:
-    """Each row runs again, and back, so that no row's residuals outlive it."""
-    split = len(seeds) - summed
+    """Each row runs again, and back, so that no row's residuals outlive it.
+
+    While staging it gives the `outs` too. If the seeds do not need those, as for a mean of losses,
+    the first run is then dropped.
+    """
+    split, trace = len(seeds) - summed, current()
     common, rows = present(seeds[split:]), present(seeds[:split])
-    graph = vjp_graph(body, active, mask_of(seeds), (False,) * len(args))
-    count = sum(active[:shared])
+    is_own = all(type(x) is Var and x.trace is trace for x in outs)
+    repeats = trace.repeats if isinstance(trace, Stage) and is_own and not summed else None
+    graph = vjp_graph(body, active, mask_of(seeds), (False,) * len(args), repeats is not None)
+    count, own = sum(active[:shared]), sum(active[shared:])
 
     def member(*values: Value) -> list[Value]:
         mine, seed_rows = values[: len(args) - shared], values[len(args) - shared :]
@@ -377,7 +393,9 @@ def _pull_map(
     pulled, captured = stage(member, [Type(x.shape[1:], x.dtype) for x in mapped])
     results = control.bind_map(pulled, captured, mapped, count)
     cut = len(results) - count
-    return spread(active, results[cut:] + results[:cut])
+    if repeats is not None:
+        repeats.append((outs, results[own:cut]))
+    return spread(active, results[cut:] + results[:own])
 
 
 class _CotangentRule(Rule):

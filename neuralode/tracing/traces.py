@@ -11,6 +11,7 @@ from neuralode.errors import NeedsValues, TraceError, user_line
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Concrete, Constant, Graph, Op, Primitive, Type, Value, Var, type_of
 from neuralode.tracing.primitives.assignments import with_reads_forwarded, with_runs_merged
+from neuralode.tracing.repeats import without_repeat
 
 MAX_OPERATIONS = 200_000
 MAX_DECISIONS = 48
@@ -158,6 +159,7 @@ class Stage(Trace):
         self.origins: dict[Var, Value] = {}  # what each captured value is; examples of the inputs
         self._known: dict[Hashable, Var | list[Var]] = {}
         self._numbers_seen = 0
+        self.repeats: list[tuple[list[Value], list[Value]]] = []  # results that are found twice
         # Set by `branching`: answers to Python `if`s, and those met on this run.
         self.script: list[bool] | None = None
         self.decisions: list[tuple[Var, bool]] = []
@@ -250,8 +252,10 @@ class Stage(Trace):
 
     def finish(self, outputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
         """The graph, less its dead code, and the captured values that it takes first."""
-        outputs = [self.lift(value) for value in outputs]
-        ops, live = without_dead_code(with_reads_forwarded(self.ops), outputs)
+        ops, outputs = self.ops, [self.lift(value) for value in outputs]
+        for first, again in self.repeats:
+            ops, outputs = without_repeat(ops, outputs, first, again)
+        ops, live = without_dead_code(with_reads_forwarded(ops), outputs)
         if len(merged := with_runs_merged(ops, outputs)) < len(ops):
             ops, live = without_dead_code(merged, outputs)
         used = [pair for pair in zip(self._captured_as.values(), self.captured) if pair[0] in live]

@@ -7,6 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import neuralode as node
+from neuralode.tracing.ir import type_of
+from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.traces import stage
 from support import backends
 
 RNG = np.random.default_rng(0)
@@ -71,6 +74,32 @@ def test_a_member_may_solve_and_differentiate(xp):
     spans = np.array([0.5, 1.0, 2.0])
     found = node.vmap(node.grad(end), (None, 0))(0.7, xp.asarray(spans))
     assert_allclose(node.cpu(found), -spans * np.exp(-0.7 * spans), rtol=1e-8)
+
+
+def powers(rates):
+    return node.vmap(lambda k: node.scan(lambda u, _: (k * u, None), 0 * k + 1, length=3)[0])(rates)
+
+
+@pytest.mark.parametrize(("outer", "power", "maps"), [(np.sum, 3, 1), (lambda y: y @ y, 6, 2)])
+def test_members_run_once_unless_their_cotangents_need_their_results(outer, power, maps, xp):
+    both, rates = node.value_and_grad(lambda k: outer(powers(k))), X[0]
+    graph, _ = stage(lambda k: [y.value for y in both(Tracer(k))], [type_of(rates)])
+    assert sum(op.primitive.name == "map" for op in graph.ops) == maps
+    value, gradient = node.cpu(node.jit(both)(xp.asarray(rates)))
+    assert_allclose(value, np.sum(rates**power))
+    assert_allclose(gradient, power * rates ** (power - 1))
+
+
+def test_a_member_that_runs_once_still_reports_its_failure():
+    def end(u0):
+        return node.solve(node.ODEProblem(lambda u, p, t: u * u, u0, (0.0, 1.0))).u_final
+
+    both = node.jit(node.value_and_grad(lambda u0: np.sum(node.vmap(end)(u0))))
+    u0 = np.array([0.1, 0.5])
+    value, gradient = both(u0)
+    assert_allclose([value, *gradient], [np.sum(u0 / (1 - u0)), *(1 - u0) ** -2], rtol=1e-2)
+    with pytest.raises(node.SolverError):
+        both(np.array([0.1, 2.0]))
 
 
 def test_the_gradient_of_members_that_differentiate_a_loop():
