@@ -346,3 +346,11 @@ def stage_closed(function: Callable[..., Sequence[Value]], types: Sequence[Type]
         for var, value in zip(graph.inputs, captured)
     ]
     return Graph(graph.inputs[count:], ops + graph.ops, graph.outputs)
+
+
+def innermost_stage() -> Stage | None:
+    """That on which the running code is being recorded, if any."""
+    trace = current()
+    while trace.staging and not isinstance(trace, Stage):
+        trace = trace.parent
+    return trace if isinstance(trace, Stage) else None

@@ -13,7 +13,7 @@ from neuralode.tracing.adapting.states import State, set_state, state_of
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Value
 from neuralode.tracing.tracer import Tracer, supported_dtype
-from neuralode.tracing.traces import ROOT, Stage, Trace, current
+from neuralode.tracing.traces import current, innermost_stage
 
 R = TypeVar("R")
 NO_NOISE = (
@@ -34,13 +34,6 @@ class Draw(NamedTuple):
 
     def key(self) -> trees.Extras:
         return trees.Extras({"call": [self.method, self.args, self.options]})
-
-
-def _innermost_stage() -> Trace:
-    trace = current()
-    while trace is not ROOT and not isinstance(trace, Stage):
-        trace = trace.parent
-    return trace
 
 
 class Draws:
@@ -126,7 +119,7 @@ _recording = _Recording()
 def recorder() -> Draws | None:
     """The one that takes what is drawn now. Nothing can be drawn afresh inside a loop."""
     draws = _recording.draws
-    return draws if draws is not None and draws._stage is _innermost_stage() else None
+    return draws if draws is not None and draws._stage is innermost_stage() else None
 
 
 def drawn(method: Any, args: tuple[object, ...], options: dict[str, object]) -> object:

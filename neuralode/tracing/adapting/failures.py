@@ -18,7 +18,7 @@ from neuralode.errors import (
 )
 from neuralode.tracing.numpy_api.foreign import UnsupportedAttribute
 from neuralode.tracing.tracer import UNTRACEABLE_REMEDY, Tracer
-from neuralode.tracing.traces import Stage, current
+from neuralode.tracing.traces import current, innermost_stage
 
 _REFUSED_INDEX = ("only integers, slices", "arrays used as indices")
 _ROOT_FINDERS = "fsolve root root_scalar newton bisect brentq brenth ridder toms748".split()
@@ -173,10 +173,7 @@ def is_awaited_outside(kind: type[Exception]) -> bool:
 
 
 def _can_branch() -> bool:
-    trace = current()
-    while trace.staging and not isinstance(trace, Stage):
-        trace = trace.parent
-    return not isinstance(trace, Stage) or trace.script is not None
+    return (stage := innermost_stage()) is None or stage.script is not None
 
 
 def raise_where(condition: Callable[[], Tracer], kind: type[Exception], message: str) -> None:

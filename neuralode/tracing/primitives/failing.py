@@ -19,7 +19,7 @@ from neuralode.tracing.branching import path_condition
 from neuralode.tracing.ir import Graph
 from neuralode.tracing.primitives.control import REPORT, report
 from neuralode.tracing.tracer import Operand, Tracer, lift
-from neuralode.tracing.traces import Stage, Trace, current
+from neuralode.tracing.traces import Trace, current, innermost_stage
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,10 @@ class _Absorber(NamedTuple):
 _absorber = ContextVar[_Absorber | None]("absorber", default=None)
 
 
-def _innermost_stage() -> Trace | None:
-    trace = current()
-    while trace.staging and not isinstance(trace, Stage):
-        trace = trace.parent
-    return trace if trace.staging else None
-
-
 @contextmanager
 def absorbing_failures() -> Iterator[list[Failure]]:
     """Around a call of one of a solve's functions: the failures that it meets on values."""
-    token = _absorber.set(absorber := _Absorber(_innermost_stage(), []))
+    token = _absorber.set(absorber := _Absorber(innermost_stage(), []))
     try:
         yield absorber.met
     finally:
@@ -78,7 +71,7 @@ def fail_where(failed: Operand, result: Tracer, kind: type[Exception], text: str
             "Move the `try` into the function that can fail.",
         )
     # A solve cannot take a report out of a loop or a branch in f. The NaN still rejects the step.
-    if absorber is None or absorber.stage in (None, _innermost_stage()):
+    if absorber is None or absorber.stage in (None, innermost_stage()):
         report(tnp.any(failed) & path_condition(), failure)
     return tnp.where(failed, np.nan, result)
 
