@@ -12,7 +12,7 @@ ROW_PADDING = 4
 SHORT = 4  # an axis of up to this length may be unrolled
 GRID_BLOCK = 256  # threads in each block of a team that spans the GPU
 LEAST_FOR_KERNELS = {
-    "contract": 2**22,
+    "contract": 2**20,
     "convolve": 2**18,
     "fft": 2**12,
     "scatter_add": 2**13,

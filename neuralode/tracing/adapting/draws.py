@@ -119,7 +119,8 @@ _recording = _Recording()
 def recorder() -> Draws | None:
     """The one that takes what is drawn now. Nothing can be drawn afresh inside a loop."""
     draws = _recording.draws
-    return draws if draws is not None and draws._stage is innermost_stage() else None
+    is_own = draws is not None and draws._stage is not None and draws._stage is innermost_stage()
+    return draws if is_own else None
 
 
 def drawn(method: Any, args: tuple[object, ...], options: dict[str, object]) -> object:
