@@ -212,6 +212,8 @@ def plot_breakthrough(
     """
     if residuals and data is None:
         raise ValueError("Residuals need data=(times, measured).")
+    if pore_volumes is not None and not callable(pore_volumes):
+        raise TypeError("pore_volumes converts times: pass a Column's method of that name.")
 
     def on_axis(times: npt.ArrayLike) -> np.ndarray:
         return _host(times if pore_volumes is None else pore_volumes(_host(times)))
@@ -225,20 +227,21 @@ def plot_breakthrough(
         style["label"] = labels if len(labels) > 1 else labels[0]
     if data is not None:
         times, measured = on_axis(data[0]), _host(data[1])
-        if depths is not None and measured.shape != (len(times), len(depths)):
-            raise ValueError(f"The data need a column for each depth, not shape {measured.shape}.")
+        columns = measured.reshape(len(times), -1).T
+        several = len(columns) > 1 and len(columns) == c[0].size
+        if len(columns) > 1 and not several and (residuals or depths is not None):
+            raise ValueError(f"The data need a column for each curve, not shape {measured.shape}.")
         drawn = [line for line in ax.lines if line.get_gid() == "data"]
         is_new = not any(np.array_equal(x.get_ydata(), measured, equal_nan=True) for x in drawn)
-        if is_new and depths is None:
+        if is_new and not several:
             ax.plot(times, measured, label=None if drawn else "data", gid="data", **_DATA_STYLE)
     colours = _curves(ax, t, c, band, style)
     axis = "time" if pore_volumes is None else "pore volumes"
     if data is not None:
         t, c = _along(t, c)
-        columns = [measured.ravel()] if depths is None else measured.T
         for modelled, column, colour in zip(c.T, columns, colours):
             dots = _DATA_STYLE | {"color": colour}
-            if depths is not None:
+            if several:
                 ax.plot(times, column, gid="data", **dots)
             if residuals:
                 errors = column - np.interp(times, t, modelled, left=np.nan, right=np.nan)

@@ -195,7 +195,9 @@ class Column:
     def _inflow(self, t: Any) -> Any:
         if not callable(self.inlet):
             return self.inlet
-        if (value := lift(adapt(self.inlet)(t))).size != 1:
+        if (returned := adapt(self.inlet)(t)) is None:
+            raise ValueError("inlet(t) returned None. Return a number at every time, 0.0 for none.")
+        if (value := lift(returned)).size != 1:
             raise ValueError(f"inlet(t) must return one number, not shape {value.shape}.")
         return value.reshape(()) * 1.0
 
@@ -213,11 +215,14 @@ class Column:
         resident = grid._carried(c, inlet, "left", "koren", mixing)
         return resident - mixing * grid.gradient(c, inlet, Neumann()), resident
 
-    def _scale(self, end: Any) -> Any:
-        """The largest concentration up to `end`, as far as samples of the inlet show."""
-        samples = end * np.append(np.linspace(0, 1, 257), np.geomspace(1e-4, 1, 128))
-        largest = np.maximum(np.max(np.abs(self._inflows(samples))), np.abs(self.initial))
-        return stop_gradient(lift(np.where(largest > 0, largest, 1.0)))
+    def _survey(self, end: Any) -> tuple[Any, Any]:
+        """The largest concentration up to `end`, and a step too short to pass over a smooth pulse,
+        as far as samples of the inlet show. A jump needs no such step: it is a switch."""
+        values = self._inflows(end * np.append(np.linspace(0, 1, 513), np.geomspace(1e-4, 1, 128)))
+        largest = np.maximum(np.max(np.abs(values)), np.abs(self.initial))
+        changes = np.diff(values[:513]) != 0
+        step = np.where(np.any(changes[1:] & changes[:-1]), end / 256, end)
+        return stop_gradient((lift(np.where(largest > 0, largest, 1.0)), lift(step)))
 
     def _solve(self, times: Any, accounts: bool, options: dict[str, Any]) -> tuple[Any, Any, Any]:
         """A scale; in its units, the concentration by time, cell and region; the mass balance.
@@ -227,7 +232,8 @@ class Column:
         for name in sorted({"u0", "p", "saveat"} & set(options)):
             raise TypeError(f"A Column makes its own problem, so it takes no {name}.")
         end, rate, regions = lift(np.max(times)), self.velocity / self.length, self._regions
-        scale, beta = self._scale(stop_gradient(end)), self.beta
+        end = np.where(end > 0, end, stop_gradient(lift(1 / rate)))  # a span cannot be empty
+        (scale, step), beta = self._survey(stop_gradient(end)), self.beta
         storage = (
             TabulatedStorage(self.retardation, scale)
             if callable(self.retardation)
@@ -250,9 +256,8 @@ class Column:
 
         filled = np.ones((self._grid.cells, regions + accounts))
         start = lift(storage.amount(self.initial / scale) * filled, weak=False).astype(np.float64)
-        last = np.where(end > 0, end, stop_gradient(lift(1 / rate)))  # a span cannot be empty
-        problem = ODEProblem(slope, as_array(start, self._gpu), (0.0, last))
-        options = {"solver": Rodas5P(), "rtol": RTOL, "atol": ATOL, **options}
+        problem = ODEProblem(slope, as_array(start, self._gpu), (0.0, end))
+        options = {"solver": Rodas5P(), "rtol": RTOL, "atol": ATOL, "dtmax": step, **options}
         state = lift(solve(problem, saveat=times, **options).u, weak=False)
         c = storage.concentration(state[..., :regions])
         if callable(self.retardation) and may_warn():
@@ -296,13 +301,17 @@ _MEANINGS: dict[str, Function] = {
     "zero or more": lambda x: (x >= 0) & (x < np.inf),
     "above 0 and at most 1": lambda x: (x > 0) & (x <= 1),
 }
+_OR = {
+    "inlet": " or a function, such as lambda t: np.interp(t, times, values)",
+    "retardation": " or a function, such as lambda c: isotherm.retardation(c, porosity, density)",
+}
 
 
 def _number(value: object, name: str, meaning: str) -> Any:
     try:
         x = as_numbers(value).reshape(())
     except (TypeError, ValueError):
-        raise TypeError(f"{name} must be one number, not {value!r}.") from None
+        raise TypeError(f"{name} must be one number{_OR.get(name, '')}, not {value!r}.") from None
     x = checked(x, _MEANINGS[meaning](x), name, meaning, 1.0)
     return float(x) if type(x) is np.ndarray else x
 

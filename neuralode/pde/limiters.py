@@ -17,6 +17,7 @@ def limited_rise(
 
     `behind` and `ahead` are the steps into that cell and out of it. `slack` is the inverse of the
     cell's Péclet number: diffusion damps that much of the step ahead, which needs no limiting.
+    From a `slack` of one nothing is limited, so that the result is smooth in the parameters.
     """
     if limiter == "upwind":
         return np.zeros_like(rise)
@@ -25,4 +26,5 @@ def limited_rise(
     if limiter != "koren":
         raise ValueError(f'limiter is "koren", "minmod" or "upwind", not {limiter!r}.')
     ends = -slack * ahead, slack * ahead + _minmod(behind, ahead)
-    return np.minimum(np.maximum(rise, np.minimum(*ends)), np.maximum(*ends))
+    limited = np.minimum(np.maximum(rise, np.minimum(*ends)), np.maximum(*ends))
+    return rise + (limited - rise) * np.clip(2 - 2 * slack, 0, 1)

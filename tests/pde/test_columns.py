@@ -34,6 +34,19 @@ def test_steps_and_pulses_in_an_open_column(duration, peclet, boundary, kind):
     np.testing.assert_allclose(found / height, first - second, atol=5e-4)
 
 
+def test_a_brief_smooth_pulse_is_not_stepped_over():
+    times, width = np.linspace(1.5, 4, 6), 0.02
+
+    def inlet(t):
+        return np.exp(-(((t - 1.4) / width) ** 2))
+
+    found = Column(1.0, 1.0, 0.1, inlet=inlet).breakthrough(times)
+    entered = 1.4 + width * np.linspace(-4, 4, 201)
+    responses = step(1, times[:, None] - entered, 10, "flux", "flux")
+    expected = -np.diff(responses) @ inlet((entered[1:] + entered[:-1]) / 2)
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
 def test_a_front_too_sharp_for_the_grid_warns_and_does_not_overshoot():
     with pytest.warns(UserWarning, match=r"260 cells are too few.* cells=\d+"):
         found = Column(1.0, 1.0, 1e-7, inlet=pulse(0.31)).breakthrough(TIMES, DEPTHS)
