@@ -1,6 +1,7 @@
 """Fixtures shared by every test."""
 
 import functools
+import random
 
 import numpy as np
 import pytest
@@ -31,6 +32,14 @@ def schedule(request, monkeypatch):
 def fresh_warnings(monkeypatch):
     """An `EagerWarning` comes once in a process, which would tie each test to those before it."""
     monkeypatch.setattr("neuralode.compiler.modes._warned", set())
+
+
+def pytest_collection_modifyitems(items):
+    """Of a `sampled` test's cases on the CPU, a fixed random half are `long`."""
+    for item in items:
+        is_sampled = item.get_closest_marker("sampled") and not item.get_closest_marker("gpu")
+        if is_sampled and random.Random(item.name).random() < 0.5:
+            item.add_marker(pytest.mark.long)
 
 
 def pytest_runtest_setup(item):

@@ -21,10 +21,9 @@ from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_device, to_host
 from neuralode.tracing.packing import export, is_numeric
 from neuralode.tracing.tracer import Tracer, lift
-from neuralode.training.naming import entry_names, named_leaves, table
 from neuralode.training.objective import Evaluation, NotFinite
 from neuralode.training.parameters import Parameters
-from neuralode.training.results import FitResult, TrainState
+from neuralode.training.results import FitResult, TrainState, entry_names, named_leaves, table
 from neuralode.training.train import _check_arguments, _is_true
 from neuralode.work import measured
 

@@ -17,8 +17,8 @@ from neuralode.inference.trust_region import TrustRegion
 from neuralode.plotting import plot_profile
 from neuralode.problems.failures import SolverError
 from neuralode.tracing import trees
-from neuralode.training.naming import short_name
 from neuralode.training.objective import NotFinite
+from neuralode.training.results import short_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,9 +9,9 @@ import numpy as np
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_host
-from neuralode.training.naming import named_leaves
 from neuralode.training.objective import Objective
 from neuralode.training.parameters import Parameters
+from neuralode.training.results import named_leaves
 
 SCATTER = 0.1  # of the chains' starts, relative to each parameter
 

@@ -154,6 +154,7 @@ def check(case, dtype, compute):
     ],
 )
 @pytest.mark.parametrize("name", cases(1))
+@pytest.mark.sampled
 def test_values_and_gradients(name, backend, dtype):
     check(cases(1)[name], dtype, partial(run, backend))
 
@@ -205,6 +206,7 @@ def test_at_sizes_that_fill_a_gpu_and_twice_with_the_same_bits(name, dtype):
         ("messages", "sm_70", np.float64),
     ],
 )
+@pytest.mark.sampled
 def test_nvrtc_builds_every_kernel(name, architecture, dtype):
     function, shapes, *_ = cases(13)[name]
     graph = traced(with_gradients(function), arguments(shapes, dtype))[1]

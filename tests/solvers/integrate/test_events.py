@@ -93,6 +93,7 @@ DROP = np.array([1.0, 9.81, 0.8])
 
 
 @everywhere("discrete", "interpolating", "backsolve", "forward", "checkpoints")
+@pytest.mark.sampled
 def test_the_gradient_through_an_impact(name, compile, xp):
     options = {"sensealg": ALGORITHMS[name](), "compile": compile}
     found = node.cpu(node.value_and_grad(ball_by_solving)(xp.asarray(DROP), **options))

@@ -103,6 +103,7 @@ def test_eager(name):
 
 @pytest.mark.parametrize("sensealg", SENSEALGS)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_under_every_sensealg(name, sensealg, monkeypatch):
     if name not in ("tanks", "held control"):  # for the others, compiling is the slower way
         monkeypatch.setattr(modes, "Backend", lambda strict: None)
@@ -111,6 +112,7 @@ def test_under_every_sensealg(name, sensealg, monkeypatch):
 
 @pytest.mark.parametrize("sensealg", ["discrete", "gauss", "forward"])
 @pytest.mark.parametrize("name", ["pulse", "friction", "tanks"])
+@pytest.mark.sampled
 def test_with_a_stiff_method(name, sensealg):
     check(name, transform=node.jit, solver=node.Rodas5P(), sensealg=sensealg)
 

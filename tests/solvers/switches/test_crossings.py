@@ -68,6 +68,7 @@ STEPS = {
 
 @pytest.mark.parametrize("mover", ["state", "time"])
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.sampled
 def test_every_kind(name, mover, interpreted):
     def f(u, p, t):
         return 1.0 + 2 * STEPS[name]((u if mover == "state" else t) - p)
