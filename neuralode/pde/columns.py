@@ -231,8 +231,8 @@ class Column:
         """
         for name in sorted({"u0", "p", "saveat"} & set(options)):
             raise TypeError(f"A Column makes its own problem, so it takes no {name}.")
-        end, rate, regions = lift(np.max(times)), self.velocity / self.length, self._regions
-        end = np.where(end > 0, end, stop_gradient(lift(1 / rate)))  # a span cannot be empty
+        last, rate, regions = np.max(times), self.velocity / self.length, self._regions
+        end = np.where(last > 0, last, stop_gradient(lift(1 / rate)))  # a span cannot be empty
         (scale, step), beta = self._survey(stop_gradient(end)), self.beta
         storage = (
             TabulatedStorage(self.retardation, scale)
