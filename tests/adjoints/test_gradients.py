@@ -61,6 +61,7 @@ def reference_gradient():
 @pytest.mark.parametrize("compile", ["auto", False], ids=["compiled", "eager"])
 @pytest.mark.parametrize("autojacvec", ["vectorized", "tape", "finite_diff"])
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.sampled
 def test_every_combination(name, autojacvec, compile, dtype, xp):
     sensealg = ALGORITHMS[name](autojacvec=autojacvec)
 
@@ -105,6 +106,7 @@ def test_many_save_times_around_a_dose_and_a_switch(name):
 
 
 @everywhere("forward", "interpolating")
+@pytest.mark.sampled
 def test_at_rest_throughout(how):
     def f(u, p, t):
         return -2 * np.where(u < 1, u, np.sqrt(u))
@@ -225,6 +227,7 @@ def test_a_complex_state(how, xp):
 
 
 @everywhere("interpolating")
+@pytest.mark.sampled
 def test_rates_chosen_by_python_ifs(how):
     def f(u, p, t):
         if t < 2:

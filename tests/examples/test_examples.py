@@ -43,6 +43,7 @@ def test_diffusion_sorption(run, flags, xp):
     assert results["retardation_error"] <= 0.1
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not CORES.is_dir(), reason="needs the laboratory workbooks")
 def test_tce_cores(run):
     results = run("tce_cores", CORES, picture="breakthrough")

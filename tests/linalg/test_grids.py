@@ -9,6 +9,7 @@ import neuralode as node
 from neuralode.compiler import modes
 from neuralode.errors import NoCompiler
 from neuralode.solvers.methods.rosenbrock import Rosenbrock
+from support.marks import long
 
 CELLS = 20
 START = 1 + 0.5 * np.sin(np.outer([1, 2], np.linspace(0, 2 * np.pi, CELLS, endpoint=False)))
@@ -46,7 +47,7 @@ def test_without_a_compiler_lapack_factors_the_band(monkeypatch):
         np.testing.assert_allclose(node.grad(loss)(P, **options), compiled, rtol=1e-9)
 
 
-@pytest.mark.parametrize("sensealg", ["discrete", "gauss"])
+@pytest.mark.parametrize("sensealg", ["discrete", *long("gauss")])
 def test_adaptive_gradients_match_an_explicit_solve(sensealg, xp):
     def reference(p):
         def rhs(t, u):

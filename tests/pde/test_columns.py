@@ -163,3 +163,34 @@ def test_the_published_fit_of_a_sand_column():
     fit = node.least_squares(residuals, {"v": 3.0, "D": 1.0})
     assert fit.minimizer == pytest.approx({"v": 2.451, "D": 0.1540}, rel=0.005)
     assert fit.stderr == pytest.approx({"v": 0.0015, "D": 0.0025}, rel=0.1)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not CURVES.is_dir(), reason="needs the measured curves")
+@pytest.mark.parametrize(
+    ("solute", "given", "volumes", "published"),
+    [
+        (
+            "tritium", {"velocity": 37.5}, 3.102,
+            {"dispersion": (2, 15.55, 3.81), "beta": (0.9, 0.8224, 0.0292),
+             "omega": (10, 0.872, 0.253)},
+        ),
+        (
+            "boron", {"velocity": 38.5, "retardation": 3.9, "dispersion": 15.5}, 6.494,
+            {"beta": (0.5, 0.5776, 0.0139), "omega": (0.2, 0.7018, 0.0826)},
+        ),
+    ],
+)  # fmt: skip
+def test_the_published_fits_of_a_clay_loam(solute, given, volumes, published):
+    """Each parameter has its start, its estimate and its standard error."""
+    flushed, measured = node.read_table(CURVES / f"glendale_{solute}.csv")
+    passage = 30 / given["velocity"]
+
+    def residuals(p):
+        column = Column(30, inlet=pulse(volumes * passage), **given, **p)
+        return column.breakthrough(flushed * passage) - measured
+
+    start, best, errors = ({name: float(x[k]) for name, x in published.items()} for k in range(3))
+    fit = node.least_squares(residuals, start)
+    assert fit.minimizer == pytest.approx(best, rel=0.005)
+    assert fit.stderr == pytest.approx(errors, rel=0.1)

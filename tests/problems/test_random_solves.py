@@ -4,10 +4,11 @@ import pytest
 
 import neuralode as node
 from support.fuzzing_solves import Model, mismatch
+from support.marks import long
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [2, 4, 7, *long(0, 1, 3, 5, 6)])
 def test_the_value_and_a_derivative_are_scipys(seed, device):
     assert mismatch(seed, device) is None
 

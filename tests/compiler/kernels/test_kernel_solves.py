@@ -117,7 +117,7 @@ def ensemble_value_and_slope(start, matrix, sensealg):
     return np.array(node.cpu(node.jit(node.value_and_grad(loss))(0.7)))
 
 
-@pytest.mark.parametrize("sensealg", ["discrete", "interpolating", "forward"])
+@pytest.mark.parametrize("sensealg", ["discrete", *long("interpolating", "forward")])
 def test_members_that_run_in_turn(sensealg, xp, monkeypatch):
     asked = []
     monkeypatch.setattr(running, "outgrows_a_block", lambda _, n: not asked.append(n))

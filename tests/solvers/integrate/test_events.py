@@ -170,6 +170,7 @@ def test_a_timed_event_backward_in_time():
 
 
 @everywhere("discrete", "gauss")
+@pytest.mark.sampled
 def test_gradients_in_dose_sizes_and_times(name, compile):
     def final(times, sizes):
         options = {"sensealg": ALGORITHMS[name](), "compile": compile}

@@ -71,6 +71,7 @@ def bills(day):
 
 @each_backend("emulator", "kernels", "gpu", "gpu-kernels")
 @pytest.mark.parametrize("day", [np.array(1.0), np.array([0.5, 1.0, 1.5])], ids=["one", "ensemble"])
+@pytest.mark.sampled
 def test_on_each_schedule_of_the_gpu(backend, day):
     expected = 3 / (3 - day) + 2 + np.log(1 - day / 3) - day / (3 - day) - 0.2 / day
     np.testing.assert_allclose(run(backend, node.grad(bills), [day]), expected, rtol=1e-4)
