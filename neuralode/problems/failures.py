@@ -54,7 +54,8 @@ _ADVICE = {
     "telling whether it fires. Write it so that it is defined on both sides of its zero, as "
     "u - level is, with no root or logarithm.",
     status.DRIFTED: "The state that was rebuilt backward has drifted from the forward one, so the "
-    "gradient would be wrong. Use DiscreteAdjoint() or InterpolatingAdjoint(), or save more often.",
+    "gradient would be wrong. Use DiscreteAdjoint() or InterpolatingAdjoint(), or save more often. "
+    "If the equation is reversible, a tighter rtol and atol may do.",
     status.LATE_JUMP: "A switch in f that had long been a mere kink has begun to jump, so the "
     "derivative may have missed some of its jumps. Write the kink with np.maximum or np.minimum, "
     "and the jump as a comparison of its own.",
