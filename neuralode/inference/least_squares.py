@@ -19,11 +19,11 @@ from neuralode.inference.uncertainty import IdentifiabilityWarning, Linearised
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
 from neuralode.tracing.devices import to_device, to_host
-from neuralode.tracing.packing import export, is_numeric
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.packing import export
+from neuralode.tracing.tracer import Tracer
 from neuralode.training.objective import Evaluation, NotFinite
-from neuralode.training.parameters import Parameters
-from neuralode.training.results import FitResult, TrainState, entry_names, named_leaves, table
+from neuralode.training.parameters import Parameters, entry_names, inexact_leaf
+from neuralode.training.results import FitResult, TrainState, named_leaves, table
 from neuralode.training.train import _check_arguments, _is_true
 from neuralode.work import measured
 
@@ -116,7 +116,7 @@ class LeastSquaresResult(FitResult):
 
         def of_vector(x: Tracer) -> tuple[Tracer, trees.Tree]:
             value = adapt(g)(parameters.tree(x))
-            return as_vector(trees.map_leaves(_inexact, value)), value
+            return as_vector(trees.map_leaves(inexact_leaf, value)), value
 
         gradients, value = jacobian(of_vector, has_aux=True)(self._placed(self._end.x))
         return self._like(value, self._linearised.stderr(to_host(gradients)))
@@ -129,7 +129,7 @@ class LeastSquaresResult(FitResult):
             {s.leaf: s.spans for s in parameters.segments},
         )
         blocks = []
-        for index, leaf in enumerate(map(_inexact, trees.leaves(self.minimizer))):
+        for index, leaf in enumerate(map(inexact_leaf, trees.leaves(self.minimizer))):
             if index in spans:
                 blocks += [np.diag(slopes)[span] for span in spans[index]]
             elif leaf is not None:
@@ -141,7 +141,7 @@ class LeastSquaresResult(FitResult):
 
         def next_leaf(leaf: object) -> Tracer | None:
             nonlocal used
-            like = _inexact(leaf)
+            like = inexact_leaf(leaf)
             if like is None:
                 return None
             start, used = used, used + like.size * len(like.parts)
@@ -149,12 +149,6 @@ class LeastSquaresResult(FitResult):
             return Tracer(*parts)
 
         return export(trees.map_leaves(next_leaf, tree), self._problem.parameters.gpu)
-
-
-def _inexact(leaf: object) -> Tracer | None:
-    """A floating or complex leaf as a tracer."""
-    x = lift(leaf, weak=False) if is_numeric(leaf) else None
-    return x if x is not None and x.dtype.kind in "fc" else None
 
 
 def _slopes(parameters: Parameters, x: np.ndarray) -> np.ndarray:

@@ -197,12 +197,7 @@ class Parameters:
 
     def names(self) -> list[str]:
         """How Python would reach each entry of the vector, such as `p0['rates'][1]`."""
-        return [
-            self._paths[index] + (str(list(position)) if position else "") + part
-            for index, like, _, _ in self.segments
-            for part in ((".real", ".imag") if like.is_complex else ("",))
-            for position in np.ndindex(like.shape)
-        ]
+        return [x for s in self.segments for x in entry_names(self._paths[s.leaf], s.like)]
 
     def describe(self) -> list[str]:
         """A line for each fitted leaf. Vectors mean the same wherever these lines are equal."""
@@ -210,6 +205,21 @@ class Parameters:
             f"{self._paths[index]}: {like.dtype}{list(like.shape)} {constraint or ''}".strip()
             for index, like, _, constraint in self.segments
         ]
+
+
+def inexact_leaf(leaf: object) -> Tracer | None:
+    """A floating or complex leaf as a tracer."""
+    x = lift(leaf, weak=False) if is_numeric(leaf) else None
+    return x if x is not None and x.dtype.kind in "fc" else None
+
+
+def entry_names(name: str, leaf: Tracer) -> list[str]:
+    """One for each real number of a leaf, with real parts before imaginary ones."""
+    return [
+        name + (str(list(position)) if position else "") + part
+        for part in ((".real", ".imag") if leaf.is_complex else ("",))
+        for position in np.ndindex(leaf.shape)
+    ]
 
 
 def _as_constant(leaf: object) -> object:

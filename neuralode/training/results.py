@@ -12,10 +12,9 @@ import numpy as np
 from neuralode.arguments import called
 from neuralode.tracing import trees
 from neuralode.tracing.devices import to_host
-from neuralode.tracing.packing import is_numeric
-from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.tracer import Tracer
 from neuralode.training.objective import Evaluation
-from neuralode.training.parameters import Parameters
+from neuralode.training.parameters import Parameters, entry_names, inexact_leaf
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -87,17 +86,8 @@ def named_leaves(tree: trees.Tree) -> Iterator[tuple[int, str, Tracer]]:
     """The place, name and value of each floating or complex leaf."""
     leaves, structure = trees.flatten(tree)
     for index, (path, leaf) in enumerate(zip(trees.paths(structure), leaves)):
-        if is_numeric(leaf) and (x := lift(leaf, weak=False)).dtype.kind in "fc":
+        if (x := inexact_leaf(leaf)) is not None:
             yield index, short_name(path), x
-
-
-def entry_names(name: str, leaf: Tracer) -> list[str]:
-    """One for each real number of a leaf, with real parts before imaginary ones."""
-    return [
-        name + (str(list(position)) if position else "") + part
-        for part in ((".real", ".imag") if leaf.is_complex else ("",))
-        for position in np.ndindex(leaf.shape)
-    ]
 
 
 def table(tree: trees.Tree, errors: Sequence[str] = ()) -> str:
