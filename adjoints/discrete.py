@@ -120,7 +120,8 @@ class _Discrete(Sweep):
         self, entry: Entry, h: Tracer, back: Back
     ) -> tuple[Tracer, list[Tracer] | None, Tracer]:
         """The cotangents of the step's end and of its interpolant's terms, and the next save."""
-        if self.seeds.rows is None and entry.cut is None:
+        recalled = self.piece_bar(entry)
+        if self.seeds.rows is None and entry.cut is None and recalled is None:
             return back.lam, None, back.save
         piece = DenseOutput(entry.t, h, back.lam, [])
 
@@ -132,7 +133,9 @@ class _Discrete(Sweep):
             return total
 
         lam, save = back.lam, back.save
-        terms = [tnp.zeros_like(lam)] * (self.solver.degree + 1)
+        terms = (
+            list(recalled.terms) if recalled else [tnp.zeros_like(lam)] * (self.solver.degree + 1)
+        )
         if entry.cut is not None:
             short = entry.cut < entry.end
             terms = spread(terms, tnp.where(short, lam, 0.0), entry.cut)

@@ -11,6 +11,7 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers import status
+from neuralode.solvers.delays.past import Piece, Pieces, Recall, Seen
 from neuralode.solvers.integrate.entries import (
     Entry,
     Outcome,
@@ -56,6 +57,11 @@ class Sweep(Recorder):
         self.active = active
         self.entries = Stack(blank_entry(system, system.first_stretch()))
         self.stacks: list[Stack] = [self.entries]
+        self.past_bar: Pieces | None = None  # the cotangents of a delay equation's pieces
+        if past := system.past:
+            u0, t0 = map(tnp.zeros_like, (self.inputs.u0, self.inputs.t0))
+            self.blank_piece = Piece.constant(u0, past.degree, t0)
+            self.past_bar = Pieces(self.blank_piece)
 
     def new_stack(self, template: T) -> Stack[T]:
         """A stack with a row for each entry."""
@@ -63,10 +69,19 @@ class Sweep(Recorder):
         return self.stacks[-1]
 
     def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
-        self.entries.write(entry, number)
+        self._note(number, entry)
 
     def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
+        self._note(number, entry)
+
+    def _note(self, number: Tracer, entry: Entry) -> None:
         self.entries.write(entry, number)
+        if self.past_bar:
+            self.past_bar.stack.write(self.blank_piece, number + 1)
+
+    def piece_bar(self, entry: Entry) -> Piece | None:
+        """The cotangent that later entries have left on this one's piece of the past."""
+        return self.past_bar and self.past_bar.stack.read(entry.stretch.recall.pieces)
 
     def begin(self, outcome: Outcome, lam: Tracer) -> Tree:
         """The subclass's part of the state at the end of the solve."""
@@ -97,15 +112,22 @@ class Sweep(Recorder):
     ) -> T:
         """The cotangents of `primals` in `function(tape, system, primals)`.
 
-        Those of theta are added to `self.sinks`.
+        Those of theta are added to `self.sinks`, and those of the past to `self.past_bar`.
         """
         sinks = self.sinks if into_theta else [None] * len(self.sinks)
+        read: list[tuple[Recall, Seen]] = []
         with Tape() as tape:
             theta = [tape.watch(x) if ref else x for x, ref in zip(self.inputs.theta, sinks)]
             watched = tape.watch(primals)
-            results = function(tape, self.system.with_theta(theta), watched)
+            results = function(
+                tape, self.system.with_theta(theta).watching_past(tape, read), watched
+            )
         into = [(x, ref) for x, ref in zip(theta, sinks) if ref]
-        return tape.pull(results, cotangents, watched, into)
+        bars, found = tape.pull(results, cotangents, ([x for _, x in read], watched), into)
+        for (recall, _), bar in zip(read, bars):
+            assert self.past_bar is not None
+            self.past_bar.add(recall, bar)
+        return found
 
     def has_save(self, save: Tracer, since: Tracer) -> Tracer:
         """Whether the row before `save` has a cotangent, and was saved at `since` or later."""
@@ -147,6 +169,8 @@ class Sweep(Recorder):
         for total, sink in zip(totals, batched):
             sink.add(total.read())
         lam, code, t = self.finish(back)
+        if self.past_bar:
+            lam = lam + self.past_bar.stack.read(0).terms[0]
         missing = self._uses_missing_results()
         lacking = missing & status.failed(outcome.status) & throw
         poison = tnp.where(missing, np.nan, 0.0)
@@ -202,7 +226,10 @@ class Sweep(Recorder):
         triggers = self.system.plan.triggers
 
         def reverse(k: int) -> Tracer:
-            seeds = back.lam, *(of_the_log(k) if k < len(triggers) else (None, None))
+            lam, (time, state) = back.lam, of_the_log(k) if k < len(triggers) else (None, None)
+            if bar := self.piece_bar(entry):
+                lam, time = lam + bar.terms[0], bar.shift if time is None else time + bar.shift
+            seeds = lam, time, state
             return self.pull(lambda _, system, u: fired_again(system, entry, k, u), u, seeds)
 
         def of_the_log(k: int) -> tuple[Tracer | None, Tracer | None]:

@@ -41,7 +41,14 @@ from neuralode.nn.layers import MLP, Chain, Dense, Layer, MonotoneMLP
 from neuralode.nn.neural_ode import NeuralODE
 from neuralode.nn.normalisation import LayerNorm
 from neuralode.nn.recurrent import GRU
-from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
+from neuralode.problems.definitions import (
+    DDEProblem,
+    EnsembleProblem,
+    Event,
+    ODEProblem,
+    SDEProblem,
+    TimedEvent,
+)
 from neuralode.problems.failures import SolverError
 from neuralode.problems.forcing import Interpolated
 from neuralode.problems.roots.root import root
@@ -51,6 +58,7 @@ from neuralode.problems.solve import solve
 from neuralode.solvers.methods.classical import BS3, DP5, RK4, Euler
 from neuralode.solvers.methods.rodas5p import Rodas5P
 from neuralode.solvers.methods.rosenbrock23 import Rosenbrock23
+from neuralode.solvers.methods.stochastic import EulerMaruyama, Milstein, StochasticHeun
 from neuralode.solvers.methods.tsit5 import Tsit5
 from neuralode.solvers.methods.vern7 import Vern7
 from neuralode.storage import load, save
@@ -80,12 +88,14 @@ __all__ = [
     "Conv1d",
     "Conv2d",
     "CosineDecay",
+    "DDEProblem",
     "Dense",
     "Descent",
     "DiscreteAdjoint",
     "EagerWarning",
     "EnsembleProblem",
     "Euler",
+    "EulerMaruyama",
     "Event",
     "Experiment",
     "ExponentialDecay",
@@ -100,6 +110,7 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "LeastSquaresResult",
+    "Milstein",
     "MonotoneMLP",
     "NeuralODE",
     "ODEProblem",
@@ -107,9 +118,11 @@ __all__ = [
     "QuadratureAdjoint",
     "Rodas5P",
     "Rosenbrock23",
+    "SDEProblem",
     "SciPy",
     "Solution",
     "SolverError",
+    "StochasticHeun",
     "Table",
     "TapeVJP",
     "TimedEvent",

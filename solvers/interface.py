@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.norms import Tolerance
 from neuralode.tracing.tracer import Operand, Tracer
+
+if TYPE_CHECKING:
+    from neuralode.solvers.noise.diffusion import Diffusion
 
 # Each is a tree of real arrays, whose structure, shapes and dtypes never change during a solve.
 State = TypeVar("State")  # a method's
@@ -23,6 +26,8 @@ class VectorField:
 
     It is not `timed` if it is known to ignore `t`.
     """
+
+    noise: "Diffusion | None" = None  # of a stochastic equation, whose drift this is
 
     def __init__(
         self,

@@ -58,6 +58,16 @@ def _foreign_order(
     )
 
 
+def _check_span(tspan: Any, usage: str) -> None:
+    if not hasattr(tspan, "__len__") or getattr(tspan, "ndim", 1) != 1:
+        raise ValueError(f"tspan must be a pair (start, end), such as (0.0, 10.0), not {tspan!r}.")
+    if len(tspan) != 2:
+        raise ValueError(
+            f"tspan must be a pair (start, end), but has length {len(tspan)}. The order is "
+            f"{usage}, and times to save at go to solve, as saveat."
+        )
+
+
 @refusing_unknown(_OTHER_NAMES)
 @dataclass(frozen=True, eq=False)
 class ODEProblem:
@@ -72,19 +82,90 @@ class ODEProblem:
 
     def __post_init__(self) -> None:
         check_arguments(self.f)
-        if not hasattr(self.tspan, "__len__") or getattr(self.tspan, "ndim", 1) != 1:
-            raise ValueError(
-                f"tspan must be a pair (start, end), such as (0.0, 10.0), not {self.tspan!r}."
-            )
-        if len(self.tspan) != 2:
-            raise ValueError(
-                f"tspan must be a pair (start, end), but has length {len(self.tspan)}. The order "
-                "is ODEProblem(f, u0, tspan, p), and times to save at go to solve, as saveat."
-            )
+        _check_span(self.tspan, "ODEProblem(f, u0, tspan, p)")
 
     def remake(self, **changes: Any) -> "ODEProblem":
         """A copy with a new `u0`, `tspan` or `p`."""
         return replace(self, **changes)
+
+
+@refusing_unknown(_OTHER_NAMES | {"noise_type": "noise", "sde_type": "calculus"})
+@dataclass(frozen=True, eq=False)
+class SDEProblem:
+    """du = f(u, p, t) dt + g(u, p, t) dW from `u0` over `tspan`.
+
+    With "diagonal" `noise` each component of `u` has its own W, and with "scalar" all share one.
+    With "general", `g` has a last axis of noises. `calculus` is "ito" or "stratonovich".
+    """
+
+    f: Callable[..., object]
+    g: Callable[..., object]
+    u0: Any
+    tspan: Any
+    p: Tree = None
+    _: KW_ONLY
+    noise: str = "diagonal"
+    calculus: str = "ito"
+
+    def __post_init__(self) -> None:
+        check_arguments(self.f)
+        check_arguments(self.g, "g")
+        _check_span(self.tspan, "SDEProblem(f, g, u0, tspan, p)")
+        choices = {"noise": ("diagonal", "scalar", "general"), "calculus": ("ito", "stratonovich")}
+        for name, known in choices.items():
+            if not isinstance(value := getattr(self, name), str) or value not in known:
+                raise ValueError(f"{name} must be one of {known}, not {value!r}.")
+
+    def remake(self, **changes: Any) -> "SDEProblem":
+        """A copy with a new `u0`, `tspan` or `p`."""
+        return replace(self, **changes)
+
+
+@refusing_unknown(_OTHER_NAMES | {"constant_lags": "lags", "delays": "lags", "u0": "history"})
+@dataclass(frozen=True, eq=False)
+class DDEProblem:
+    """u' = f(u, past, p, t) over `tspan`, where `past[i]` is u(t - lags[i]).
+
+    `history` is the state up to the start, or `history(p, t)`. `lags` is a list, or `lags(p)`.
+    """
+
+    f: Callable[..., object]
+    history: Any
+    tspan: Any
+    p: Tree = None
+    _: KW_ONLY
+    lags: Any
+
+    def __post_init__(self) -> None:
+        if not callable(self.f):
+            raise TypeError(f"f must be a function of (u, past, p, t), not {self.f!r}.")
+        remedy = "past[i] is the state lags[i] earlier."
+        require_signature(self.f, "f", ("u", "past", "p", "t"), remedy)
+        if callable(self.history):
+            remedy = "For a function of the time alone, pass `lambda p, t: history(t)`."
+            require_signature(self.history, "history", ("p", "t"), remedy)
+        if callable(self.lags):
+            require_signature(self.lags, "lags", ("p",), "A lag cannot vary with u or t.")
+        _check_span(self.tspan, "DDEProblem(f, history, tspan, p, lags=...)")
+
+    @property
+    def u0(self) -> Any:
+        """The history, for which a `u0` stands if it is a state."""
+        return self.history
+
+    def remake(self, **changes: Any) -> "DDEProblem":
+        """A copy with a new `history`, `tspan`, `p` or `lags`."""
+        if (u0 := changes.pop("u0", self.history)) is not self.history:
+            if callable(self.history):
+                raise ValueError(
+                    "u0 replaces a history that is a state, but this one is a function. Let it "
+                    "read what varies from p. For a jump at the start, use a TimedEvent."
+                )
+            changes["history"] = u0
+        return replace(self, **changes)
+
+
+Problem = ODEProblem | SDEProblem | DDEProblem
 
 
 @refusing_unknown(_OTHER_NAMES)
@@ -96,15 +177,18 @@ class EnsembleProblem:
     given is shared, and a dict is merged into the shared one.
     """
 
-    problem: ODEProblem
+    problem: Problem
     _: KW_ONLY
     u0: Any = None
     p: Tree = None
     tspan: Any = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.problem, ODEProblem):
-            raise TypeError(f"An ensemble needs an ODEProblem, not {type(self.problem).__name__}.")
+        if not isinstance(self.problem, Problem):
+            raise TypeError(
+                "An ensemble needs an ODEProblem, an SDEProblem or a DDEProblem, not "
+                f"{type(self.problem).__name__}."
+            )
 
     def remake(self, **changes: Any) -> "EnsembleProblem":
         """A copy with a new `u0`, `tspan` or `p` for the members."""

@@ -162,9 +162,15 @@ class DenseSolution:
         return self._steps
 
     def _solved_at(self, times: Settled, padded: bool = False) -> trees.Tree:
+        return self._again(times, padded).u
+
+    def path(self, times: Settled) -> trees.Tree:
+        return self._again(times, False).W
+
+    def _again(self, times: Settled, padded: bool) -> Solution:
         if self.again is None:
             raise ValueError("This needs the problem, which pickling left behind. Solve again.")
-        return self.again(times, padded).u
+        return self.again(times, padded)
 
     def rows(self) -> Rows:
         return self._traced_rows if self.trace.active and self.steps else self.steps.rows()

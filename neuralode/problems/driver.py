@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.autodiff.transforms import stop_gradient
 from neuralode.compiler.modes import Mode
 from neuralode.parallel.rows import over_rows
 from neuralode.problems.failures import voice_doubts
@@ -61,6 +62,11 @@ class Driver:
 
     def _shift(self, time: Tracer, value: Settled) -> Tracer:
         """Zero, with the derivatives of a time."""
+        if self.plan.noise or self.plan.delays:
+            raise ValueError(
+                "With noise or lags, tspan and saveat have no derivatives. Pass stop_gradient of "
+                "them, or rescale time so that they are constant and the scale is a parameter."
+            )
         return self.span.mirrored(tnp.where(value == value, time - value, 0.0))
 
     def operands(self, inputs: Inputs) -> tuple[SolveSpec, list[Tracer]]:
@@ -137,7 +143,17 @@ class Driver:
             "yes" if self.backend and self.backend.compiled else "no",
             _switch_lines="\n".join(self.f.lines),
             _failures="\n\n".join(x.text for x in self.f.failures if self.plan.culprit),
+            _path=self._path(outcome.path, rows),
         )
+
+    def _path(self, path: Tracer | None, rows: Rows | None) -> Any:
+        """W in the user's rows, of which there are none without `saveat`."""
+        if path is None or self.problem.stochastic is None:
+            return None
+        path = path[: len(rows.t) if rows else 0]
+        path = path if rows is None or rows.rank is None else path[rows.rank]
+        tree = self.problem.tree if self.problem.stochastic.noise == "diagonal" else None
+        return shown(stop_gradient(path), tree)
 
     def _log(self, log: Log, trigger: Trigger) -> Log | None:
         if not trigger.capacity:

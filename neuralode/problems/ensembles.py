@@ -3,16 +3,19 @@
 import warnings
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from neuralode.compiler.modes import Mode
 from neuralode.errors import NeedsValues, TraceError, user_stacklevel
 from neuralode.parallel.chunks import spread_rows
 from neuralode.parallel.rows import over_rows
-from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
+from neuralode.problems.definitions import EnsembleProblem, Event, Problem, TimedEvent
 from neuralode.problems.driver import Driver
 from neuralode.problems.functions.eager import Captures
 from neuralode.problems.functions.traced import Prepare
+from neuralode.problems.kinds.stochastic import Seed
 from neuralode.problems.normalising import Options, normalise
 from neuralode.problems.solution import Solution
 from neuralode.problems.times import stop_times
@@ -21,8 +24,10 @@ from neuralode.problems.values import is_watched, numbers
 from neuralode.tracing import trees
 from neuralode.tracing.adapting.reach import Reach
 from neuralode.tracing.packing import is_numeric
-from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import current
+
+_Shared = TypeVar("_Shared", bound=Problem)
 
 
 class Members(NamedTuple):
@@ -34,6 +39,8 @@ class Members(NamedTuple):
     saveat: Tracer | None
     tstops: Tracer | None
     events: list[tuple[Tracer, Tracer | None] | None]  # the times and values of each timed event
+    seed: Tracer | None
+    number: Tracer | None = None  # which sets a member's noise apart, if all have one seed
 
     @staticmethod
     def of(ensemble: EnsembleProblem, options: Options) -> "Members":
@@ -53,14 +60,21 @@ class Members(NamedTuple):
             rows(options.saveat, "saveat", 2),
             rows(options.tstops, "tstops", 2),
             [timed(event) for event in options.events],
+            rows(options.seed and options.seed.value, "seed", 1),
         )
         members._check()
-        return members
+        if options.seed is None or members.seed is not None:
+            return members
+        count = len(trees.leaves(members)[0])
+        return members._replace(number=lift(np.arange(count, dtype=np.int32)))
 
     def _check(self) -> None:
         leaves, structure = trees.flatten(self)
         if not leaves:
-            raise ValueError("An ensemble needs u0, p or tspan with a first axis of members.")
+            raise ValueError(
+                "An ensemble needs u0, p or tspan with a first axis of members, or for an "
+                "SDEProblem a seed for each."
+            )
         if len({x.shape[:1] for x in leaves}) > 1 or not all(leaves[0].shape[:1] or [0]):
             shapes = [f"{k[1:]} is {x.shape}" for k, x in zip(trees.paths(structure), leaves)]
             raise ValueError(
@@ -70,14 +84,17 @@ class Members(NamedTuple):
         if self.tspan is not None and self.tspan.shape[1:] != (2,):
             raise ValueError(f"An ensemble's tspan has shape (members, 2), not {self.tspan.shape}.")
 
-    def problem(self, shared: ODEProblem) -> ODEProblem:
+    def problem(self, shared: _Shared) -> _Shared:
         """That of the member whose row this is."""
         u0, p = _overlaid(shared.u0, self.u0), _overlaid(shared.p, self.p)
-        return shared.remake(u0=u0, p=p, tspan=shared.tspan if self.tspan is None else self.tspan)
+        tspan = shared.tspan if self.tspan is None else self.tspan
+        return cast(_Shared, shared.remake(u0=u0, p=p, tspan=tspan))
 
     def options(self, shared: Options) -> Options:
         """Those of the member whose row this is."""
+        seed = shared.seed if self.seed is None else Seed(self.seed)
         return shared._replace(
+            seed=seed if seed is None or self.number is None else Seed(seed.value, self.number),
             saveat=shared.saveat if self.saveat is None else self.saveat,
             tstops=shared.tstops if self.tstops is None else self.tstops,
             events=tuple(
@@ -150,7 +167,7 @@ def _merged(shared: dict[object, Any], own: dict[object, Any]) -> dict[object, A
 
 
 def solve_members(
-    shared: ODEProblem,
+    shared: Problem,
     members: Members,
     options: Options,
     executor: Executor | None,

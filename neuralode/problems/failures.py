@@ -60,9 +60,9 @@ _ADVICE = {
     "derivative may have missed some of its jumps. Write the kink with np.maximum or np.minimum, "
     "and the jump as a comparison of its own.",
     status.CHATTERING: "The solution chatters: f switches back and forth without end. It can slide "
-    "along one switching surface, but not along two at once, nor spiral onto one, nor with a "
-    "mass_matrix or a coupling that a stiff method's sparse Jacobian lacks. Smooth the switch, as "
-    "with np.tanh(x / width), or give it hysteresis with events.",
+    "along one switching surface, but not along two at once, nor spiral onto one, nor with lags, "
+    "a mass_matrix or a coupling that a stiff method's sparse Jacobian lacks. Smooth the switch, "
+    "as with np.tanh(x / width), or give it hysteresis with events.",
     status.MAX_ITERS: "It took maxiters steps. Raise maxiters, or loosen the tolerances.",
 }
 
@@ -158,6 +158,24 @@ class UnheldJump:
         )
         if int(by_state) and not self.is_opaque:
             raise ValueError(text)
+        warnings.warn(text, stacklevel=user_stacklevel())
+
+
+@dataclass(frozen=True)
+class JumpUnderNoise:
+    """Like `UnheldJump`, for a stochastic equation."""
+
+    def __call__(self, t: SupportsFloat, by_state: SupportsInt) -> None:
+        start, remedy = (
+            f"f or g jumps at t = {float(t):.2g}",
+            "Smooth it, as with np.tanh(x / width).",
+        )
+        if int(by_state):
+            raise ValueError(
+                f"{start}, where the state crosses a threshold. A noisy path does that without "
+                f"end, and a derivative along the path would miss the jump's share. {remedy}"
+            )
+        text = f"{start}. If that time is being fitted, the derivative misses its share. {remedy}"
         warnings.warn(text, stacklevel=user_stacklevel())
 
 

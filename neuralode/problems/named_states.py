@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
+from neuralode.problems.definitions import DDEProblem, EnsembleProblem, Event, Problem, TimedEvent
 from neuralode.problems.tree_states import structure_of
 from neuralode.problems.values import as_state, numbers
 from neuralode.tracing import trees
@@ -16,7 +16,7 @@ from neuralode.tracing.ir import type_of
 from neuralode.tracing.packing import pack
 from neuralode.tracing.tracer import Tracer, lift
 
-P = TypeVar("P", ODEProblem, EnsembleProblem)
+P = TypeVar("P", Problem, EnsembleProblem)
 _Events = Sequence[Event | TimedEvent]
 
 
@@ -28,8 +28,10 @@ def _is_named_but_stacks(state: trees.Tree) -> bool:
     return structure_of(state) is not None and structure_of(_without_names(state)) is None
 
 
-def _reads_fields(problem: ODEProblem, p: trees.Tree, events: _Events) -> bool:
-    """Whether `f` or an event does."""
+def _reads_fields(problem: Problem, p: trees.Tree, events: _Events) -> bool:
+    """Whether `f` or an event does. A delay equation is taken to."""
+    if isinstance(problem, DDEProblem):
+        return True
     calls: list[tuple[Any, ...]] = [(problem.f,)]
     for event in events:
         if isinstance(event, Event):
@@ -60,7 +62,7 @@ def _misses_a_name(f: Callable[..., object], u0: trees.Tree, p: trees.Tree, *mor
 
 def with_settled_names(problem: P, events: _Events = ()) -> P:
     """`problem`, with plain tuples for the named ones that are to be arrays."""
-    if isinstance(problem, ODEProblem):
+    if not isinstance(problem, EnsembleProblem):
         if not _is_named_but_stacks(problem.u0) or _reads_fields(problem, problem.p, events):
             return problem
         return problem.remake(u0=_without_names(problem.u0))

@@ -9,7 +9,16 @@ import numpy as np
 from neuralode.adjoints.base import Sensealg, chosen
 from neuralode.adjoints.discrete import DiscreteAdjoint
 from neuralode.errors import TraceError
-from neuralode.problems.definitions import Event, ODEProblem, TimedEvent
+from neuralode.problems.definitions import (
+    DDEProblem,
+    Event,
+    ODEProblem,
+    Problem,
+    SDEProblem,
+    TimedEvent,
+)
+from neuralode.problems.kinds.delayed import Delayed, first_state
+from neuralode.problems.kinds.stochastic import Seed, Stochastic
 from neuralode.problems.times import (
     EventTimes,
     InvalidValue,
@@ -49,7 +58,7 @@ _OUR_SOLVERS |= dict.fromkeys(("Radau", "BDF", "LSODA"), "Rodas5P")
 
 
 class Options(NamedTuple):
-    """The arguments of `solve`. The last six depend on the problem, and wait for `normalise`."""
+    """The arguments of `solve`. Those of type `object` wait for `normalise`."""
 
     solver: Solver
     adaptive: bool
@@ -65,6 +74,8 @@ class Options(NamedTuple):
     atol: object
     dt: object
     dtmax: object
+    seed: Seed | None = None
+    picks_method: bool = False  # whether `solver` only stands in, until g has been looked at
 
 
 class NormalisedTimedEvent(NamedTuple):
@@ -105,6 +116,8 @@ class NormalisedProblem(NamedTuple):
     # solve which takes its `jit` back to eager execution is not refused first.
     mass_matrix: object
     saveat: object
+    stochastic: Stochastic | None = None
+    delayed: Delayed | None = None
 
     def saves(self) -> Saves | None:
         if self.saveat is None:
@@ -162,12 +175,16 @@ def check_options(
 
 
 def normalise(
-    problem: ODEProblem, options: Options, member: bool = False, moving: Sequence[str] = ()
+    problem: Problem, options: Options, member: bool = False, moving: Sequence[str] = ()
 ) -> NormalisedProblem:
-    u0, tree = as_vector_or_array(problem.u0)
+    if isinstance(problem, DDEProblem):
+        u0, tree = as_vector_or_array(first_state(problem), "history")
+    else:
+        u0, tree = as_vector_or_array(problem.u0)
+    mass_matrix = problem.mass_matrix if isinstance(problem, ODEProblem) else None
     if tree is not None and options.atol is not None:
         options = options._replace(atol=tree.spread(options.atol, "atol"))
-    if options.initialises and problem.mass_matrix is None:
+    if options.initialises and mass_matrix is None:
         raise ValueError(
             "initialize=True solves the algebraic equations of a singular mass_matrix, but the "
             "problem has none. For a state at rest, use steady_state."
@@ -182,6 +199,14 @@ def normalise(
         if isinstance(x, NormalisedTimedEvent)
     }
     span = TimeSpan(problem.tspan, "tspan" in moving, timed)
+    stochastic = delayed = None
+    if isinstance(problem, SDEProblem) and options.seed:
+        stochastic = Stochastic.of(problem, options.seed, options.picks_method, tree)
+    elif isinstance(problem, DDEProblem):
+        delayed = Delayed.of(problem, p, span.start, u0, tree)
+    if stochastic or delayed:
+        span.require_forward(type(problem).__name__)
+        _check_sensealg(options.sensealg, type(problem).__name__)
     dt, dtmax = options.dt, options.dtmax
     unlimited = dtmax is None or (isinstance(dtmax, float) and dtmax == np.inf)
     return NormalisedProblem(
@@ -200,9 +225,19 @@ def normalise(
         fixed_shapes=member or current().staging,
         moving=moving,
         given_on_gpu=any_on_gpu((p, span.given, options.saveat, options.tstops)),
-        mass_matrix=problem.mass_matrix,
+        mass_matrix=mass_matrix,
         saveat=options.saveat,
+        stochastic=stochastic,
+        delayed=delayed,
     )
+
+
+def _check_sensealg(sensealg: Sensealg, kind: str) -> None:
+    if sensealg.reverses and not isinstance(sensealg, DiscreteAdjoint):
+        raise ValueError(
+            f"{type(sensealg).__name__} solves the adjoint of an ordinary equation, and not that "
+            f"of this {kind}. Use DiscreteAdjoint(), the default, or ForwardSensitivity()."
+        )
 
 
 def _timed(event: TimedEvent, dtype: np.dtype) -> NormalisedTimedEvent:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from neuralode.autodiff.transforms import stop_gradient
 from neuralode.errors import NeedsEagerSteps
 from neuralode.problems.definitions import Event
 from neuralode.problems.failures import inside_a_solve, may_warn
@@ -16,13 +17,26 @@ from neuralode.problems.functions.traced import (
     require_no_memory,
     trace,
 )
+from neuralode.problems.kinds.delayed import Delayed
+from neuralode.problems.kinds.stochastic import Stochastic
 from neuralode.problems.normalising import NormalisedProblem, NormalisedTimedEvent
 from neuralode.problems.times import END, SINGLE_EPSILON
 from neuralode.problems.values import Settled, any_on_gpu, is_known, settled, to_real
-from neuralode.solvers.integrate.system import Inputs, Placed, Plan, Trigger
+from neuralode.solvers.integrate.system import (
+    Delays,
+    Inputs,
+    Noise,
+    Placed,
+    Plan,
+    Trigger,
+    UserFunction,
+)
 from neuralode.solvers.interface import Solver
 from neuralode.solvers.methods.implicit import ImplicitSolver
+from neuralode.solvers.methods.stochastic import StochasticSolver, default_for
+from neuralode.tracing import tnp
 from neuralode.tracing.devices import to_device
+from neuralode.tracing.ir import Graph
 from neuralode.tracing.tracer import Tracer, lift
 
 FIRST_CAPACITY = 16  # firings that there is room for when the user sets no limit; then more
@@ -41,14 +55,23 @@ def plan_solve(
     """
     found = _Collector(problem, prepare)
     f = FunctionSpec("f", problem.f, problem.p, problem.u0, tree=problem.tree)
+    if problem.stochastic:
+        f = f._replace(noise=problem.stochastic.noise)
+    f = _with_past(f, problem.delayed) if problem.delayed else f
     rhs = found.place(f)
+    solver, noise, delays = problem.solver, None, None
+    if problem.stochastic:
+        solver, noise = found.noise(problem.stochastic, f)
+    if problem.delayed:
+        slots = tuple(k for k, x in enumerate(found.theta) if x is f.slots[0])
+        delays = Delays(found.add(problem.delayed.lags), slots)
     triggers = [
         found.trigger(event) if isinstance(event, Event) else found.timed_trigger(event)
         for event in problem.events
     ]
     with inside_a_solve():
         require_no_memory(found.prepared)
-    solver = _with_mass_matrix(problem.solver, problem.mass_matrix, problem.u0)
+    solver = _with_mass_matrix(solver, problem.mass_matrix, problem.u0)
     problem.sensealg.check(solver)
     if isinstance(solver, ImplicitSolver):
         solver = fitted(solver, f, rhs, found.theta, problem.member, compiled)
@@ -59,11 +82,19 @@ def plan_solve(
     notes_sizes = problem.adaptive and (problem.default_atol or is_free) and may_warn()
     controls = problem.adaptive and solver.error_order is not None and problem.resolves_kinks
     plan = Plan(solver, rhs, tuple(triggers), problem.adaptive, compensated, notes_sizes, controls)
-    prepared = found.prepared[0]
+    plan, prepared = plan._replace(noise=noise, delays=delays), found.prepared[0]
     # Eager members would each number their failures as they meet them.
     if not (problem.member and isinstance(prepared.failures, list)):
         plan = plan._replace(culprit=prepared.culprit)
     return plan, inputs, prepared
+
+
+def _with_past(f: FunctionSpec, delayed: Delayed) -> FunctionSpec:
+    u = stop_gradient(to_real(f.u))
+    shape = (len(delayed.lags), *u.shape)
+    # A slot of zeros would pass for a sparse matrix.
+    slot = lift(np.ones(shape, u.dtype), weak=False)
+    return f._replace(delayed=delayed, extra=(tnp.broadcast_to(u, shape),), slots=(slot,))
 
 
 def _rounding_may_tell(problem: NormalisedProblem, inputs: Inputs) -> bool:
@@ -102,9 +133,22 @@ class _Collector:
         self.stops += [forcing.kinks() for forcing in kinks]
         return Placed(function, start, len(self.theta))
 
-    def _add(self, x: Settled) -> int:
+    def add(self, x: Settled) -> int:
         self.theta.append(lift(x, weak=False))
         return len(self.theta) - 1
+
+    def noise(self, stochastic: Stochastic, f: FunctionSpec) -> tuple[Solver, Noise]:
+        """The diffusion, and a method that is right for it."""
+        spec = f._replace(name="g", function=stochastic.g)
+        g = self.place(spec)
+        theta, t0 = self.theta[g.start : g.stop], self.problem.span.given[0]
+        graph, known = _graph_of(spec, g.function, theta)
+        result = graph.output_types[0] if graph else g.function(theta, to_real(f.u), t0)
+        form, solver = stochastic.form(f.u, result.shape, graph, known), self.problem.solver
+        assert isinstance(solver, StochasticSolver)
+        solver = default_for(form) if stochastic.picks_method else solver
+        solver.check(form)
+        return solver, Noise(g, form)
 
     def trigger(self, event: Event) -> Trigger:
         p, u0, affect = self.problem.p, self.problem.u0, event.affect
@@ -126,8 +170,8 @@ class _Collector:
         return Trigger(
             affect=self.place(spec, lift(times, weak=False)[0] if len(times) else None),
             capacity=len(times),
-            times=self._add(problem.span.mirrored(times)),
-            values=None if values is None else self._add(values),
+            times=self.add(problem.span.mirrored(times)),
+            values=None if values is None else self.add(values),
         )
 
     def inputs(self) -> Inputs:
@@ -146,7 +190,18 @@ class _Collector:
             dt=problem.dt,
             dtmax=problem.dtmax,
             maxiters=lift(np.int32(problem.maxiters), weak=False),
+            key=problem.stochastic and problem.stochastic.key,
         )
+
+
+def _graph_of(
+    spec: FunctionSpec, function: UserFunction, theta: Sequence[Tracer], traces: bool = True
+) -> tuple[Graph | None, Sequence[Tracer]]:
+    """A function's graph and its theta. An eager one is traced for this, if it can be."""
+    if traces and not isinstance(function, GraphFunction):
+        with suppress(Exception):
+            function, theta, *_ = trace(spec)
+    return function.graph if isinstance(function, GraphFunction) else None, theta
 
 
 def _with_mass_matrix(solver: Solver, matrix: object, u0: Tracer) -> Solver:
@@ -168,11 +223,9 @@ def fitted(
     compiled: bool,
 ) -> ImplicitSolver:
     """The method, with the structure of this Jacobian."""
-    function, theta = rhs.function, theta[rhs.start : rhs.stop]
-    if f.u.size > LARGEST_UNSEEN and not isinstance(function, GraphFunction):
-        with suppress(Exception):  # an f that cannot be traced has a dense Jacobian
-            function, theta, *_ = trace(f)
-    graph = function.graph if isinstance(function, GraphFunction) else None
+    graph, theta = _graph_of(
+        f, rhs.function, theta[rhs.start : rhs.stop], f.u.size > LARGEST_UNSEEN
+    )
     solver = solver.for_problem(graph, theta, to_real(f.u), member)
     if compiled and solver.structure and solver.structure.eager:
         raise NeedsEagerSteps(

@@ -97,6 +97,7 @@ class Solution:
     _steps: Any = None  # without saveat: has `rows()` and `at(times)`
     _switch_lines: str = ""  # the user's line for each threshold
     _failures: str = ""  # a paragraph for each operation in f that may fail
+    _path: Any = None  # the rows of W
 
     def _saved(self) -> Rows:
         if self._rows is not None:
@@ -114,6 +115,14 @@ class Solution:
     def u(self) -> Any:
         """The state at each saved time, time first. Rows that were never reached are NaN."""
         return self._saved().u
+
+    @property
+    def W(self) -> Any:
+        """The Brownian path of an `SDEProblem` at each saved time, from zero at the start."""
+        if self._path is None:
+            raise AttributeError("Only the solution of an SDEProblem has a Brownian path, W.")
+        times = self.t
+        return self._path if self._rows is not None else self._steps.path(times)
 
     @property
     def valid(self) -> Any:

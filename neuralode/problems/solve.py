@@ -12,13 +12,14 @@ from neuralode.adjoints.base import FiniteDiffVJP, Sensealg, TapeVJP, Vectorized
 from neuralode.arguments import refusing_unknown
 from neuralode.compiler.modes import Mode, check_compile_option, in_best_mode
 from neuralode.errors import EagerRequested
-from neuralode.problems.definitions import EnsembleProblem, Event, ODEProblem, TimedEvent
+from neuralode.problems.definitions import EnsembleProblem, Event, Problem, SDEProblem, TimedEvent
 from neuralode.problems.dense_solutions import DenseSolution, Steps, keep_steps
 from neuralode.problems.driver import Driver
 from neuralode.problems.ensembles import Members, solve_members, warn_of_misreadings
 from neuralode.problems.failures import Circumstances, SolverError, guard_derivatives
 from neuralode.problems.functions.eager import finding_captures
 from neuralode.problems.functions.traced import Prepare, prepare_traced
+from neuralode.problems.kinds.stochastic import as_seed
 from neuralode.problems.named_states import with_settled_names
 from neuralode.problems.normalising import NormalisedProblem, Options, check_options, normalise
 from neuralode.problems.solution import Solution, SolveFailure
@@ -26,6 +27,7 @@ from neuralode.problems.values import Settled
 from neuralode.solvers import status
 from neuralode.solvers.interface import Solver
 from neuralode.solvers.methods.implicit import ImplicitSolver
+from neuralode.solvers.methods.stochastic import EulerMaruyama, StochasticSolver
 from neuralode.tracing import trees
 from neuralode.tracing.adapting.failures import is_awaited
 from neuralode.tracing.adapting.rehearsal import solved
@@ -53,6 +55,8 @@ _OTHER_NAMES = {
     "max_steps": "maxiters",
     "callback": "events",
     "adjoint": "sensealg",
+    "key": "seed",
+    "rng": "seed",
     "initializealg": "initialize=True",
     "tspan": "problem.remake(tspan=...)",
     "autojacvec": "sensealg=DiscreteAdjoint(autojacvec=...)",
@@ -63,7 +67,7 @@ UNCHANGED: object = type("Unchanged", (), {"__repr__": lambda _: "the problem's"
 
 @refusing_unknown(_OTHER_NAMES, _USAGE)
 def solve(
-    problem: ODEProblem | EnsembleProblem,
+    problem: Problem | EnsembleProblem,
     solver: Solver | type[Solver] | None = None,
     *,
     u0: trees.Tree = None,
@@ -83,6 +87,7 @@ def solve(
     executor: Executor | None = None,
     kinks: str = "resolve",
     initialize: bool = False,
+    seed: ArrayLike | None = None,
 ) -> Solution:
     """Solve a problem, by default with `Tsit5()`. The result can be differentiated.
 
@@ -104,16 +109,22 @@ def solve(
         kinks: "resolve" shortens steps where a derivative needs it, as at a kink of `relu`.
             "ignore" differentiates the steps of a plain solve, which is faster and less exact.
         initialize: Whether to solve a DAE's algebraic equations at the start, with `u0` as a guess.
+        seed: The integer that fixes an `SDEProblem`'s Brownian path, or one for each member.
     """
-    if not isinstance(problem, (ODEProblem, EnsembleProblem)):
+    if not isinstance(problem, Problem | EnsembleProblem):
         raise TypeError(
             f"solve takes an ODEProblem or an EnsembleProblem first, not {problem!r}. {_USAGE}"
         )
+    shared = problem.problem if isinstance(problem, EnsembleProblem) else problem
+    picks_method = isinstance(shared, SDEProblem) and solver is None
+    if picks_method and dt is None:
+        raise ValueError("An SDEProblem is solved in fixed steps, so it needs dt.")
     options = check_options(
-        solver=solver, adaptive=adaptive, maxiters=maxiters, events=events, sensealg=sensealg,
-        throw=throw, kinks=kinks, saveat=saveat, tstops=tstops, rtol=rtol, atol=atol, dt=dt,
-        dtmax=dtmax, initialize=initialize,
+        solver=EulerMaruyama if picks_method else solver, adaptive=adaptive, maxiters=maxiters,
+        events=events, sensealg=sensealg, throw=throw, kinks=kinks, saveat=saveat, tstops=tstops,
+        rtol=rtol, atol=atol, dt=dt, dtmax=dtmax, initialize=initialize,
     )  # fmt: skip
+    options = _with_noise(options._replace(picks_method=picks_method), shared, seed)
     check_compile_option(compile)
     guard_derivatives(options.throw)
     changes = {} if p is UNCHANGED else {"p": p}
@@ -132,8 +143,23 @@ def solve(
         changed = problem.remake(**changes) if changes else problem
         single = normalise(with_settled_names(changed, options.events), options)
         solve_in = partial(_solve_one, single)
-    given = problem, u0, changes
+    given = problem, u0, changes, seed, saveat, tstops
     return solved(given, partial(run_in_best_mode, solve_in, compile, options.sensealg.autojacvec))
+
+
+def _with_noise(options: Options, problem: Problem, seed: object) -> Options:
+    takes_noise, kind = isinstance(options.solver, StochasticSolver), type(problem).__name__
+    if not isinstance(problem, SDEProblem):
+        if takes_noise or seed is not None:
+            who = repr(options.solver) if takes_noise else "seed"
+            raise ValueError(f"{who} is for an SDEProblem, and this {kind} has no noise.")
+        return options
+    if not takes_noise:
+        raise ValueError(
+            f"{options.solver!r} would ignore the noise of an SDEProblem. Use EulerMaruyama(), "
+            "Milstein() or StochasticHeun(), or leave the solver out."
+        )
+    return options._replace(seed=as_seed(seed))
 
 
 @again_after_new_paths

@@ -11,12 +11,12 @@ from neuralode.adjoints.sweep import Gradient, Sweep
 from neuralode.autodiff.forward import is_float
 from neuralode.autodiff.tape import pushed
 from neuralode.errors import TraceError
-from neuralode.problems.failures import GradientFailure, UnheldJump
+from neuralode.problems.failures import GradientFailure, JumpUnderNoise, UnheldJump
 from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Log, Outcome, Recorder
 from neuralode.solvers.integrate.loop import Doubts, Integrator
 from neuralode.solvers.integrate.sentry import Sighting
-from neuralode.solvers.integrate.system import Inputs, Plan, System
+from neuralode.solvers.integrate.system import Plan, System
 from neuralode.solvers.sensitivity.tangent_control import TangentControl
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.primitives.control import report
@@ -34,13 +34,13 @@ class SolveSpec(NamedTuple):
     throw: bool
 
     def system(self, args: Sequence[Tracer]) -> System:
-        return System(self.plan, trees.unflatten(self.structure, args))
+        return System.of_solve(self.plan, trees.unflatten(self.structure, args))
 
     def outcome(self, results: Sequence[Tracer | None]) -> Outcome:
         """The outcome whose leaves are `results`."""
         plan, supply = self.plan, iter(results)
         size = len(Log._fields)
-        optional = plan.notes_sizes, plan.has_crossings, plan.keeps_modes
+        optional = plan.notes_sizes, plan.counts_crossings, plan.keeps_modes, bool(plan.noise)
         always = [True] * (len(Outcome._fields) - len(optional) - 2)
         has_rows = len(results) > len(always) + sum(optional) + size * len(plan.triggers)
         main = [next(supply) if has else None for has in (has_rows, *always, *optional)]
@@ -64,10 +64,22 @@ def report_new_path(system: System, outcome: Outcome) -> None:
         report(outcome.status == status.NEW_PATH, guard.missed, *point)
 
 
-def _report_jump(sensealg: Sensealg, inputs: Inputs, jumped: Sighting | None) -> None:
+def _report_jump(sensealg: Sensealg, system: System, jumped: Sighting | None) -> None:
     if jumped is not None:
-        handler = UnheldJump(is_opaque=isinstance(sensealg.autojacvec, FiniteDiffVJP))
-        report(jumped.t == jumped.t, handler, inputs.users_time(jumped.t), jumped.by_state)
+        is_opaque = isinstance(sensealg.autojacvec, FiniteDiffVJP)
+        handler = JumpUnderNoise() if system.plan.noise else UnheldJump(is_opaque)
+        report(jumped.t == jumped.t, handler, system.inputs.users_time(jumped.t), jumped.by_state)
+
+
+def _require_fixed_firings(plan: Plan, active: Sequence[bool]) -> None:
+    """A Brownian path has no slope, so under noise nothing has a derivative in a firing's time."""
+    for trigger in plan.triggers:
+        if trigger.times is None or active[trigger.times]:
+            what = "an Event's firing" if trigger.times is None else "a TimedEvent"
+            raise ValueError(
+                f"A path of an SDEProblem has no derivative in the time of {what}, since noise has "
+                "no slope. Put a smooth rate in f in place of the event, or fire at fixed times."
+            )
 
 
 class SolveRule(Rule):
@@ -98,6 +110,8 @@ class SolveRule(Rule):
                 "differentiated.",
                 "Rescale time, so that the span is constant and its length a parameter.",
             )
+        if system.plan.noise:
+            _require_fixed_firings(system.plan, active[1:])
         tangent_control = None
         if system.plan.controls_tangents:
             tangent_control = TangentControl(system, active[:count], sleeps=recorder is not None)
@@ -115,7 +129,7 @@ class SolveRule(Rule):
     ) -> list[Tracer | None]:
         sweep, outcome, (jumped, is_steep) = residuals
         report_new_path(sweep.system, outcome)
-        _report_jump(self.spec.sensealg, sweep.inputs, jumped)
+        _report_jump(self.spec.sensealg, sweep.system, jumped)
         gradient = _noted(sweep.run(outcome, self.spec.outcome(cotangents), self.spec.throw))
         handler = GradientFailure(repr(self.spec.sensealg))
         time = sweep.inputs.users_time(gradient.t)
@@ -135,7 +149,7 @@ class SolveRule(Rule):
             system = self._with_flat_roots(args)
             outcome, (jumped, is_steep) = self._differentiated(system, active, None)
             report_new_path(system, outcome)
-            _report_jump(self.spec.sensealg, system.inputs, jumped)
+            _report_jump(self.spec.sensealg, system, jumped)
             return [lift(False) if is_steep is None else is_steep, *trees.leaves(outcome)]
 
         (is_steep, *results), (_, *slopes) = pushed(run, args, tangents)

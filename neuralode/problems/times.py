@@ -160,6 +160,10 @@ class TimeSpan:
         if timed:
             self._firings = self._in_order(timed)
 
+    def require_forward(self, kind: str) -> None:
+        text = f"This {kind} cannot be solved backward in time, but tspan is ({{}}, {{}})."
+        require(self.end >= self.start, InvalidValue(text), self.start, self.end)
+
     @overload
     def mirrored(self, t: Tracer) -> Tracer: ...
 

@@ -26,7 +26,7 @@ def blamed(system: System, state: LoopState, code: Tracer) -> Tracer:
     reach = stop_gradient(state.dt(inputs)) * (REACH if system.plan.adaptive else 2.0)
 
     def at(u: Tracer, t: Tracer) -> Tracer:
-        return counter(culprit(inputs.theta[rhs.start : rhs.stop], u, inputs.users_time(t)))
+        return counter(culprit(system.during(stretch).theta_of(rhs, t), u, inputs.users_time(t)))
 
     def search() -> Tracer:
         slope = system.field(stretch)(u, t)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from neuralode.solvers.integrate.dense_output import DenseOutput
-from neuralode.solvers.integrate.events import NO_EVENT, Firing, Jump, moving_jump
+from neuralode.solvers.integrate.events import NO_EVENT, Firing, Jump, echoed, moving_jump
 from neuralode.solvers.integrate.selecting import switch
 from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.sensitivity.tangent_control import Attempt
@@ -21,7 +21,9 @@ class Entry(NamedTuple):
     stretch: Stretch
     fresh: Tracer | None  # whether the method restarts for this step
     firing: Firing | None
-    after: Stretch | None  # the stretch that follows a firing, if switches may make it another
+    after: (
+        Stretch | None
+    )  # the stretch that follows a firing, if switches or lags may make it another
 
     @property
     def stop(self) -> Stretch:
@@ -36,20 +38,22 @@ def blank_entry(system: System, stretch: Stretch) -> Entry:
         *(t, t, t if system.cuts_steps else None, stretch),
         lift(True) if system.restarts else None,
         Firing(zero + NO_EVENT, zero, zero) if system.has_firings else None,
-        stretch if system.has_firings and system.has_switches else None,
+        stretch if system.has_firings and (system.has_switches or system.past) else None,
     )
 
 
 def kinds_of_firing(system: System) -> int:
-    return len(system.plan.triggers) + system.plan.has_crossings
+    return len(system.plan.triggers) + system.plan.has_crossings + bool(system.past)
 
 
 def fired_again(system: System, entry: Entry, kind: int, u: Tracer) -> Jump:
     """A firing that has been recorded, and is of this `kind`."""
     firing, after = entry.firing, entry.after or entry.stretch
     assert firing is not None
+    if system.past and kind == kinds_of_firing(system) - 1:
+        return echoed(system, entry.stretch, after, u, entry.t)
     if kind == len(system.plan.triggers):
-        return Jump(crossed(system, entry.stretch, after, firing.place, u, entry.t), entry.t, u)
+        return crossed(system, entry.stretch, after, firing.place, u, entry.t)
     trigger = system.plan.triggers[kind]
     return moving_jump(system, trigger, u, entry.t, firing, entry.stretch, lambda _: after)
 
@@ -96,6 +100,7 @@ class Outcome(NamedTuple):
     unresolved: Tracer | None  # the size of a component that is lost in atol, or zero
     crossings: Tracer | None  # of switches, as far as they have entries
     modes: Tracer | None  # `Stretch.packed` at each save time, and then at the end
+    path: Tracer | None  # W at each save time, in at least one row
     logs: list[Log]
 
     @property

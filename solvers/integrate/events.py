@@ -100,6 +100,15 @@ def moving_jump(
     return fired._replace(u=onward if ends is False else tnp.where(ends, fired.u, onward))
 
 
+def echoed(system: System, before: Stretch, after: Stretch, u: Tracer, t: Tracer) -> Jump:
+    """The state just past an echo at the constant time `t`, with the derivatives that come from
+    that time. Where the past jumps, so does f, and a longer lag puts that off."""
+    lag = row(system.lags, before.recall.lag)
+    shift = system.during(before).window.seen.shift + (lag - stop_gradient(lag))
+    there = carried(system.velocity_at(t, -1, before), u, t, shift)
+    return Jump(carried(system.velocity_at(t, 1, after), there, t + shift, -shift), t + shift, u)
+
+
 def shift_of_root(
     system: System, level: Callable[..., Tracer], velocity: Velocity, u: Tracer, t: Tracer
 ) -> Tracer:
@@ -135,14 +144,14 @@ class Events:
         self.directions = np.array([float(self.triggers[k].direction) for k in self.watched])
         self.has_edges = any(_may_turn_nan(x.condition) for x in self.triggers if x.condition)
 
-    def start(self, u: Tracer, t: Tracer, dt: Tracer) -> Agenda:
+    def start(self, stretch: Stretch, u: Tracer, t: Tracer, dt: Tracer) -> Agenda:
         scheduled = root_state = None
         if self.schedule is not None:
             scheduled = counter(tnp.sum(self.schedule.times < t))
         if self.watched:
             zeros = lift(np.zeros(len(self.watched)), weak=False)
             blank = RootState(zeros, zeros > 0, zeros > 0, zeros, zeros - np.inf)
-            root_state = self._reoriented(blank, u, t, dt)
+            root_state = self._reoriented(blank, stretch, u, t, dt)
         return Agenda(root_state, scheduled, [counter() for _ in self.triggers])
 
     def due(self, agenda: Agenda, t: Tracer) -> Firing:
@@ -158,7 +167,9 @@ class Events:
             number = tnp.where(event == k, count, number)
         return Firing(tnp.where(event < len(self.triggers), event, NO_EVENT), place, number)
 
-    def after(self, agenda: Agenda, firing: Firing, u: Tracer, t: Tracer, dt: Tracer) -> Agenda:
+    def after(
+        self, agenda: Agenda, firing: Firing, stretch: Stretch, u: Tracer, t: Tracer, dt: Tracer
+    ) -> Agenda:
         """The agenda once `firing` has left the state at `u`."""
         root_state, scheduled = agenda.root_state, agenda.scheduled
         fired = firing.event == np.array(self.watched, np.int32)
@@ -168,7 +179,7 @@ class Events:
             )
         if root_state is not None:
             root_state = self._reoriented(
-                root_state._replace(crossed=root_state.crossed & ~fired), u, t, dt
+                root_state._replace(crossed=root_state.crossed & ~fired), stretch, u, t, dt
             )
         counts = [count + counter(firing.event == k) for k, count in enumerate(agenda.counts)]
         return Agenda(root_state, scheduled, counts)
@@ -177,17 +188,21 @@ class Events:
         conditions = [trigger.condition for trigger in self.triggers if trigger.condition]
         return tnp.stack([self.system.call(c, u, t) for c in conditions]).astype(np.float64)
 
-    def _reoriented(self, root_state: RootState, u: Tracer, t: Tracer, dt: Tracer) -> RootState:
-        """Find each condition's side. One that stands at zero takes the side that it heads for."""
+    def _reoriented(
+        self, root_state: RootState, stretch: Stretch, u: Tracer, t: Tracer, dt: Tracer
+    ) -> RootState:
+        """Find each condition's side. One that stands at zero takes the side that it heads for, or
+        under noise has none until the next step shows it."""
         u, t, dt = stop_gradient((u, t, dt))
         values = self._values(u, t)
         t0, t1 = self.system.inputs.t0, self.system.inputs.t1
         reach = float(np.finfo(u.dtype).eps) ** 0.25 * tnp.minimum(dt, t1 - t0)
-        move = weak(reach) * self.system.velocity_at(t, 1)(u, t)
+        move = weak(reach) * self.system.during(stretch).velocity_at(t, 1)(u, t)
         ahead = self._values(u + move, tnp.minimum(t + reach, t1))
         heading = ahead - self._values(u - move, tnp.maximum(t - reach, t0))
         clear = abs(values) > root_state.fuzz
         side = tnp.sign(tnp.where(~clear & (abs(heading) > 0), heading, values))
+        side = tnp.where(clear, side, 0.0) if self.system.plan.noise else side
         return root_state._replace(side=tnp.where(values == values, side, np.nan), armed=clear)
 
     def _crossings(self, root_state: RootState, values: Tracer) -> Tracer:

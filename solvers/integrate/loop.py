@@ -25,6 +25,7 @@ from neuralode.solvers.integrate.step_control import aim, controller_of, unless_
 from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import Proposal, Step, VectorField
 from neuralode.solvers.magnitudes import lingering, unresolved
+from neuralode.solvers.noise.brownian import Walk
 from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl
 from neuralode.solvers.summation import compensated
@@ -76,6 +77,8 @@ class Integrator:
             restarts.lookout,
         )
         self.rows = Stack(self.inputs.u0, system.rows, np.nan) if system.rows else None
+        self.path = system.path if system.plan.noise else None
+        self.path_rows = self.path and Stack(self.path.zeros, max(system.rows, 1), np.nan)
 
     def run(self) -> Outcome:
         state, self.modes = self._guarded(self._start()), None
@@ -104,6 +107,7 @@ class Integrator:
             self._unresolved(state, code),
             state.crossings,
             self.modes.read() if self.modes else None,
+            self.path_rows.read() if self.path_rows else None,
             [Log._make([*log.read(), count]) for log, count in zip(self.restarts.logs, counts)],
         )
 
@@ -139,16 +143,15 @@ class Integrator:
             stretch,
             lift(self.solver.one_step) if restarts else None,
             counter() if restarts or self.solver.dense_evaluations else None,
-            self.events.start(u, t, dt) if self.events else None,
+            self.events.start(stretch, u, t, dt) if self.events else None,
             self.tangent_control.start(u, t, first) if self.tangent_control else None,
             horizon,
             self.lookout.start(stretch, first) if self.lookout else None,
-            counter() if plan.has_crossings else None,
-            Sighting(t + np.nan, lift(False))
-            if self.moving and plan.rhs.function.hides_jumps
-            else None,
+            counter() if plan.counts_crossings else None,
+            Sighting(t + np.nan, lift(False)) if self.moving and plan.hides_jumps else None,
             tnp.zeros_like(u) if plan.compensated else None,
             tnp.zeros_like(u) if plan.notes_sizes else None,
+            Walk.start(self.path, self.system.cuts_steps) if self.path else None,
         )
 
     def _guarded(self, state: LoopState) -> LoopState:
@@ -167,12 +170,24 @@ class Integrator:
 
     def _is_running(self, state: LoopState) -> Tracer:
         allowed = (state.status == status.SUCCESS) & (state.turns < self.inputs.maxiters)
+        if past := self.system.past:
+            allowed = allowed & past.has_room(state.stretch.recall)
         return allowed & self._has_more(state)
 
     def _turn(self, state: LoopState) -> LoopState:
         state = state._replace(t=stop_gradient(state.t))
         if state.peak is not None:
             state = state._replace(peak=tnp.maximum(state.peak, abs(stop_gradient(state.u))))
+        if (past := self.system.past) is None:
+            return self._cross_or_advance(state)
+        is_due = past.is_due(state.stretch.recall, state.t) & (state.t < self.inputs.t1)
+        if state.vigil:  # it has already seen the sides, with the past as it is
+            is_due = is_due & ~state.vigil.is_due
+        return cond(
+            is_due, lambda: self.restarts.echo(state, past), lambda: self._cross_or_advance(state)
+        )
+
+    def _cross_or_advance(self, state: LoopState) -> LoopState:
         if not self.system.has_switches:
             return self._advance(state)
         is_due = state.vigil.is_due if state.vigil else lift(False)
@@ -197,13 +212,17 @@ class Integrator:
 
     def _attempt(self, state: LoopState) -> LoopState:
         memo = Recording()
-        end, h, arrives = aim(state.t, state.dt(self.inputs), self.system.target(state.stretch))
+        dt = self.path.rest_of_cell(state.t) if self.path else state.dt(self.inputs)
+        end, h, arrives = aim(state.t, dt, self.system.target(state.stretch))
         f = self.system.field(state.stretch, memo)
+        if f.noise and state.walk:
+            f.noise = f.noise._replace(owed=state.walk.owed)
         carried = state.solver_state
         resumed = self.system.resumed(state.fresh, state.stretch, state.u, state.t, carried)
         if state.fresh is not None and not self.solver.one_step:
             state = state.counted(counter(state.fresh))
         step = self.solver.step(f, state.u, resumed, state.t, h)
+        step, piece = self.system.checked(state.stretch, f, state.u, step, state.t, h)
         attempt = Attempt(
             state.turns, state.stretch, state.fresh, state.t, h, state.u, carried, memo.kept
         )
@@ -212,7 +231,13 @@ class Integrator:
             total, owed = compensated(state.u, step.change_from(state.u), state.owed)
             step = replace(step, u=total)
             new = new._replace(owed=tnp.where(accepted, owed, state.owed))
-        new, t, u = self._interpolate(new, f, step, h, end, accepted)
+        new, t, u = self._interpolate(new, f, step, h, end, accepted, piece)
+        if self.path and (walk := state.walk):
+            new = new._replace(walk=walk.after(self.path, state.t, h, step.stages[0], t))
+        if (past := self.system.past) and piece:
+            own, before = piece, state.stretch.recall
+            recall = cond(accepted, lambda: past.stepped(before, own, t), lambda: before)
+            new = new._replace(stretch=new.stretch._replace(recall=recall))
         entry = blank_entry(self.system, state.stretch)._replace(
             t=state.t, end=end, cut=t if self.system.cuts_steps else None, fresh=state.fresh
         )
@@ -274,7 +299,14 @@ class Integrator:
         return state._replace(status=code, proposal=proposal, tangent=tangent), accepted
 
     def _interpolate(
-        self, state: LoopState, f: VectorField, step: Step, h: Tracer, end: Tracer, accepted: Tracer
+        self,
+        state: LoopState,
+        f: VectorField,
+        step: Step,
+        h: Tracer,
+        end: Tracer,
+        accepted: Tracer,
+        known: DenseOutput | None,
     ) -> tuple[LoopState, Tracer, Tracer]:
         """Save inside an accepted step and search it: the state, and where the step ends."""
         agenda, always, whole = state.agenda, self.recorder.wants_pieces, None
@@ -288,17 +320,18 @@ class Integrator:
             needed = accepted & (row(self.inputs.saves, state.save) < end)
 
         def interpolate() -> tuple[Tracer, _Cut | None]:
-            piece = DenseOutput(
+            piece = known or DenseOutput(
                 state.t, h, state.u, self.solver.dense(f, state.u, step, state.t, h)
             )
             self.recorder.piece(state.number, piece)
             cut = self._search(state.stretch, whole, piece) if whole else None
-            return self._save(state, lambda t: t < (cut.t if cut else end), piece.at), cut
+            path = state.walk and DenseOutput(state.t, h, state.walk.value, [step.stages[0]])
+            return self._save(state, lambda t: t < (cut.t if cut else end), piece.at, path), cut
 
         save, cut = cond(needed, interpolate, lambda: (state.save, whole))
         state = state._replace(save=save)
         if self.solver.dense_evaluations:
-            state = state.counted(self.solver.dense_evaluations * counter(needed))
+            state = state.counted(self.solver.dense_evaluations * counter(needed | bool(known)))
         if not cut:
             return state, end, step.u
         agenda = agenda._replace(root_state=cut.root_state) if agenda else None
@@ -318,7 +351,9 @@ class Integrator:
         t = stop_gradient(t)
         return _Cut(t, tnp.where(t < whole.t, piece.at(t), whole.u), root_state, vigil, code)
 
-    def _save(self, state: LoopState, is_due: _OfTime, state_at: _OfTime) -> Tracer:
+    def _save(
+        self, state: LoopState, is_due: _OfTime, state_at: _OfTime, path: DenseOutput | None = None
+    ) -> Tracer:
         """Fill the next rows while their times are due, and return the one after."""
         rows, saves, save = self.rows, self.inputs.saves, state.save
         if rows is None:
@@ -328,6 +363,8 @@ class Integrator:
             rows.write(state_at(row(saves, k)), k)
             if self.modes:
                 self.modes.write(stop_gradient(state.stretch.packed()), k)
+            if self.path_rows and state.walk:
+                self.path_rows.write(path.at(row(saves, k)) if path else state.walk.value, k)
             return k + 1
 
         return while_loop(lambda k: is_due(row(saves, k)), write, save)

@@ -1,9 +1,11 @@
-"""What happens between steps, and restarts the method: a stop, a firing or a crossing."""
+"""What happens between steps, and restarts the method: a stop, a firing, a crossing, an echo."""
 
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
+from neuralode.solvers.delays.echoes import KINK_DEPTH, Past
+from neuralode.solvers.delays.past import Recall
 from neuralode.solvers.integrate.entries import Recorder, blank_entry
 from neuralode.solvers.integrate.events import (
     NO_EVENT,
@@ -11,6 +13,7 @@ from neuralode.solvers.integrate.events import (
     Events,
     Firing,
     Jump,
+    echoed,
     jump,
     moving_jump,
 )
@@ -65,9 +68,32 @@ class Restarts:
 
         def passed() -> LoopState:
             stop = while_loop(is_behind, lambda k: k + 1, first)
-            return self._restarted(state._replace(stretch=state.stretch._replace(stop=stop)))
+            stretch = state.stretch._replace(stop=stop)
+            if self.system.past:  # a firing that is due will leave a break of its own
+                stretch = self._broken(
+                    stretch, state.t, tnp.where(self.is_due(state), 0, KINK_DEPTH)
+                )
+            return self._restarted(state._replace(stretch=stretch))
 
         return cond(is_behind(first) & (state.t < self.inputs.t1), passed, lambda: state)
+
+    def _broken(
+        self, stretch: Stretch, t: Tracer, depth: Operand | None, jump: Jump | None = None
+    ) -> Stretch:
+        """With a break in the past, if there is one, and the piece of any entry that made it."""
+        if (past := self.system.past) is None:
+            return stretch
+        recall = past.broken(stretch.recall, t, past.depth if depth is None else depth)
+        return self._recalling(stretch, recall, t, jump)
+
+    def _recalling(self, stretch: Stretch, recall: Recall, t: Tracer, jump: Jump | None) -> Stretch:
+        past = self.system.past
+        assert past is not None
+        if jump is not None:
+            if self.tangent_control:
+                self.tangent_control.skip_piece(recall.pieces)
+            recall = past.jumped(recall, jump.u, jump.t)
+        return stretch._replace(recall=past.advanced(recall, t))
 
     def _restarted(self, state: LoopState) -> LoopState:
         code = state.status
@@ -104,7 +130,7 @@ class Restarts:
             return fired, status.unless_ended(code, trigger.ends(firing.number), status.TERMINATED)
 
         fired, code = switch(firing.event, fire, len(triggers))
-        self._record(state, firing, stretch := after(fired.u))
+        self._record(state, firing, stretch := self._broken(after(fired.u), t, None, fired))
 
         def affect(own: System, u: Tracer) -> Tracer:
             return switch(
@@ -119,7 +145,7 @@ class Restarts:
             t=tnp.where(code == status.TERMINATED, fired.t, t),
             u=fired.u,
             status=code,
-            agenda=events.after(agenda, firing, fired.u, t, state.dt(self.inputs)),
+            agenda=events.after(agenda, firing, stretch, fired.u, t, state.dt(self.inputs)),
         )
         return self._restarted(state)
 
@@ -146,17 +172,38 @@ class Restarts:
         else:
             stretch, vigil, lead, code = on_state() if state.vigil else timed()
         new = state._replace(stretch=stretch, vigil=vigil, status=code)
-        if state.crossings is not None and (self.moving or system.constrained):
-            firing = Firing(counter(len(system.plan.triggers)), lead, state.crossings)
-            self._record(state, firing, stretch)
+        if system.plan.has_crossings and (self.moving or system.constrained):
             if self.moving:
-                past = crossed(system, state.stretch, stretch, lead, state.u, t)
+                beyond = crossed(system, state.stretch, stretch, lead, state.u, t)
             else:
-                past = restored(system, stretch, state.u, t)
+                beyond = Jump(restored(system, stretch, state.u, t), t, state.u)
+            stretch = self._broken(stretch, t, KINK_DEPTH, beyond)
+            new = new._replace(u=beyond.u, crossings=self._crossed(state, 0, lead, stretch))
             if system.constrained:
-                stretch = settled(system.frozen(), stretch, u, stop_gradient(past), t, None)
-            new = new._replace(u=past, stretch=stretch, crossings=state.crossings + 1)
+                stretch = settled(system.frozen(), stretch, u, stop_gradient(beyond.u), t, None)
+        else:
+            stretch = self._broken(stretch, t, KINK_DEPTH)
         if self.tangent_control and state.tangent:
             kicked = self.tangent_control.fired(state.tangent, stretch, t, (u, new.u))
             new = new._replace(tangent=choose(lead == NO_LEAD, state.tangent, kicked))
-        return self._restarted(new)
+        return self._restarted(new._replace(stretch=stretch))
+
+    def _crossed(self, state: LoopState, kind: Operand, lead: Tracer, after: Stretch) -> Tracer:
+        """Record an entry whose `kind` is counted from after the events; give their new count."""
+        assert state.crossings is not None
+        event = counter(len(self.system.plan.triggers) + kind)
+        self._record(state, Firing(event, lead, state.crossings), after)
+        return state.crossings + 1
+
+    def echo(self, state: LoopState, past: Past) -> LoopState:
+        """Pass the echo that is due. Only a derivative needs an entry for it."""
+        system, before, (u, t) = self.system, state.stretch, stop_gradient((state.u, state.t))
+        stretch = self._recalling(before, past.passed(before.recall, t), t, None)
+        if system.has_switches:
+            stretch = settled(system.frozen(), stretch, u, u, t, None, before)
+        if self.moving:
+            beyond = echoed(system, before, stretch, state.u, t)
+            stretch = self._recalling(stretch, stretch.recall, t, beyond)
+            crossings = self._crossed(state, system.plan.has_crossings, counter(), stretch)
+            state = state._replace(u=beyond.u, crossings=crossings)
+        return self._restarted(state._replace(stretch=stretch))

@@ -12,7 +12,7 @@ from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers.integrate.dense_output import weak
 from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.system import Stretch, System
-from neuralode.solvers.norms import is_jump
+from neuralode.solvers.norms import is_jump, scattered
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import counter
@@ -48,8 +48,14 @@ def look_for_jump(
     f, inputs = system.field(stretch), system.inputs
     allowed = inputs.tolerance.allowed(abs(u))
 
+    def slope(u: Tracer, t: Tracer) -> Tracer:
+        if (noise := f.noise) is None:
+            return f(u, t)
+        typical = weak((inputs.t1 - inputs.t0) ** -0.5)
+        return f(u, t) + noise.change(u, t, typical * scattered(noise.path.zeros, 0))
+
     def at(s: Tracer) -> _End:
-        return _End(s, f(u + weak(s) * (u1 - u), t + s * (t1 - t)))
+        return _End(s, slope(u + weak(s) * (u1 - u), t + s * (t1 - t)))
 
     def change(a: _End, b: _End) -> Tracer:
         return tnp.max(abs(b.slope - a.slope) / allowed).astype(t.dtype)
@@ -74,7 +80,7 @@ def look_for_jump(
     jumps, time = jumps & (found.low.s > 0), t + found.high.s * (t1 - t)
 
     def sighted() -> Sighting:
-        later = _End(found.high.s, f(u + weak(found.low.s) * (u1 - u), time))
+        later = _End(found.high.s, slope(u + weak(found.low.s) * (u1 - u), time))
         return Sighting(time, change(found.low, later) < change(later, found.high))
 
     return cond(jumps, sighted, lambda: Sighting(t + np.nan, lift(False)))

@@ -13,6 +13,7 @@ from neuralode.solvers.integrate.events import (
 from neuralode.solvers.integrate.sentry import Sighting
 from neuralode.solvers.integrate.system import Inputs, Stretch
 from neuralode.solvers.interface import Proposal
+from neuralode.solvers.noise.brownian import Walk
 from neuralode.solvers.sensitivity.tangent_control import TangentState
 from neuralode.solvers.switches.crossing import Vigil
 from neuralode.solvers.switches.timed import Horizon
@@ -41,6 +42,7 @@ class LoopState(NamedTuple):
     jumped: Sighting | None  # the sentry's first
     owed: Tracer | None  # to `u`, by rounding
     peak: Tracer | None  # the largest size of each component so far
+    walk: Walk | None  # along the Brownian path
 
     @property
     def number(self) -> Tracer:

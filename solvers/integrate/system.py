@@ -5,19 +5,26 @@ by `sign`, which is undone whenever one of the user's functions is called.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from neuralode.autodiff.activations import activations_of
+from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers.delays.echoes import Past
+from neuralode.solvers.delays.past import Recall, Seen, Window
 from neuralode.solvers.integrate.algebraic import DAE
-from neuralode.solvers.integrate.dense_output import weak
+from neuralode.solvers.integrate.dense_output import DenseOutput, weak
 from neuralode.solvers.integrate.keeping import Kept, Memo
 from neuralode.solvers.integrate.step_control import TIME_ROUNDING
-from neuralode.solvers.interface import Solver, VectorField
+from neuralode.solvers.interface import Solver, Step, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver, mass_of
+from neuralode.solvers.noise.brownian import BrownianPath
+from neuralode.solvers.noise.diffusion import Diffusion, NoiseForm
 from neuralode.solvers.norms import Tolerance
 from neuralode.solvers.sensitivity.roots import flat_at_zero
 from neuralode.solvers.switches.holding import (
@@ -32,6 +39,7 @@ from neuralode.tracing import tnp
 from neuralode.tracing.ir import Graph
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.control import cond
+from neuralode.tracing.primitives.random import Key
 from neuralode.tracing.primitives.stacks import counter, row
 from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import current
@@ -107,6 +115,18 @@ class Trigger(NamedTuple):
         return earlier == self.terminal - 1 if self.terminal > 1 else bool(self.terminal)
 
 
+class Noise(NamedTuple):
+    g: Placed
+    form: NoiseForm
+
+
+class Delays(NamedTuple):
+    """Places in theta."""
+
+    lags: int
+    slots: tuple[int, ...]  # those of f that stand for the past, and are filled at each call
+
+
 class Plan(NamedTuple):
     solver: Solver
     rhs: Placed
@@ -119,6 +139,26 @@ class Plan(NamedTuple):
     extends_roots: bool = False
     keeps_modes: bool = False  # for derivatives in times, since on a surface the slope is not f
     culprit: Culprit | None = None  # None: nothing in f can fail
+    noise: Noise | None = None
+    delays: Delays | None = None
+
+    @property
+    def terms(self) -> list[UserFunction]:
+        """f, and any g."""
+        return [self.rhs.function, *([self.noise.g.function] if self.noise else [])]
+
+    @property
+    def is_timed(self) -> bool:
+        return any(x.timed for x in self.terms)
+
+    @property
+    def hides_jumps(self) -> bool:
+        return any(x.hides_jumps for x in self.terms)
+
+    @property
+    def counts_crossings(self) -> bool:
+        """Whether there are entries beside steps and events. Echoes count as crossings."""
+        return self.has_crossings or self.delays is not None
 
     @property
     def has_crossings(self) -> bool:
@@ -151,6 +191,7 @@ class Inputs(NamedTuple):
     dt: Tracer | None
     dtmax: Tracer | None
     maxiters: Tracer
+    key: Key | None = None  # of the Brownian path
 
     def users_time(self, t: Tracer) -> Tracer:
         """The solver's clock always runs forward, so for a backward span it is mirrored."""
@@ -172,6 +213,7 @@ class Stretch(NamedTuple):
     slide: Slide | None = None
     since: Any = None  # the last timed switch
     until: Any = None  # the next one, or infinity if none is in sight
+    recall: Any = None  # a `Recall`, which changes with each step
 
     def packed(self) -> Tracer:
         """The modes of one that may slide, as a vector."""
@@ -203,26 +245,101 @@ def carried(velocity: Velocity, u: Tracer, t: Tracer, shift: Tracer | float) -> 
     return u + weak(shift) * velocity(u + half * velocity(u, t), t + half)
 
 
+class PastView(NamedTuple):
+    """A delay equation's past, and the way in which one system reads it."""
+
+    past: Past
+    read: Callable[[Recall], Seen]  # a tape may watch what it gives
+    window: Window | None = None  # that of the stretch in hand
+
+    def frozen(self) -> "PastView":
+        return PastView(
+            self.past, lambda at: stop_gradient(self.read(at)), stop_gradient(self.window)
+        )
+
+
 class System:
     """A plan with its inputs."""
 
-    def __init__(self, plan: Plan, inputs: Inputs) -> None:
-        self.plan, self.inputs, self.solver = plan, inputs, plan.solver
+    def __init__(self, plan: Plan, inputs: Inputs, view: PastView | None = None) -> None:
+        self.plan, self.inputs, self.solver, self.view = plan, inputs, plan.solver, view
         self.rows = len(inputs.saves) - 1
         self.mass = mass_of(plan.solver)
         self.constrained = self.mass is not None and self.mass.is_singular
         graph, switches = plan.rhs.function.graph, plan.rhs.function.switches
         self.has_switches = switches is not None
         on_state = switches is not None and switches.on_state > 0
-        self.restarts = inputs.stops is not None or bool(plan.triggers) or self.has_switches
+        self.has_firings = bool(plan.triggers) or plan.counts_crossings
+        self.restarts = inputs.stops is not None or self.has_firings or self.has_switches
         self.cuts_steps = on_state or any(trigger.condition for trigger in plan.triggers)
-        self.slides = on_state and self.mass is None
-        self.has_firings = bool(plan.triggers) or plan.has_crossings
+        self.slides = on_state and self.mass is None and plan.delays is None
         graph = graph if switches is None else field_graph(switches, self.slides)
         flat = flat_at_zero(graph, plan.extends_roots) if graph and plan.flattens_roots else None
         self.graph, self.has_flat_roots = flat or graph, flat is not None  # of f on a stretch
         found = activations_of(self.graph) if self.graph and current().staging else None
         self.activations = found if found and found.types else None
+
+    @staticmethod
+    def of_solve(plan: Plan, inputs: Inputs) -> "System":
+        """That which the loop runs. It has room for a past, if it needs one."""
+        if plan.delays is None:
+            return System(plan, inputs)
+        span, lags, solver = (inputs.t0, inputs.t1), inputs.theta[plan.delays.lags], plan.solver
+        past = Past(inputs.u0, span, lags, solver.order, solver.degree)
+        return System(plan, inputs, PastView(past, past.pieces.read))
+
+    @property
+    def past(self) -> Past | None:
+        return self.view.past if self.view else None
+
+    @property
+    def lags(self) -> Tracer:
+        assert self.plan.delays is not None and self.past is not None
+        return self.past.resolved(self.inputs.theta[self.plan.delays.lags])
+
+    @property
+    def window(self) -> Window:
+        assert self.view is not None and self.view.window is not None
+        return self.view.window
+
+    def during(self, stretch: Stretch | None) -> "System":
+        """The same, with the past that f reads on a stretch."""
+        if (view := self.view) is None or stretch is None:
+            return self
+        window = view.past.window(stretch.recall, view.read(stretch.recall))
+        return self._viewing(view._replace(window=window))
+
+    def watching_past(self, tape: Tape, watched: list[tuple[Recall, Seen]]) -> "System":
+        """The same, with whatever it reads of the past put on the `tape`, and listed."""
+        if (view := self.view) is None:
+            return self
+
+        def read(recall: Recall) -> Seen:
+            watched.append((recall, tape.watch(view.read(recall))))
+            return watched[-1][1]
+
+        return self._viewing(PastView(view.past, read))
+
+    def _viewing(self, view: PastView) -> "System":
+        other = copy(self)
+        other.view = view
+        return other
+
+    def theta_of(self, placed: Placed, t: Tracer) -> list[Tracer]:
+        """What a function reads at the time `t`, beside the state."""
+        theta = self.inputs.theta[placed.start : placed.stop]
+        if placed is self.plan.rhs and self.plan.delays and self.view and self.view.window:
+            past = self.window.at(t, self.lags)
+            for k in self.plan.delays.slots:
+                theta[k - placed.start] = past
+        return theta
+
+    @property
+    def path(self) -> BrownianPath:
+        (u0, _, t0, t1, *_), key, dt = self.inputs, self.inputs.key, self.inputs.dt
+        assert self.plan.noise is not None and key is not None and dt is not None
+        dt = dt if self.inputs.dtmax is None else tnp.minimum(dt, self.inputs.dtmax)
+        return BrownianPath(key, t0, t1, dt, self.plan.noise.form.shape, u0.dtype, self.restarts)
 
     @property
     def switches(self) -> Switches:
@@ -231,7 +348,7 @@ class System:
 
     def frozen(self) -> "System":
         """The same, without derivatives."""
-        return System(self.plan, stop_gradient(self.inputs))
+        return System(self.plan, stop_gradient(self.inputs), self.view and self.view.frozen())
 
     def blank_kept(self, u: Tracer) -> Kept:
         """Arrays like those that a step from `u` keeps."""
@@ -240,16 +357,14 @@ class System:
         return Kept([u] * self.solver.kept, inner * self.solver.staged)
 
     def with_theta(self, theta: Sequence[Tracer]) -> "System":
-        return System(self.plan, self.inputs._replace(theta=list(theta)))
+        return System(self.plan, self.inputs._replace(theta=list(theta)), self.view)
 
     def call(self, placed: Placed, u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
-        theta = self.inputs.theta[placed.start : placed.stop]
-        return placed.function(theta, u, self.inputs.users_time(t), *extra)
+        return placed.function(self.theta_of(placed, t), u, self.inputs.users_time(t), *extra)
 
     def arguments(self, u: Tracer, t: Tracer) -> list[Tracer]:
         """Those of the graph of the switches."""
-        start = self.plan.rhs.start
-        theta = self.inputs.theta[start : start + len(self.switches.varied)]
+        theta = self.theta_of(self.plan.rhs, t)[: len(self.switches.varied)]
         return [*theta, u, self.inputs.users_time(t)]
 
     def read(self, modes: Tracer, u: Tracer, t: Tracer, count: int | None = None) -> Reading:
@@ -273,12 +388,15 @@ class System:
     def first_stretch(self) -> Stretch:
         inputs = self.inputs
         stop = None if inputs.stops is None else counter(tnp.sum(inputs.stops <= inputs.t0))
+        first = Stretch(stop, recall=self.past and self.past.first)
         if not self.has_switches:
-            return Stretch(stop)
-        modes = self.switches.first_modes(stop_gradient(self.arguments(inputs.u0, inputs.t0)))
+            return first
+        start = self.during(first).arguments(inputs.u0, inputs.t0)
+        modes = self.switches.first_modes(stop_gradient(start))
         never = tnp.zeros_like(inputs.t0) + np.inf
         slide = Slide(modes, counter(-1)) if self.slides else None
-        return Stretch(stop, modes, slide, *(-never, never) * bool(self.switches.timed))
+        first = first._replace(modes=modes, slide=slide)
+        return first._replace(since=-never, until=never) if self.switches.timed else first
 
     def solver_state(self, stretch: Stretch, u: Tracer, t: Tracer) -> Tree:
         """The method's state, if it starts at this point."""
@@ -302,14 +420,27 @@ class System:
             return state
         return cond(fresh, lambda: self.restarted(stretch, u, t, state), lambda: state)
 
+    def checked(
+        self, stretch: Stretch, f: VectorField, u: Tracer, step: Step, t: Tracer, h: Tracer
+    ) -> tuple[Step, DenseOutput | None]:
+        """The step, and its piece if there is a past. A lag within the step has read an extension
+        of the piece before, and what that missed counts as an error."""
+        if self.past is None:
+            return step, None
+        piece = DenseOutput(t, h, u, self.solver.dense(f, u, step, t, h))
+        if (error := step.error) is None:
+            return step, piece
+        missed = self.during(stretch).window.overshoot(piece, self.lags)
+        return replace(step, error=error + missed.sum(axis=0)), piece
+
     def target(self, stretch: Stretch) -> Tracer:
-        """The end of a stretch. A timed switch that just precedes a stop waits for it."""
+        """The end of a stretch. A switch or an echo that just precedes a stop waits for it."""
         end, stops = self.inputs.t1, self.inputs.stops
         if stops is not None and stretch.stop is not None:
             end = tnp.minimum(row(stops, stretch.stop), end)
-        if stretch.until is None:
-            return end
-        return tnp.where(stretch.until < end - nudge(end), stretch.until, end)
+        for until in (stretch.until, stretch.recall and stretch.recall.until):
+            end = end if until is None else tnp.where(until < end - nudge(end), until, end)
+        return end
 
     def field(self, stretch: Stretch, memo: Memo | None = None) -> VectorField:
         """The right-hand side on a stretch."""
@@ -319,7 +450,7 @@ class System:
         """The first and last times at which `f` is called on a stretch."""
         low, high, stops, stop = self.inputs.t0, self.inputs.t1, self.inputs.stops, stretch.stop
         before, after = stretch.since, stretch.until
-        if stops is not None and stop is not None and self.plan.rhs.function.timed:
+        if stops is not None and stop is not None and self.plan.is_timed:
             last, coming = tnp.where(stop > 0, row(stops, stop - 1), -np.inf), row(stops, stop)
             before = last if before is None else tnp.maximum(before, last)
             after = coming if after is None else tnp.minimum(after, coming)
@@ -333,27 +464,33 @@ class System:
         self, low: Tracer, high: Tracer, stretch: Stretch | None, memo: Memo | None = None
     ) -> VectorField:
         """The right-hand side, never called outside these times. With no stretch, none is held."""
-        rhs, sign = self.plan.rhs, self.inputs.sign
+        rhs, sign, own = self.plan.rhs, self.inputs.sign, self.during(stretch)
         modes = []
         if stretch is not None and self.has_switches:
             modes = stop_gradient([stretch.modes, *(stretch.slide or ())])
 
+        def inside(t: Tracer) -> Tracer:
+            return t + stop_gradient(tnp.minimum(tnp.maximum(t, low), high) - t)
+
         def slope(u: Tracer, t: Tracer, through: Memo | None = None) -> Tracer:
-            if rhs.function.timed:
-                t = t + stop_gradient(tnp.minimum(tnp.maximum(t, low), high) - t)
-            args = [*self.inputs.theta[rhs.start : rhs.stop], u]
+            t = inside(t) if rhs.function.timed else t
+            args = [*own.theta_of(rhs, t), u]
             time = [self.inputs.users_time(t)] * (rhs.function.timed or bool(modes))
             if through is not None and self.activations is not None:
                 du = through.call(self.activations, [*args, *time, *modes])
             elif stretch is not None and self.graph is not None:
                 du = rhs.function.held(self.graph, [*args, *time], *modes)
             else:
-                du = self.call(rhs, u, t)
+                du = rhs.function(args[:-1], u, self.inputs.users_time(t))
             return du if sign is None else weak(sign) * du
 
-        if memo is None:
-            return VectorField(slope, rhs.function.timed)
-        return VectorField(slope, rhs.function.timed, memo.keep, partial(slope, through=memo))
+        timed = rhs.function.timed or self.past is not None
+        f = VectorField(slope, timed, memo and memo.keep, memo and partial(slope, through=memo))
+        if noise := self.plan.noise:
+            f.noise = Diffusion(
+                lambda u, t: self.call(noise.g, u, inside(t)), noise.form, self.path
+            )
+        return f
 
     def field_near(self, t: Tracer, side: int, stretch: Stretch | None = None) -> VectorField:
         """The right-hand side just before (-1) or after (1) the constant `t`, inside the span."""

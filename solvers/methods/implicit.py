@@ -72,6 +72,11 @@ def jacobian_structure(
     return _structure_of(graph, tuple(map(_known, theta)), shape, mass, member)
 
 
+def known_contents(theta: Sequence[Tracer]) -> dict[int, np.ndarray]:
+    """What `jacobian_pattern` may assume of theta."""
+    return {k: x.array for k, x in enumerate(map(_known, theta)) if x is not None}
+
+
 def _known(x: Tracer) -> Constant | None:
     """What a constant that `f` reads says about the pattern: indices, masks, a matrix's zeros."""
     if not x.is_constant or (x.dtype.kind == "f" and x.ndim != 2):

@@ -8,8 +8,8 @@ direction, through its steps, and holds that tangent's error to a looser toleran
 This control sleeps while the state asks for shorter steps than it does. It wakes when they outgrow
 what it has vouched for, when the state or a component of it is at rest, at each restart, and at a
 kink in `f`, where a derivative needs far shorter steps than the state does. Asleep or awake, it
-keeps the steps stable for every mode. With a multistep method it never sleeps, since the tangent of
-the history must keep up with the steps.
+keeps the steps stable for every mode. With a multistep method or a lag it never sleeps, since the
+tangent of the history must keep up with the steps.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +20,8 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
+from neuralode.linalg.factored import finite_part
+from neuralode.solvers.delays.past import Piece, Pieces, Recall, Seen
 from neuralode.solvers.integrate.keeping import Kept, Replaying
 from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.step_control import growth
@@ -79,6 +81,8 @@ class TangentControl:
     def __init__(self, system: System, active: Sequence[bool], sleeps: bool) -> None:
         self.system = system.frozen()
         self.seeds_state, self.sleeps = active[0], sleeps and system.solver.one_step
+        self.sleeps &= system.past is None
+        self.pieces: Pieces | None = None  # the tangents of a delay equation's
         self.noise, bound = scattered(self.system.inputs.u0, 0), system.solver.stability
         self.stability = Stability(bound, self.noise) if bound < np.inf else None
         self.directions = [
@@ -93,6 +97,9 @@ class TangentControl:
         idle = TangentState(tnp.zeros_like(u), zero, zero, zero + np.inf, stop_gradient(t), fastest)
         idle = idle._replace(is_steep=lift(False) if self.system.has_flat_roots else None)
         carry = self.disturbed(idle, u) if self.seeds_state else idle
+        if past := self.system.past:
+            self.blank_piece = Piece.constant(carry.tangent, past.degree, tnp.zeros_like(t))
+            self.pieces = Pieces(self.blank_piece)
         if self.system.solver.one_step:
             return carry
         with Tape(reverse=False) as tape:
@@ -100,6 +107,11 @@ class TangentControl:
             state = system.solver_state(system.first_stretch(), u, system.inputs.t0)
         history = tape.push([u, *system.inputs.theta], [carry.tangent, *self.directions], state)
         return carry._replace(history=history)
+
+    def skip_piece(self, number: Tracer) -> None:
+        """Fill the row of an entry that is no step. Such a piece has no length to be read over."""
+        if self.pieces:
+            self.pieces.stack.write(self.blank_piece, number)
 
     def disturbed(self, carry: TangentState, u: Tracer) -> TangentState:
         """The state after a jump in the state, which may depend on anything."""
@@ -229,7 +241,7 @@ class TangentControl:
         tangent = tnp.where(abs(tangent) > float(np.finfo(u.dtype).tiny) ** 0.5, tangent, 0.0)
         with Tape(reverse=False) as tape:
             u, system = self._watched(tape, u)
-            system = System(system.plan._replace(flattens_roots=False), system.inputs)
+            system = System(system.plan._replace(flattens_roots=False), system.inputs, system.view)
             slope = system.field(attempt.stretch)(u, attempt.t + attempt.h)
         return ~all_finite(tape.push([u, *system.inputs.theta], [tangent, *self.directions], slope))
 
@@ -243,9 +255,10 @@ class TangentControl:
 
     def _push(self, carry: TangentState, attempt: Attempt) -> tuple[Tracer, Tracer, Tracer, Tree]:
         """The step's end, and the tangents of that, of its error estimate and of the history."""
-        one_step = self.system.solver.one_step
+        one_step, read = self.system.solver.one_step, list[tuple[Recall, Seen]]()
         with Tape(reverse=False) as tape:
             u, system = self._watched(tape, attempt.u)
+            system = system.watching_past(tape, read)
             f = system.field(attempt.stretch, Replaying(tape, attempt.kept))
             history = None if one_step else tape.watch(attempt.state)
             if one_step:
@@ -254,8 +267,15 @@ class TangentControl:
             else:
                 state = system.resumed(attempt.fresh, attempt.stretch, u, attempt.t, history)
             step = system.solver.step(f, u, state, attempt.t, attempt.h)
-        return tape.values(step.u), *tape.push(
-            [u, history, *system.inputs.theta],
-            [carry.tangent, carry.history, *self.directions],
-            (step.u, step.estimate, None if one_step else step.state),
+            checked, dense = system.checked(attempt.stretch, f, u, step, attempt.t, attempt.h)
+            piece = dense and Piece.of_step(dense)
+        tangents = [self.pieces.read(recall) for recall, _ in read if self.pieces]
+        *found, piece = tape.push(
+            [u, history, [seen for _, seen in read], *system.inputs.theta],
+            [carry.tangent, carry.history, stop_gradient(tangents), *self.directions],
+            (step.u, checked.estimate, None if one_step else step.state, piece),
         )
+        if self.pieces and piece:
+            piece = piece._replace(terms=finite_part(piece.terms))
+            self.pieces.stack.write(piece, attempt.stretch.recall.pieces)
+        return tape.values(step.u), found[0], found[1], found[2]

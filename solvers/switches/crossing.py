@@ -81,15 +81,15 @@ class Lookout:
         self, stretch: Stretch, vigil: Vigil, piece: DenseOutput, end: Tracer
     ) -> tuple[Vigil, Tracer]:
         """The time of the first crossing in a step or of the end of a slide, or else its `end`."""
-        cut, modes = self.switches.cut, stretch.modes
+        system, cut, modes = self.system.during(stretch), self.switches.cut, stretch.modes
         is_free = self._is_sliding(stretch) & vigil.surface
         least, most = (x[cut:] for x in self.switches.regions(tnp.where(is_free, np.nan, modes)))
         loosest, zeros = np.full(2, -ROUNDINGS * self.epsilon), np.zeros(2)
 
         def read(t: Tracer) -> Reading:
             u = piece.at(t)
-            sides, levels = (x[cut:] for x in self.system.read(modes, u, t))
-            grips = sliding.grips(self.system, stretch, u, t)
+            sides, levels = (x[cut:] for x in system.read(modes, u, t))
+            grips = sliding.grips(system, stretch, u, t)
             return Reading(tnp.concatenate([sides, zeros]), tnp.concatenate([levels, grips]))
 
         regions = tnp.concatenate([least, loosest]), tnp.concatenate([most, zeros + np.inf])
@@ -117,7 +117,8 @@ class Lookout:
             code = tnp.where(is_lost, status.CHATTERING + self._owner(slide.lead), code)
 
         def held(modes: Tracer) -> Tracer:
-            return tnp.where(modes == modes, modes, self.system.read(modes, u, t).sides)
+            sides = self.system.during(stretch).read(modes, u, t).sides
+            return tnp.where(modes == modes, modes, sides)
 
         is_due = (steps % AUDIT == 0) & tnp.any(vigil.kinks >= PATIENCE)
         return cond(is_due, lambda: stretch.map_modes(held), lambda: stretch), code
@@ -126,7 +127,7 @@ class Lookout:
         self, stretch: Stretch, vigil: Vigil, steps: Tracer, u: Tracer, t: Tracer, dt: Tracer
     ) -> Crossing:
         """Pass the surface on which a step was cut, or begin to slide along it, or leave it."""
-        system, modes = self.system, stretch.modes
+        system, modes = self.system.during(stretch), stretch.modes
         span = system.inputs.t1 - system.inputs.t0
         h = tnp.minimum(dt.astype(np.float64), span)
         slope = system.velocity_at(t, -1, stretch)(u, t)

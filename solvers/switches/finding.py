@@ -29,16 +29,22 @@ _LINEAR = frozenset(
 _VIEWS = (arrays.BROADCAST, arrays.RESHAPE, arrays.TRANSPOSE, arrays.SLICE, CAST)
 
 
-def find_switches(graph: Graph, theta: Sequence[Tracer]) -> tuple[Switches | None, bool]:
-    """Those of a graph of (*theta, u) or (*theta, u, t), and whether it may jump elsewhere too."""
+def find_switches(
+    graph: Graph, theta: Sequence[Tracer], slots: int = 0
+) -> tuple[Switches | None, bool]:
+    """Those of a graph of (*theta, u) or (*theta, u, t), and whether it may jump elsewhere too.
+
+    The last `slots` of theta stand for past states.
+    """
     if any(x.type.ref for op in graph.ops for x in op.outs):  # the inside of an inner adjoint
         return None, False
-    is_hiding = _hides_steps(graph, len(theta))
-    if not _has_thresholds(graph, tuple(range(len(theta), len(graph.inputs)))):
+    is_hiding = _hides_steps(graph, len(theta) - slots)
+    if not _has_thresholds(graph, tuple(range(len(theta) - slots, len(graph.inputs)))):
         return None, is_hiding
     scalars = tuple(x.value if isinstance(x.value, np.generic) else None for x in theta)
     with np.errstate(all="ignore"):
-        found, has_tables = _switches(graph, scalars, tuple(not x.is_constant for x in theta))
+        varied = tuple(not x.is_constant for x in theta)
+        found, has_tables = _switches(graph, scalars, varied, slots)
     return found, is_hiding or has_tables
 
 
@@ -163,11 +169,12 @@ def _is_affine(graph: Graph, timed: Sequence[Op], moving: set[Var]) -> bool:
 
 @lru_cache(maxsize=256)
 def _switches(
-    given: Graph, scalars: tuple[np.generic | None, ...], varied: tuple[bool, ...]
+    given: Graph, scalars: tuple[np.generic | None, ...], varied: tuple[bool, ...], slots: int
 ) -> tuple[Switches | None, bool]:
     graph, origins = _opened(given)
     u, *t = graph.inputs[len(scalars) :]
-    moving, by_state = _moved(graph, [u, *t]), _moved(graph, [u], smoothly=False)
+    states = graph.inputs[len(scalars) - slots : len(scalars) + 1]
+    moving, by_state = _moved(graph, [*states, *t]), _moved(graph, states, smoothly=False)
     numbers, makers = known_numbers(graph, scalars), {x: op for op in graph.ops for x in op.outs}
     found = [op for op in _users(graph, moving) if kind_of(op) and not meets_infinity(op, numbers)]
 

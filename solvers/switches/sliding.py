@@ -49,11 +49,19 @@ def _unless(stretch: Stretch, ends: Tracer) -> Stretch:
 
 
 def settled(
-    system: System, stretch: Stretch, before: Tracer, u: Tracer, t: Tracer, forced: Tracer | None
+    system: System,
+    stretch: Stretch,
+    before: Tracer,
+    u: Tracer,
+    t: Tracer,
+    forced: Tracer | None,
+    earlier: Stretch | None = None,
 ) -> Stretch:
-    """The stretch once the `forced` modes have changed, and the state has from `before` to `u`."""
+    """The stretch once the `forced` modes have changed, and the state has from `before` to `u`.
+    At an echo the past has changed too, from that of an `earlier` stretch."""
     forced = stretch.modes + np.nan if forced is None else forced
-    points = system.arguments(before, t), system.arguments(u, t)
+    system = system.during(stretch)
+    points = system.during(earlier).arguments(before, t), system.arguments(u, t)
     modes, thrown = system.switches.settled(*points, stretch.modes, forced)
     if stretch.slide is None:
         return stretch._replace(modes=modes)

@@ -7,7 +7,7 @@ import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers.integrate.events import shift_of_root
+from neuralode.solvers.integrate.events import Jump, shift_of_root
 from neuralode.solvers.integrate.system import Stretch, System, carried
 from neuralode.solvers.norms import scattered
 from neuralode.tracing import tnp
@@ -86,14 +86,14 @@ def restored(system: System, stretch: Stretch, u: Tracer, t: Tracer) -> Tracer:
 
 def crossed(
     system: System, before: Stretch, after: Stretch, lead: Tracer, u: Tracer, t: Tracer
-) -> Tracer:
+) -> Jump:
     """The state just past a crossing at the constant time `t`, with the derivatives that come from
     that time: those of the saltation matrix, and of the next order."""
 
     def level(system: System, u: Tracer, t: Tracer) -> Tracer:
-        return row(system.read(before.modes, u, t).levels, lead)
+        return row(system.during(before).read(before.modes, u, t).levels, lead)
 
     velocity = system.velocity_at(t, -1, before)
     shift = tnp.where(lead == NO_LEAD, 0.0, shift_of_root(system, level, velocity, u, t))
     there = restored(system, after, carried(velocity, u, t, shift), t + shift)
-    return carried(system.velocity_at(t, 1, after), there, t + shift, -shift)
+    return Jump(carried(system.velocity_at(t, 1, after), there, t + shift, -shift), t + shift, u)

@@ -136,6 +136,19 @@ static void raise_to(i32 *word, i32 value) {
 
 #endif
 
+/* Threefry, as in primitives/random.py, on the words or vectors a to d. `W` is their unsigned type. */
+#define MIX(bits) x += y, y = (y << bits | y >> (32 - bits)) ^ x;
+#define ODD_ROUNDS(p, q, k) MIX(13) MIX(15) MIX(26) MIX(6) x += p, y += q + k;
+#define EVEN_ROUNDS(p, q, k) MIX(17) MIX(29) MIX(16) MIX(24) x += p, y += q + k;
+#define THREEFRY(W) \
+  const W k0 = (W)a, k1 = (W)b, k2 = k0 ^ k1 ^ 0x1BD11BDA; \
+  W x = (W)c + k0, y = (W)d + k1; \
+  ODD_ROUNDS(k1, k2, 1) EVEN_ROUNDS(k2, k0, 2) ODD_ROUNDS(k0, k1, 3) EVEN_ROUNDS(k1, k2, 4) \
+  ODD_ROUNDS(k2, k0, 5)
+
+INLINE i32 threefry0(i32 a, i32 b, i32 c, i32 d) { THREEFRY(unsigned) return x; }
+INLINE i32 threefry1(i32 a, i32 b, i32 c, i32 d) { THREEFRY(unsigned) return y; }
+
 INLINE i64 checked(i64 index, u8 ok, i32 *status) {
   if (!ok) raise_to(status + BAD_INDEX, 1);
   return index;

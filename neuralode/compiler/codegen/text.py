@@ -32,6 +32,8 @@ _TEMPLATES = {
     "scale": "{0} == 0 ? 0 : {0} * {1}",
     "checked": "checked({0}, {1}, status)",
     "reserve": "reserve({0}, capacity, status)",
+    "threefry0": "threefry0({0}, {1}, {2}, {3})",
+    "threefry1": "threefry1({0}, {1}, {2}, {3})",
 }
 _INTEGER_TEMPLATES = {
     "absolute": "{0} < 0 ? -{0} : {0}",

@@ -23,6 +23,8 @@ _BODIES = {
     "sign": "return PICK(a > 0, 1 + (T){0}, PICK(a < 0, -1 + (T){0}, PICK(a == 0, (T){0}, a)));",
     "scale": "return (T)((I)(a * b) & (a != 0));",
     "add_scaled": "return a + b * (T)((I)c & (b != 0));",
+    "threefry0": "THREEFRY(U) return (T)x;",
+    "threefry1": "THREEFRY(U) return (T)y;",
 }
 _MASKED_FMA = (
     'unsigned short k; __asm__("vcmpp{p} $4, %2, %1, %0" : "=Yk"(k) : "v"(b), "v"((T){{0}})); '

@@ -94,7 +94,7 @@ class PythonFunction:
         return adapt(self.spec.function)
 
     def __call__(self, theta: Sequence[Tracer], u: Tracer, t: Tracer, *extra: Tracer) -> Tracer:
-        args = [*theta, u, t, *extra]
+        args = self._arguments(theta, u, t, *extra)
         if all(x.is_constant for x in args):
             return self.evaluate(*args)
         if not self.differences:
@@ -107,12 +107,16 @@ class PythonFunction:
                 self.differences = True
         return Differenced(self.evaluate, u.dtype)(*args)[0]
 
+    def _arguments(self, theta: Sequence[Tracer], *given: Tracer) -> list[Tracer]:
+        """In the order of `evaluate`, where any slots come last."""
+        return [*theta[: len(self.theta)], *given, *theta[len(self.theta) :]]
+
     def held(self, graph: Graph, args: Sequence[Tracer], *modes: Tracer) -> Tracer:
         raise TypeError("An eager function has no switches.")
 
     def culprit(self, theta: Sequence[Tracer], u: Tracer, t: Tracer) -> Tracer:
         if self.failures:
-            self.evaluate(*theta, u, t)
+            self.evaluate(*self._arguments(theta, u, t))
         return lift(self.latest)
 
     def evaluate(self, *args: Tracer) -> Tracer:
@@ -178,7 +182,8 @@ def _prepare(function: PythonFunction, t0: Tracer) -> Prepared:
     kinks: list[Knots] = []
     with noting_kinks(args[len(function.theta) + 1], kinks), np.errstate(all="ignore"):
         function.evaluate(*args)
-    return Prepared(function, function.theta, kinks, None, (), function.culprit, function.failures)
+    theta, kinks = [*function.theta, *spec.slots], [] if spec.name == "g" else kinks
+    return Prepared(function, theta, kinks, None, (), function.culprit, function.failures)
 
 
 class _Wrapping:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from neuralode.errors import NeedsValues, Unrepeatable, defined_at
 from neuralode.problems.forcing import Knots, noting_kinks
 from neuralode.problems.functions.bundling import bundled
 from neuralode.problems.functions.purity import NO_MEMORY, Impure, Snapshot, has_memory
+from neuralode.problems.kinds.delayed import Delayed
+from neuralode.problems.kinds.stochastic import diffusion
 from neuralode.problems.tree_states import StateTree, shown
 from neuralode.problems.values import from_real, in_precision, to_real
 from neuralode.solvers.integrate.system import Culprit, Guard, UserFunction
@@ -48,14 +50,23 @@ class FunctionSpec(NamedTuple):
     by_columns: bool = False  # whether a gradient costs a solve for each element of theta
     writes: dict[bool, set[str]] | None = None  # the leaves of p that it wrote, traced and plain
     tree: StateTree | None = None  # for which the state stands
+    noise: str = ""  # the kind that drives the equation, if this is its f or its g
+    delayed: Delayed | None = None  # if this is a delay equation's f, whose `extra` is the past
+    slots: tuple[Tracer, ...] = ()  # these stand for that `extra` at the end of its theta
 
     def result(self, returned: object) -> Tracer:
         """What the function returned, as a real array in the state's precision."""
         if returned is None:
             self._refuse(TypeError, "returned None. Return the result: u is not read back.")
+        if self.name != "g":
+            return self._like_state(returned)
+        return diffusion(self.noise, self.u.shape, self.tree, self._like_state, returned)
+
+    def _like_state(self, returned: object) -> Tracer:
         if self.tree is not None and not self.scalar:
             return self.tree.packed(returned, self.u.dtype, self._unlike_the_state)
         x, shape = lift(returned), () if self.scalar else self.u.shape
+        shape += x.shape[-1:] if (self.name, self.noise) == ("g", "general") else ()
         if self.scalar and x.dtype == bool:
             text = "must return a number that crosses zero, not a boolean: write a - b for a > b."
             self._refuse(TypeError, text)
@@ -83,11 +94,11 @@ class FunctionSpec(NamedTuple):
         """What the function is given for the loop's `u`."""
         return shown(from_real(u, self.u.is_complex), self.tree)
 
-    def apply(self, function: Callable[..., object], *args: object) -> Tracer:
+    def apply(self, function: Callable[..., object], *args: Any) -> Tracer:
         """The checked result of `function(*args)`."""
         before = Snapshot(args[1])
         try:
-            returned = function(*args)
+            returned = function(*self._in_users_order(*args))
         except (TypeError, ValueError, AttributeError) as error:
             if self.p is None and "NoneType" in str(error):
                 error.add_note(
@@ -96,6 +107,12 @@ class FunctionSpec(NamedTuple):
             raise
         self._check_writes(before.written(args[1]), trees.leaves(args[0])[0])
         return self.result(returned)
+
+    def _in_users_order(self, u: trees.Tree, p: trees.Tree, t: Any, *extra: Any) -> tuple[Any, ...]:
+        if self.delayed is None:
+            return u, p, t, *extra
+        history = self._replace(name="history", function=self.delayed.problem.history)
+        return u, self.delayed.past(extra[0], p, t, history.result), p, t
 
     def _check_writes(self, written: set[str], u: object) -> None:
         """Each call has a copy of `p`. It may serve as scratch, but keeps nothing."""
@@ -239,6 +256,11 @@ def trace(
     spec: FunctionSpec, t0: Tracer | None = None, checks: bool = True, recorded: str = ""
 ) -> Prepared:
     """The function as a graph, and everything else that it reads. It may be `recorded` by name."""
+    if recorded and (spec.noise or spec.delayed):
+        raise NeedsValues(
+            "With noise or lags, the tape's paths are not compiled.",
+            "Choose with np.where and give loops a fixed length, or pass compile=False.",
+        )
     function, u, spec = adapt(spec.function), spec.u, spec._replace(writes={})
     types = [Type((2, *u.shape) if u.is_complex else u.shape, u.real_dtype), Type((), FLOAT64)]
     types += [Type(x.shape, x.dtype) for x in spec.extra]
@@ -282,7 +304,8 @@ def trace(
         with np.errstate(all="ignore"):
             whole, theta = bundled(body.graph, list(map(Tracer, interpret(before, captured))))
         places = [0] * (len(whole.ops) - len(places)) + places
-        body = body._replace(graph=whole)
+        body = body._replace(graph=_with_slots(whole, len(theta), len(spec.slots)))
+        theta += spec.slots
     whole = body.graph
     culprit: Culprit | None = None
     if failures:
@@ -292,15 +315,28 @@ def trace(
     if recorded or failures:
         body = body._replace(graph=_output(whole, 0))
     tracing = Tracing(spec, partial(again, kinks=[]), calls, key)
-    if spec.name != "f":
+    if spec.name not in ("f", "g"):
         return Prepared(body, theta, kinks, tracing)
-    switches, hides_jumps = find_switches(whole, theta)
+    switches, hides_jumps = find_switches(whole, theta, len(spec.slots))
+    if spec.name == "g":
+        hides_jumps |= bool(switches and (switches.on_state or switches.times_move))
+        return Prepared(body._replace(hides_jumps=hides_jumps), theta, [], tracing)
+    if spec.noise and switches and switches.on_state:  # a noisy path crosses without end
+        switches, hides_jumps = switches.only_timed() if switches.timed else None, True
     body = body._replace(switches=switches, hides_jumps=hides_jumps)
     chosen = (
         [as_traced.ops[origins[places[k]]].outs[0] for k in switches.origins] if switches else []
     )
     lines = tuple(x.trace.lines.get(x, "") for x in chosen)
     return Prepared(body, theta, [], tracing, lines, culprit, failures)
+
+
+@lru_cache(maxsize=256)
+def _with_slots(graph: Graph, theta: int, slots: int) -> Graph:
+    """With its last inputs moved to the end of theta."""
+    inputs, cut = graph.inputs, len(graph.inputs) - slots
+    moved = [*inputs[:theta], *inputs[cut:], *inputs[theta:cut]]
+    return Graph(moved, graph.ops, graph.outputs) if slots else graph
 
 
 def _output(graph: Graph, which: int) -> Graph:

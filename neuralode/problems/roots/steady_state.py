@@ -78,9 +78,9 @@ def steady_state(
     It solves over `tspan`, whose end may be infinite, and on until the state rests: by default with
     `Rodas5P()`. If it never does, that raises `SolverError`. The options are those of `solve`.
     """
-    if not isinstance(problem, (ODEProblem, EnsembleProblem)):
-        raise TypeError(f"steady_state takes an ODEProblem or an EnsembleProblem, not {problem!r}.")
-    shared = problem if isinstance(problem, ODEProblem) else problem.problem
+    shared = problem.problem if isinstance(problem, EnsembleProblem) else problem
+    if not isinstance(shared, ODEProblem):
+        raise TypeError(f"steady_state takes an ODEProblem, or an ensemble of one, not {shared!r}.")
     options = check_options(
         solver=Rodas5P if solver is None else solver, adaptive=True, maxiters=maxiters, events=(),
         sensealg=None, throw=may_warn(), kinks="resolve", saveat=None, tstops=(), rtol=rtol,

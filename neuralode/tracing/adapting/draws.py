@@ -17,8 +17,8 @@ from neuralode.tracing.traces import current, innermost_stage
 
 R = TypeVar("R")
 NO_NOISE = (
-    "Noise in an equation makes it stochastic: an SDEProblem, which neuralode cannot solve yet. "
-    "Draw the numbers before the solve, and pass them in p or as an Interpolated."
+    "Noise in an equation makes it stochastic: write it as an SDEProblem(f, g, ...). Or draw the "
+    "numbers before the solve, and pass them in p or as an Interpolated."
 )
 _REMEDY = "Call the generator's own methods, outside any `if` on a traced value."
 

@@ -123,7 +123,7 @@ def _attempt(
         result = call.function(*call.args, **call.options)
     if (error := failures.swallowed(raised)) is not None:
         raise error
-    if before.generators and current().staging and "seed" not in before.reach.names:
+    if before.generators and current().staging and not before.reach.may_reseed:
         draws.require_recorded(before, position, defined_at(call.function).strip())
     written = session.written() + before.written()
     after = _tidy(call, before, session) if before.changes() else None

@@ -6,7 +6,7 @@ import itertools
 import random
 import sys
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cache, lru_cache, partial
 from types import (
     BuiltinFunctionType,
@@ -122,6 +122,13 @@ class Place(NamedTuple):
     value: object
 
 
+def _with_inner(codes: Iterable[object]) -> Iterator[CodeType]:
+    for code in codes:
+        if isinstance(code, CodeType):
+            yield code
+            yield from _with_inner(code.co_consts)
+
+
 class Reach:
     """The functions that the `roots` may run, and the values that those may read or change."""
 
@@ -164,6 +171,11 @@ class Reach:
         """Whether a call may move a source of random numbers that cannot be put back."""
         samples = self.has_samplers and not self.names.isdisjoint({"random", "rvs", "integers"})
         return samples or "spawn" in self.names
+
+    @property
+    def may_reseed(self) -> bool:
+        """Whether a call may restart a generator. A key or a keyword called "seed" cannot."""
+        return any("seed" in code.co_names for code in _with_inner(self.codes))
 
     def may_read(self, key: Hashable) -> bool:
         """Whether the code names this key, or may come upon it."""

@@ -221,7 +221,7 @@ class _Rehearsal:
             return trees.map_leaves(concrete, solve[1])
 
         entries = [(s, key, replaced(x, concrete)) for s, key, x in self.places]
-        if "seed" not in self.before.reach.names:
+        if not self.before.reach.may_reseed:
             self.before.restore_generators()
         _rehearsing.answer = answer
         try:

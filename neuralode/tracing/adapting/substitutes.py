@@ -209,7 +209,7 @@ def _draw_globally(
     method: Function, args: tuple[object, ...], options: dict[str, object]
 ) -> object:
     session = current_session()
-    if session is not None and "seed" in session.reach.names:
+    if session is not None and session.reach.may_reseed:
         return method(*args, **options)
     return draws.drawn(method, args, options)
 
@@ -407,7 +407,7 @@ def substitute(session: Session, taken: Taken) -> None:
     reach, generators = session.reach, dict[int, object]()
     # A generator that an enclosing function made is the same at each of that one's calls.
     is_outermost = session.outer is None or not session.outer.trace.staging
-    records = is_outermost and draws.recorder() is not None and "seed" not in reach.names
+    records = is_outermost and draws.recorder() is not None and not reach.may_reseed
     replaying = replays(reach, taken)
 
     def for_data(value: Any) -> object:

@@ -1,0 +1,1 @@
+"""What stochastic and delay equations add on the way from `solve` to the loop."""

@@ -1,0 +1,1 @@
+"""Stochastic equations: the Brownian path, and the diffusion that it drives."""
