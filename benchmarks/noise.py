@@ -118,7 +118,9 @@ def diffrax_jobs(model, gpu):
     for is_tree in (True, False):
 
         def ends(p, u0, key, is_tree=is_tree):
-            return jax.vmap(lambda *own: member(p, *own, is_tree))(u0, jax.random.split(key, len(u0)))
+            return jax.vmap(lambda *own: member(p, *own, is_tree))(
+                u0, jax.random.split(key, len(u0))
+            )
 
         yield jax_job(model, ends)
 

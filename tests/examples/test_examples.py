@@ -107,6 +107,16 @@ def test_normalising_flow(run, xp):
     assert results["total_probability"] == pytest.approx(1, abs=0.02)
 
 
+def test_neural_sde(run, xp):
+    results = run("neural_sde", "--steps", 200, "--device", "cpu" if xp is np else "gpu")
+    assert results["wasserstein"] < 0.1 and results["noise"] == pytest.approx(0.5, abs=0.07)
+
+
+def test_delayed_feedback(run):
+    results = run("delayed_feedback")
+    assert results["lag"] == pytest.approx(12, abs=0.1) and results["feedback_error"] < 0.005
+
+
 def test_stiff_kinetics(run):
     results = run("stiff_kinetics")
     assert results["fit_error"] < 0.012  # the noise is 0.01

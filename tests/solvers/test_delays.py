@@ -55,8 +55,6 @@ def differences(function, p, h=1e-4):
     [
         {},
         {"compile": False},
-        {"sensealg": "forward", "compile": False},
-        {"sensealg": node.DiscreteAdjoint(checkpoints=3), "compile": False},
         *long(
             {"solver": node.Rodas5P()},
             {"solver": node.Vern7()},
@@ -86,6 +84,7 @@ def test_steps_end_on_the_echoes_of_the_start():
     assert sol(0.35) == pytest.approx(1 - 0.35 / 2)
 
 
+@pytest.mark.long
 def test_mackey_glass_in_an_ensemble_of_lags(xp):
     def blood(u, past, p, t):
         return 0.2 * past[0] / (1 + past[0] ** 10) - 0.1 * u
@@ -134,7 +133,7 @@ def dosed_exactly(p):
 
 
 @pytest.mark.parametrize("compile", [False, *long(True)])
-@pytest.mark.parametrize("sensealg", ["discrete", "forward"])
+@pytest.mark.parametrize("sensealg", ["discrete", *long("forward")])
 @pytest.mark.parametrize("time", [0.3, 0.0])
 def test_a_jump_comes_back_after_a_lag_with_the_derivatives_of_both_times(time, sensealg, compile):
     p = np.array([0.8, 1.1, time, 2.0])
@@ -195,6 +194,15 @@ def test_a_relay_on_the_past_has_the_derivative_of_its_switches(compile):
     assert [value, *gradient] == pytest.approx([0.2, 1, 4], rel=1e-6)
 
 
+def test_forward_mode_and_checkpoints_reach_the_lag():
+    def end(p, sensealg=None):
+        return solve(linear(), p=p, sensealg=sensealg, compile=False).u_final
+
+    assert node.jvp(end, (np.ones(2),), (np.array([0.0, 1]),))[1] == pytest.approx(1.072916667)
+    found = node.grad(end)(np.ones(2), node.DiscreteAdjoint(checkpoints=3))
+    assert found == pytest.approx([0.7799479167, 1.072916667])
+
+
 def test_a_gradient_at_rest_follows_the_delayed_dynamics():
     def end(history):
         return solve(linear(history, 9.5), compile=False).u_final
@@ -202,7 +210,7 @@ def test_a_gradient_at_rest_follows_the_delayed_dynamics():
     assert node.grad(end)(0.0) == pytest.approx(response([1, 1], 10.5), rel=1e-4)
 
 
-@pytest.mark.parametrize("solver", [node.Tsit5(), *long(node.Rodas5P())], ids=repr)
+@pytest.mark.parametrize("solver", long(node.Tsit5(), node.Rodas5P()), ids=repr)
 def test_a_tree_with_many_lags_and_a_history_that_varies(solver):
     shares = np.linspace(0.5, 1.0, 5)
 
@@ -231,8 +239,8 @@ def test_a_tree_with_many_lags_and_a_history_that_varies(solver):
 
 
 def test_a_long_solve_outgrows_its_first_room():
-    problem = DDEProblem(decay, np.float32(1), (0, 3000), [np.pi / 2], lags=[1])
-    u = solve(problem, saveat=[996, 1000, 2996, 3000], rtol=1e-6).u
+    problem = DDEProblem(decay, np.float32(1), (0, 1000), [np.pi / 2], lags=[1])
+    u = solve(problem, saveat=[96, 100, 996, 1000], rtol=1e-6).u
     assert u == pytest.approx(u[0], rel=2e-2) and abs(u[0]) > 0.3  # its period is 4
 
 

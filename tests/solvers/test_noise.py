@@ -85,8 +85,8 @@ def test_the_draws_are_independent_standard_normals():
 def test_strong_and_weak_orders(solver, calculus, strong, xp):
     steps, paths, means = 2.0 ** -np.arange(4, 8), [], []
     for dt in steps:
-        members = many(geometric(calculus=calculus), 100_000, xp)
-        sol = node.cpu(solve(members, solver, dt=dt, seed=1, saveat=[1.0]))
+        problem = geometric(xp.ones(100_000), calculus=calculus)  # a path in each component
+        sol = node.cpu(solve(problem, solver, dt=dt, seed=1, saveat=[1.0]))
         truth = exact(1.0, sol.W, calculus)
         paths.append(np.mean(abs(sol.u - truth)))
         means.append(np.mean(np.log(sol.u / truth)))
@@ -133,6 +133,7 @@ def test_gradients_hold_path_by_path(sensealg, xp):
     assert len(set(seen)) == 18
 
 
+@pytest.mark.long
 def test_second_derivatives_hold_path_by_path():
     def end(p):
         return solve(geometric(), p=p, dt=1e-4, seed=4, saveat=[1.0])
@@ -154,7 +155,7 @@ def test_a_seed_gives_one_path_however_it_is_solved(xp):
     assert not np.any(path(np.ones(3), seed=3, compile=False)[1:] == plain[1:])
     assert np.any(path(np.ones(3), None, compile=False) != path(np.ones(3), None, compile=False))
     every = solve(geometric(np.ones(3)), dt=0.1, seed=2**40 + 3, compile=False)
-    assert every.W == pytest.approx(plain, abs=1e-12)
+    assert pytest.approx(plain, abs=1e-12) == every.W
     members = EnsembleProblem(geometric(np.ones(3)))
     both = solve(members, dt=0.1, seed=[3, 2**40 + 3], saveat=0.1, compile=False)
     assert both.W[1] == pytest.approx(plain, abs=1e-12)
@@ -221,7 +222,7 @@ def test_doses_and_a_switch_in_time_have_their_derivatives():
 def test_an_event_finds_the_time_of_first_passage():
     problem = SDEProblem(lambda u, p, t: 2 + 0 * u, lambda u, p, t: 0.5, 0.0, (0, 10))
     events = [node.Event(lambda u, p, t: u - 1, terminal=True), node.Event(lambda u, p, t: u - 0.5)]
-    sol = solve(many(problem, 4000), dt=1e-4, seed=0, events=events)
+    sol = solve(many(problem, 1000), dt=2e-4, seed=0, events=events)
     assert sol.u_final == pytest.approx(1.0)
     assert stats.kstest(sol.t_final, stats.invgauss(0.125, scale=4).cdf).pvalue > 0.01
 

@@ -239,6 +239,10 @@ class Vectors:
         parameters = [f"{C_TYPES[dtype]} *", self.type(dtype), "int"]
         return self._define(self._name("store", dtype), "void", parameters, body, dtype)
 
+    def _in_a_row(self, indices: str) -> str:
+        """C for whether they count up, as they do while members keep in step."""
+        return f"!{self.bits(INT32)}({indices} - {self.lane_numbers()} != {indices}[0])"
+
     def gather(self, dtype: np.dtype) -> str:
         """(pointer, indices) -> the vector of those elements."""
         elements = ", ".join(f"a[b[{lane}]]" for lane in range(self.lanes))
@@ -246,12 +250,17 @@ class Vectors:
         if dtype == BOOL or self._is_pair(dtype):
             body = f"{C_TYPES[dtype]} v[] = {{{elements}}}; "
             body += f"return {self.load(dtype)}(v, {self.lanes});"
+        body = (
+            f"if ({self._in_a_row('b')}) return {self.load(dtype)}(a + b[0], {self.lanes}); {body}"
+        )
         parameters = [f"const {C_TYPES[dtype]} *", self.type(INT32)]
         return self._define(self._name("gather", dtype), self.type(dtype), parameters, body, dtype)
 
     def scatter(self, dtype: np.dtype) -> str:
         """(pointer, vector, indices, mask): store the active lanes."""
         body = (
+            f"if ({self.bits()}(d) == {2**self.lanes - 1} && {self._in_a_row('c')}) "
+            f"{{ {self.store(dtype)}(a + c[0], b, {self.lanes}); return; }} "
             f"{C_TYPES[dtype]} v[{self.lanes}]; {self.store(dtype)}(v, b, {self.lanes}); "
             f"for (unsigned m = {self.bits()}(d); m; m &= m - 1) "
             "{ const int l = __builtin_ctz(m); a[c[l]] = v[l]; }"
@@ -310,7 +319,7 @@ class Vectors:
         if size == 64:
             test = f'"vptestm{letter} %1, %1, %0" : "=Yk"(k) : "v"(a)'
             body = f"unsigned short k; __asm__({test}); return k;"
-        elif size == 32:
+        elif size == 32 or (size == 16 and self.register_bytes >= 32):
             move = f'"vmovmskp{"s" if integer == INT32 else "d"} %1, %0" : "=r"(m) : "x"(a)'
             body = f"unsigned m; __asm__({move}); return m;"
         return self._define(

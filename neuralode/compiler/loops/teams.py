@@ -134,11 +134,14 @@ def _block_threads(size: int) -> int:
 
 def cpu_team(graph: Graph, vector_bytes: int) -> Team:
     """As many lanes as fit of the precision in which most of the work is done."""
-    totals = {FLOAT32: 0, FLOAT64: 0}
+    totals, has_single = {FLOAT32: 0, FLOAT64: 0}, False
     for op, size, work in _hot_work(graph, into_maps=True):
+        has_single |= size == 1 and op.outs[0].dtype == FLOAT32
         if size > 1 and op.outs[0].dtype in totals:
             totals[op.outs[0].dtype] += work
-    return Team("vector", vector_bytes // (4 if totals[FLOAT32] > totals[FLOAT64] else 8))
+    # Times are double scalars, so scalars tell only where there are no arrays.
+    is_single = totals[FLOAT32] > totals[FLOAT64] if any(totals.values()) else has_single
+    return Team("vector", vector_bytes // (4 if is_single else 8))
 
 
 def fills_a_gpu(graph: Graph) -> bool:
