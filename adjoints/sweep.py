@@ -81,7 +81,7 @@ class Sweep(Recorder):
 
     def piece_bar(self, entry: Entry) -> Piece | None:
         """The cotangent that later entries have left on this one's piece of the past."""
-        return self.past_bar and self.past_bar.stack.read(entry.stretch.recall.pieces)
+        return self.past_bar.stack.read(entry.stretch.recall.pieces) if self.past_bar else None
 
     def begin(self, outcome: Outcome, lam: Tracer) -> Tree:
         """The subclass's part of the state at the end of the solve."""

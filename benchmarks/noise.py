@@ -171,8 +171,9 @@ def main():
             }
         for library, (warm, first, gradient) in rows.items():
             error = np.linalg.norm(gradient - rows["scan"][2]) / np.linalg.norm(gradient)
-            print(f"{name:12} {library:10} first {first:6.2f} s   warm {warm * 1e3:9.3f} ms   "
-                  f"{warm / rows['neuralode'][0]:6.1f}x   error {error:.0e}", flush=True)  # fmt: skip
+            times = f"first {first:6.2f} s   warm {warm * 1e3:9.3f} ms"
+            ratio = warm / rows["neuralode"][0]
+            print(f"{name:12} {library:10} {times}   {ratio:6.1f}x   error {error:.0e}", flush=True)
 
 
 if __name__ == "__main__":

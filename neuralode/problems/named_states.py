@@ -5,7 +5,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from neuralode.problems.definitions import DDEProblem, EnsembleProblem, Event, Problem, TimedEvent
+from neuralode.problems.definitions import (
+    DDEProblem,
+    EnsembleProblem,
+    Event,
+    ODEProblem,
+    Problem,
+    SDEProblem,
+    TimedEvent,
+)
 from neuralode.problems.tree_states import structure_of
 from neuralode.problems.values import as_state, numbers
 from neuralode.tracing import trees
@@ -16,7 +24,7 @@ from neuralode.tracing.ir import type_of
 from neuralode.tracing.packing import pack
 from neuralode.tracing.tracer import Tracer, lift
 
-P = TypeVar("P", Problem, EnsembleProblem)
+P = TypeVar("P", ODEProblem, SDEProblem, DDEProblem, Problem, EnsembleProblem)
 _Events = Sequence[Event | TimedEvent]
 
 

@@ -83,7 +83,7 @@ class Past:
         self.times.write((fixed, tnp.zeros_like(fixed)), recall.pieces)
         return recall._replace(pieces=recall.pieces + 1)
 
-    def broken(self, recall: Recall, t: Tracer, depth: Operand) -> Recall:
+    def broken(self, recall: Recall, t: Tracer, depth: Tracer | int) -> Recall:
         """With a break at `t`, before the next piece, unless its `depth` is zero."""
         self.breaks.write(_Break(stop_gradient(t), recall.pieces, counter(depth)), recall.breaks)
         return recall._replace(breaks=recall.breaks + counter(depth > 0))
@@ -121,7 +121,7 @@ class Past:
             return first, last, tnp.where(first + WIDTH <= last, begun, end) + lag, echo, source
 
         first, last, ends, echoes, sources = each(len(self.lags), advance)
-        lag = counter(echoes.argmin())
+        lag = counter((-echoes).argmax())
         return recall._replace(
             first=first, last=last, until=ends.min(), echo=row(echoes, lag), lag=lag,
             source=row(sources, lag),

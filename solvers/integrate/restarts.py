@@ -78,7 +78,7 @@ class Restarts:
         return cond(is_behind(first) & (state.t < self.inputs.t1), passed, lambda: state)
 
     def _broken(
-        self, stretch: Stretch, t: Tracer, depth: Operand | None, jump: Jump | None = None
+        self, stretch: Stretch, t: Tracer, depth: Tracer | int | None, jump: Jump | None = None
     ) -> Stretch:
         """With a break in the past, if there is one, and the piece of any entry that made it."""
         if (past := self.system.past) is None:
@@ -188,7 +188,7 @@ class Restarts:
             new = new._replace(tangent=choose(lead == NO_LEAD, state.tangent, kicked))
         return self._restarted(new._replace(stretch=stretch))
 
-    def _crossed(self, state: LoopState, kind: Operand, lead: Tracer, after: Stretch) -> Tracer:
+    def _crossed(self, state: LoopState, kind: int, lead: Tracer, after: Stretch) -> Tracer:
         """Record an entry whose `kind` is counted from after the events; give their new count."""
         assert state.crossings is not None
         event = counter(len(self.system.plan.triggers) + kind)

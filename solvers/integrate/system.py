@@ -485,7 +485,10 @@ class System:
             return du if sign is None else weak(sign) * du
 
         timed = rhs.function.timed or self.past is not None
-        f = VectorField(slope, timed, memo and memo.keep, memo and partial(slope, through=memo))
+        if memo is None:
+            f = VectorField(slope, timed)
+        else:
+            f = VectorField(slope, timed, memo.keep, partial(slope, through=memo))
         if noise := self.plan.noise:
             f.noise = Diffusion(
                 lambda u, t: self.call(noise.g, u, inside(t)), noise.form, self.path

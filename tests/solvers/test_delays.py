@@ -1,5 +1,6 @@
 """Delay equations, against closed forms and the method of steps in SciPy."""
 
+from itertools import pairwise
 from math import factorial
 
 import numpy as np
@@ -37,7 +38,7 @@ def by_steps(f, history, lags, end, unit):
     def at(t):
         return history(t) if t <= 0 else parts[min(int(t / unit), len(parts) - 1)](t)
 
-    for span in zip(edges, edges[1:]):
+    for span in pairwise(edges):
         part = solve_ivp(
             lambda t, u: f(u, [at(t - lag) for lag in lags], t),
             *(span, u, "DOP853"), dense_output=True, rtol=1e-12, atol=1e-13,
@@ -97,11 +98,9 @@ def test_mackey_glass_in_an_ensemble_of_lags(xp):
     lags = np.array([17.0, 9.0, 30.0])
     gradient, u = node.cpu(node.grad(ends, has_aux=True)(xp.asarray(lags)))
     assert (u[0], gradient[0]) == pytest.approx((1.013724017, 0.296899), rel=2e-6)
+    terms = (lambda u, past, t: blood(u, past, None, t)), (lambda t: np.array([1.2]))
     for lag, found in zip(lags[1:], u[1:]):
-        f, history = (lambda u, past, t: blood(u, past, None, t)), (lambda t: [1.2])
-        assert found == pytest.approx(
-            by_steps(f, lambda t: np.array(history(t)), [lag], 100, lag), rel=1e-6
-        )
+        assert found == pytest.approx(by_steps(*terms, [lag], 100, lag), rel=1e-6)
 
 
 def test_a_lag_may_be_far_shorter_than_the_steps():

@@ -75,7 +75,7 @@ class Stochastic(NamedTuple):
         """That of a g of this shape, whose `graph` is missing if it cannot be traced."""
         shape = {"diagonal": u0.shape, "scalar": (), "general": g[-1:]}[self.noise]
         is_general = self.noise == "general"
-        pattern = graph and jacobian_pattern(graph, len(theta), known_contents(theta))
+        pattern = jacobian_pattern(graph, len(theta), known_contents(theta)) if graph else None
         is_additive = pattern is not None and not pattern.nnz
         commutes = is_additive or shape in ((), (1,))
         if pattern is not None and self.noise == "diagonal":
