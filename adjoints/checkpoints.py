@@ -12,6 +12,7 @@ from neuralode.solvers.integrate.dense_output import DenseOutput, weak
 from neuralode.solvers.integrate.entries import Entry, replayed
 from neuralode.solvers.integrate.events import NO_EVENT
 from neuralode.solvers.integrate.system import System
+from neuralode.solvers.interface import Pass
 from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, for_loop, while_loop
@@ -53,6 +54,7 @@ class Checkpoints:
         self.first = StepStart(
             u0, None if one_step else system.solver_state(system.first_stretch(), u0, t0)
         )
+        self.method = system.method_at_work(Pass.AGAIN)
         self.slots = Stack((counter(), self.first), count)
 
     def start(self) -> tuple[Tracer, StepStart]:
@@ -87,7 +89,8 @@ class Checkpoints:
         )
 
     def _step(self, entry: Entry, point: StepStart, owed: Tracer | None) -> _Replay:
-        solver, u, t, h = self.system.solver, point.u, entry.t, weak(entry.end - entry.t)
+        solver = self.method.as_chosen(entry.choice)
+        u, t, h = point.u, entry.t, weak(entry.end - entry.t)
         f, cut = self.system.field(entry.stretch), entry.cut
         if solver.one_step:
             state = solver.init(f, u, f(u, t), t)

@@ -14,7 +14,7 @@ from neuralode.solvers.integrate.entries import Entry, Outcome
 from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.keeping import Kept, Replaying
 from neuralode.solvers.integrate.system import System
-from neuralode.solvers.interface import VectorField
+from neuralode.solvers.interface import Pass, VectorField
 from neuralode.solvers.sensitivity.tangent_control import Attempt
 from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp
@@ -51,6 +51,7 @@ class _Discrete(Sweep):
     def run(self, outcome: Outcome, seeds: Outcome, throw: bool) -> Gradient:
         u0 = self.inputs.u0
         self.owed = Ref.new(u0.shape, u0.dtype) if self.system.plan.compensated else None
+        self.method = self.system.method_at_work(Pass.AGAIN)
         return super().run(outcome, seeds, throw)
 
     def cross(
@@ -62,7 +63,7 @@ class _Discrete(Sweep):
         kept: Kept | None = None,
     ) -> tuple[StepStart, Tracer]:
         """The cotangent of a step's `start`, and the next save."""
-        h = weak(entry.end - entry.t)
+        h, method = weak(entry.end - entry.t), self.method.as_chosen(entry.choice)
         end_bar, piece_bar, save = self._gathered(entry, h, back)
 
         def step(tape: Tape, system: System, start: StepStart) -> Tree:
@@ -70,8 +71,8 @@ class _Discrete(Sweep):
             f = system.field(entry.stretch, None if kept is None else Replaying(tape, kept))
             if state is None:
                 state = self.solver.init(f, u, f(u, entry.t), entry.t)
-            step = self.solver.step(f, u, state, entry.t, h)
-            piece = None if piece_bar is None else [u, *self.solver.dense(f, u, step, entry.t, h)]
+            step = method.step(f, u, state, entry.t, h)
+            piece = None if piece_bar is None else [u, *method.dense(f, u, step, entry.t, h)]
             return step.change_from(u) if self.owed else step.u, step.state, piece
 
         bar = self.pull(step, start, (end_bar, state_bar, piece_bar))
@@ -188,6 +189,8 @@ class _Recalled(NamedTuple):
 
 class _Checkpointed(_Discrete):
     """The state of a one-step method is made again for each step, and so has no cotangent."""
+
+    role = Pass.FIRST
 
     def __init__(self, system: System, active: Sequence[bool], count: int) -> None:
         super().__init__(system, active)

@@ -48,6 +48,7 @@ from neuralode.problems.roots.root import root
 from neuralode.problems.roots.steady_state import steady_state
 from neuralode.problems.solution import Solution
 from neuralode.problems.solve import solve
+from neuralode.solvers.methods.bdf import BDF
 from neuralode.solvers.methods.classical import BS3, DP5, RK4, Euler
 from neuralode.solvers.methods.rodas5p import Rodas5P
 from neuralode.solvers.methods.rosenbrock23 import Rosenbrock23
@@ -64,6 +65,7 @@ from neuralode.training.train import sciml_train
 
 __version__ = "0.1.0"
 __all__ = [
+    "BDF",
     "BFGS",
     "BS3",
     "DP5",

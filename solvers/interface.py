@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from enum import Enum
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,16 @@ State = TypeVar("State")  # a method's
 Recalled = TypeVar("Recalled")  # a step controller's
 
 Keep = Callable[[Tracer], Tracer]
+# The arrays that a field reads beside `u` and `t`, and the field that reads others in their place.
+Opened = tuple[Sequence[Tracer], Callable[[Sequence[Tracer]], "VectorField"]]
+
+
+class Pass(Enum):
+    """What becomes of the steps of a loop."""
+
+    ONCE = "they are taken once"
+    FIRST = "they will be taken again from checkpoints, and must then come out the same"
+    AGAIN = "they have been taken before"
 
 
 class VectorField:
@@ -38,6 +49,10 @@ class VectorField:
     def __call__(self, u: Tracer, t: Tracer) -> Tracer:
         return self._function(u, t)
 
+    def opened(self) -> Opened:
+        """For an eager rule that calls `f`, which must take all that is traced as an argument."""
+        return (), lambda _: self
+
     def keep(self, x: Tracer) -> Tracer:
         """`x`, of the shape of `u`, marked as an array that derivatives should not recompute."""
         return x if self._keep is None else self._keep(x)
@@ -59,6 +74,8 @@ class Step(Generic[State]):
     error: Tracer | None = None  # the local error estimate, of the shape of `u`
     stages: Sequence[Tracer] = ()  # whatever `dense` needs
     change: Tracer | None = None  # what was added to the start to make `u`, before rounding
+    evaluations: Tracer | None = None  # of f, if the method's `evaluations` cannot foretell them
+    error_order: Tracer | None = None  # if it varies
 
     def change_from(self, start: Tracer) -> Tracer:
         return self.u - start if self.change is None else self.change
@@ -124,6 +141,22 @@ class Solver(Generic[State]):
     # Whether the state only saves work, and `init` would give it again at the end of any step.
     one_step = False
     gives_change = False  # whether its steps have a `change`, which can be summed with care
+    chooses = False  # whether it makes a choice for each step, such as its order
+
+    def at_work(self, u: Tracer, within: Tolerance, role: Pass) -> Self:
+        """The method for one loop over steps: perhaps a copy with refs, which only save it work."""
+        return self
+
+    def choose(self, state: State, memory: Any) -> Tracer:
+        """Its choice for the next step, an int32 above 0, given its controller's `memory`.
+
+        The loop records it, so that a step that is taken again is the same step.
+        """
+        raise NotImplementedError
+
+    def as_chosen(self, choice: Tracer | None) -> Self:
+        """The method for one step."""
+        return self
 
     def init(self, f: VectorField, u: Tracer, slope: Tracer, t: Tracer) -> State:
         """The state at the start of a solve, where `slope` is `f(u, t)`."""

@@ -45,7 +45,7 @@ DEFAULT_TOLERANCES: dict[np.dtype, tuple[float, float]] = {
     FLOAT32: (1e-4, 1e-6),
 }
 _OUR_SOLVERS = {"RK45": "DP5", "dopri5": "DP5", "RK23": "BS3", "bosh3": "BS3", "DOP853": "Vern7"}
-_OUR_SOLVERS |= dict.fromkeys(("Radau", "BDF", "LSODA"), "Rodas5P")
+_OUR_SOLVERS |= {"Radau": "Rodas5P", "BDF": "BDF", "LSODA": "Auto"}
 
 
 class Options(NamedTuple):
@@ -132,6 +132,11 @@ def check_options(
     """The options, with those checked that are the same for any problem."""
     method = _solver(Tsit5 if solver is None else solver)
     adapts = bool(adaptive) and can_adapt(method)
+    if method.chooses and not adapts:
+        raise ValueError(
+            f"{method!r} chooses how to step from its errors, so it cannot take fixed steps. Limit "
+            "them with dtmax, or use Rodas5P() with adaptive=False."
+        )
     if not adapts and dt is None:
         who = "adaptive=False" if can_adapt(method) else f"{method!r}"
         raise ValueError(f"{who} takes fixed steps, so it needs dt.")

@@ -6,6 +6,7 @@ from neuralode.solvers.integrate.dense_output import DenseOutput
 from neuralode.solvers.integrate.events import NO_EVENT, Firing, Jump, moving_jump
 from neuralode.solvers.integrate.selecting import switch
 from neuralode.solvers.integrate.system import Stretch, System
+from neuralode.solvers.interface import Pass
 from neuralode.solvers.sensitivity.tangent_control import Attempt
 from neuralode.solvers.switches.surfaces import crossed
 from neuralode.tracing.primitives.stacks import counter
@@ -22,6 +23,7 @@ class Entry(NamedTuple):
     fresh: Tracer | None  # whether the method restarts for this step
     firing: Firing | None
     after: Stretch | None  # the stretch that follows a firing, if switches may make it another
+    choice: Tracer | None = None  # the method's for this step, if it makes one
 
     @property
     def stop(self) -> Stretch:
@@ -37,6 +39,7 @@ def blank_entry(system: System, stretch: Stretch) -> Entry:
         lift(True) if system.restarts else None,
         Firing(zero + NO_EVENT, zero, zero) if system.has_firings else None,
         stretch if system.has_firings and system.has_switches else None,
+        zero if system.solver.chooses else None,
     )
 
 
@@ -65,6 +68,7 @@ class Recorder:
     """Keeps what a later pass needs. An entry's number is used again if its step is rejected."""
 
     wants_pieces = False
+    role = Pass.ONCE  # of the loop that it records
 
     def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
         """Note an attempt."""

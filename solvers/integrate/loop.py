@@ -65,8 +65,9 @@ class Integrator:
         tangent_control: TangentControl | None = None,
         moving: bool = False,
     ) -> None:
-        self.system, self.solver, self.inputs = system, system.solver, system.inputs
+        self.system, self.inputs = system, system.inputs
         self.recorder, self.tangent_control = recorder or Recorder(), tangent_control
+        self.solver = system.method_at_work(self.recorder.role)
         self.controller = controller_of(self.solver)
         self.moving = moving
         self.restarts = restarts = Restarts(system, self.recorder, tangent_control, moving)
@@ -138,7 +139,7 @@ class Integrator:
             proposal if plan.adaptive else None,
             stretch,
             lift(self.solver.one_step) if restarts else None,
-            counter() if restarts or self.solver.dense_evaluations else None,
+            counter() if restarts or self.solver.dense_evaluations or self.solver.chooses else None,
             self.events.start(u, t, dt) if self.events else None,
             self.tangent_control.start(u, t, first) if self.tangent_control else None,
             horizon,
@@ -203,19 +204,26 @@ class Integrator:
         resumed = self.system.resumed(state.fresh, state.stretch, state.u, state.t, carried)
         if state.fresh is not None and not self.solver.one_step:
             state = state.counted(counter(state.fresh))
-        step = self.solver.step(f, state.u, resumed, state.t, h)
+        choice = None
+        if self.solver.chooses and state.proposal:
+            choice = self.solver.choose(resumed, state.proposal.memory)
+        method = self.solver.as_chosen(choice)
+        step = method.step(f, state.u, resumed, state.t, h)
+        if step.evaluations is not None:
+            state = state.counted(step.evaluations)
         attempt = Attempt(
-            state.turns, state.stretch, state.fresh, state.t, h, state.u, carried, memo.kept
+            state.turns, state.stretch, state.fresh, state.t, h, state.u, carried, memo.kept, method
         )
         new, accepted = self._judge(state, attempt, step, end, arrives)
         if state.owed is not None:
             total, owed = compensated(state.u, step.change_from(state.u), state.owed)
             step = replace(step, u=total)
             new = new._replace(owed=tnp.where(accepted, owed, state.owed))
-        new, t, u = self._interpolate(new, f, step, h, end, accepted)
+        new, t, u = self._interpolate(new, f, step, attempt, end, accepted)
         entry = blank_entry(self.system, state.stretch)._replace(
             t=state.t, end=end, cut=t if self.system.cuts_steps else None, fresh=state.fresh
         )
+        entry = entry if choice is None else entry._replace(choice=choice)
         self.recorder.step(state.number, entry, attempt)
         new = new._replace(
             t=tnp.where(accepted, t, state.t),
@@ -274,7 +282,13 @@ class Integrator:
         return state._replace(status=code, proposal=proposal, tangent=tangent), accepted
 
     def _interpolate(
-        self, state: LoopState, f: VectorField, step: Step, h: Tracer, end: Tracer, accepted: Tracer
+        self,
+        state: LoopState,
+        f: VectorField,
+        step: Step,
+        attempt: Attempt,
+        end: Tracer,
+        accepted: Tracer,
     ) -> tuple[LoopState, Tracer, Tracer]:
         """Save inside an accepted step and search it: the state, and where the step ends."""
         agenda, always, whole = state.agenda, self.recorder.wants_pieces, None
@@ -288,9 +302,8 @@ class Integrator:
             needed = accepted & (row(self.inputs.saves, state.save) < end)
 
         def interpolate() -> tuple[Tracer, _Cut | None]:
-            piece = DenseOutput(
-                state.t, h, state.u, self.solver.dense(f, state.u, step, state.t, h)
-            )
+            terms = attempt.method.dense(f, state.u, step, state.t, attempt.h)
+            piece = DenseOutput(state.t, attempt.h, state.u, terms)
             self.recorder.piece(state.number, piece)
             cut = self._search(state.stretch, whole, piece) if whole else None
             return self._save(state, lambda t: t < (cut.t if cut else end), piece.at), cut

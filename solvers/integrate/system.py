@@ -16,7 +16,7 @@ from neuralode.solvers.integrate.algebraic import DAE
 from neuralode.solvers.integrate.dense_output import weak
 from neuralode.solvers.integrate.keeping import Kept, Memo
 from neuralode.solvers.integrate.step_control import TIME_ROUNDING
-from neuralode.solvers.interface import Solver, VectorField
+from neuralode.solvers.interface import Opened, Pass, Solver, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver, mass_of
 from neuralode.solvers.norms import Tolerance
 from neuralode.solvers.sensitivity.roots import flat_at_zero
@@ -313,7 +313,16 @@ class System:
 
     def field(self, stretch: Stretch, memo: Memo | None = None) -> VectorField:
         """The right-hand side on a stretch."""
-        return self._field_between(*self.bounds(stretch), stretch, memo)
+        f = self._field_between(*self.bounds(stretch), stretch, memo)
+        f.opened = partial(self._opened, stretch)  # type: ignore[method-assign]
+        return f
+
+    def _opened(self, stretch: Stretch) -> Opened:
+        stretch = stop_gradient(stretch)
+        return self.inputs.theta, lambda theta: self.with_theta(theta).field(stretch)
+
+    def method_at_work(self, role: Pass) -> Solver:
+        return self.solver.at_work(self.inputs.u0, self.inputs.tolerance, role)
 
     def bounds(self, stretch: Stretch) -> tuple[Tracer, Tracer]:
         """The first and last times at which `f` is called on a stretch."""

@@ -24,7 +24,7 @@ from neuralode.solvers.integrate.keeping import Kept, Replaying
 from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.step_control import growth
 from neuralode.solvers.integrate.system import Stretch, System
-from neuralode.solvers.interface import Step
+from neuralode.solvers.interface import Solver, Step
 from neuralode.solvers.norms import all_finite, level_of, rms, scattered
 from neuralode.solvers.sensitivity.stability import Fastest, Stability
 from neuralode.tracing import tnp
@@ -67,6 +67,7 @@ class Attempt(NamedTuple):
     u: Tracer
     state: Tree  # the method's, as it was carried to this step
     kept: Kept
+    method: Solver  # as it was for this step
 
 
 def _size(x: Tracer) -> Tracer:
@@ -199,7 +200,7 @@ class TangentControl:
     def _look(
         self, carry: TangentState, attempt: Attempt, h: Tracer, wish: Tracer
     ) -> tuple[TangentState, Tracer, Tracer]:
-        u, tangent, error, history = self._push(carry, attempt)
+        u, order, tangent, error, history = self._push(carry, attempt)
         rtol, atol = self.system.inputs.tolerance
         rtol = tnp.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
         size = tnp.maximum(abs(tangent), rms(tangent))
@@ -208,7 +209,6 @@ class TangentControl:
         level = tnp.where(usable, level, -np.inf)
         least = tnp.maximum(carry.excused, self._negligible(attempt))
         stands = (level <= 0) | (h <= 1.01 * least)
-        order = self.system.solver.error_order or 0
         proposal = tnp.maximum(h * growth(level * (-1 / (order + 1))), least)
         asleep = (level <= 0) & (wish < AS_STRICT * proposal)
         carry = carry._replace(
@@ -241,8 +241,10 @@ class TangentControl:
         ]
         return u, self.system.with_theta(theta)
 
-    def _push(self, carry: TangentState, attempt: Attempt) -> tuple[Tracer, Tracer, Tracer, Tree]:
-        """The step's end, and the tangents of that, of its error estimate and of the history."""
+    def _push(
+        self, carry: TangentState, attempt: Attempt
+    ) -> tuple[Tracer, Tracer | int, Tracer, Tracer, Tree]:
+        """The step's end and `error_order`; the tangents of the end, the error and the history."""
         one_step = self.system.solver.one_step
         with Tape(reverse=False) as tape:
             u, system = self._watched(tape, attempt.u)
@@ -253,9 +255,16 @@ class TangentControl:
                 state = map_leaves(tape.remember, anew, attempt.state)
             else:
                 state = system.resumed(attempt.fresh, attempt.stretch, u, attempt.t, history)
-            step = system.solver.step(f, u, state, attempt.t, attempt.h)
-        return tape.values(step.u), *tape.push(
-            [u, history, *system.inputs.theta],
-            [carry.tangent, carry.history, *self.directions],
-            (step.u, step.estimate, None if one_step else step.state),
+            step = attempt.method.step(f, u, state, attempt.t, attempt.h)
+        order: Tracer | int = system.solver.error_order or 0
+        if step.error_order is not None:
+            order = step.error_order.astype(u.dtype)
+        return (
+            tape.values(step.u),
+            order,
+            *tape.push(
+                [u, history, *system.inputs.theta],
+                [carry.tangent, carry.history, *self.directions],
+                (step.u, step.estimate, None if one_step else step.state),
+            ),
         )

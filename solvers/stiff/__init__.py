@@ -1,0 +1,1 @@
+"""What `BDF` and `Auto` need beside their formulas: the corrector, and telling what is stiff."""
