@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
-from neuralode.solvers.integrate.entries import Entry, replayed
+from neuralode.solvers.integrate.entries import Entry, by_method, replayed
 from neuralode.solvers.integrate.events import NO_EVENT
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import Pass
@@ -50,11 +50,13 @@ class Checkpoints:
 
     def __init__(self, system: System, entries: Stack[Entry], count: int) -> None:
         self.system, self.entries, self.count = system, entries, count
-        u0, t0, one_step = system.inputs.u0, system.inputs.t0, system.solver.one_step
+        self.systems = [system.of_method(k) for k in range(len(system.solver.methods))] or [system]
+        self.methods = [own.method_at_work(Pass.AGAIN) for own in self.systems]
+        last = self.systems[-1]  # of the methods of `Auto`, only the stiff one may have a history
+        u0, t0, one_step = system.inputs.u0, system.inputs.t0, last.solver.one_step
         self.first = StepStart(
-            u0, None if one_step else system.solver_state(system.first_stretch(), u0, t0)
+            u0, None if one_step else last.solver_state(system.first_stretch(), u0, t0)
         )
-        self.method = system.method_at_work(Pass.AGAIN)
         self.slots = Stack((counter(), self.first), count)
 
     def start(self) -> tuple[Tracer, StepStart]:
@@ -89,13 +91,20 @@ class Checkpoints:
         )
 
     def _step(self, entry: Entry, point: StepStart, owed: Tracer | None) -> _Replay:
-        solver = self.method.as_chosen(entry.choice)
+        if len(self.systems) == 1:
+            return self._step_with(0, entry, point, owed)
+        return by_method(entry, lambda place: self._step_with(place, entry, point, owed))
+
+    def _step_with(
+        self, place: int, entry: Entry, point: StepStart, owed: Tracer | None
+    ) -> _Replay:
+        system, solver = self.systems[place], self.methods[place].as_chosen(entry.choice)
         u, t, h = point.u, entry.t, weak(entry.end - entry.t)
-        f, cut = self.system.field(entry.stretch), entry.cut
+        f, cut = system.field(entry.stretch), entry.cut
         if solver.one_step:
             state = solver.init(f, u, f(u, t), t)
         else:
-            state = self.system.resumed(entry.fresh, entry.stretch, u, t, point.state)
+            state = system.resumed(entry.fresh, entry.stretch, u, t, point.state)
         step = solver.step(f, u, state, t, h)
         end = step.u
         if owed is not None:
@@ -106,4 +115,4 @@ class Checkpoints:
                 lambda: DenseOutput(t, h, u, solver.dense(f, u, step, t, h)).at(cut),
                 lambda: end,
             )
-        return StepStart(end, None if solver.one_step else step.state), owed
+        return StepStart(end, point.state if solver.one_step else step.state), owed

@@ -10,7 +10,7 @@ from neuralode.adjoints.checkpoints import Checkpoints, StepStart
 from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
-from neuralode.solvers.integrate.entries import Entry, Outcome
+from neuralode.solvers.integrate.entries import Entry, Outcome, by_method
 from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.keeping import Kept, Replaying
 from neuralode.solvers.integrate.system import System
@@ -42,9 +42,11 @@ class DiscreteAdjoint(Sensealg, name="discrete"):
             raise ValueError(f"checkpoints must be a positive integer or None, not {count!r}.")
 
     def sweep(self, system: System, active: Sequence[bool]) -> Sweep:
+        alternates = bool(system.solver.methods)
         if self.checkpoints is None:
-            return _Stored(system, active)
-        return _Checkpointed(system, active, int(self.checkpoints))
+            return (_StoredInTurn if alternates else _Stored)(system, active)
+        kind = _CheckpointedInTurn if alternates else _Checkpointed
+        return kind(system, active, int(self.checkpoints))
 
 
 class _Discrete(Sweep):
@@ -53,6 +55,11 @@ class _Discrete(Sweep):
         self.owed = Ref.new(u0.shape, u0.dtype) if self.system.plan.compensated else None
         self.method = self.system.method_at_work(Pass.AGAIN)
         return super().run(outcome, seeds, throw)
+
+    def join(self, whole: "_Discrete") -> None:
+        """Get ready to reverse the entries of one method, within the sweep of `Auto`."""
+        self.seeds, self.sinks, self.owed = whole.seeds, whole.sinks, whole.owed
+        self.method = self.system.method_at_work(Pass.AGAIN)
 
     def cross(
         self,
@@ -208,7 +215,7 @@ class _Checkpointed(_Discrete):
     def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
         own: _Recalled = back.own
         if self.solver.one_step:
-            bar, save = self.cross(entry, back, own.start, None)
+            bar, save = self.cross(entry, back, StepStart(own.start.u, None), None)
             return Back(bar.u, save, own)
         crossed = self.cross_with_state(entry, back, own.start, own.state_bar)
         return crossed._replace(own=own._replace(state_bar=crossed.own))
@@ -220,3 +227,52 @@ class _Checkpointed(_Discrete):
         if self.solver.one_step:
             return self.succeeded(back.lam)
         return self.succeeded(self.through_init(back.lam, back.own.state_bar))
+
+
+class _StoredInTurn(_Discrete):
+    """For `Auto`. Its own state is that of a `_Stored` for each method."""
+
+    def __init__(self, system: System, active: Sequence[bool]) -> None:
+        super().__init__(system, active)
+        self.parts = [_Stored(system.of_method(place), active) for place in range(2)]
+        for part in self.parts:
+            part.entries = self.entries
+            self.stacks.append(part.stages)
+
+    def of_method(self, place: int) -> _Stored:
+        return self.parts[place]
+
+    def begin(self, outcome: Outcome, lam: Tracer) -> Tree:
+        for part in self.parts:
+            part.join(self)
+        return [part.begin(outcome, lam) for part in self.parts]
+
+    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
+        def cross(place: int) -> Back:
+            own = list(back.own)
+            crossed = self.parts[place].reverse_step(number, entry, back._replace(own=own[place]))
+            own[place] = crossed.own
+            return crossed._replace(own=own)
+
+        return by_method(entry, cross)
+
+    def before_jump(self, number: Tracer, firing: Firing, back: Back) -> tuple[Tracer, Back]:
+        entry = self.entries.read(number)
+        return by_method(entry, lambda k: self.parts[k].before_jump(number, firing, back)[0]), back
+
+    def finish(self, back: Back) -> tuple[Tracer, Tracer, Tracer]:
+        return self.parts[0].finish(back._replace(own=back.own[0]))
+
+
+class _CheckpointedInTurn(_Checkpointed):
+    """For `Auto`."""
+
+    def begin(self, outcome: Outcome, lam: Tracer) -> _Recalled:
+        systems = map(self.system.of_method, range(2))
+        self.parts = [_Checkpointed(system, self.active, self.count) for system in systems]
+        for part in self.parts:
+            part.join(self)
+        return super().begin(outcome, lam)
+
+    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
+        return by_method(entry, lambda k: self.parts[k].reverse_step(number, entry, back))

@@ -48,6 +48,7 @@ from neuralode.problems.roots.root import root
 from neuralode.problems.roots.steady_state import steady_state
 from neuralode.problems.solution import Solution
 from neuralode.problems.solve import solve
+from neuralode.solvers.methods.auto import Auto
 from neuralode.solvers.methods.bdf import BDF
 from neuralode.solvers.methods.classical import BS3, DP5, RK4, Euler
 from neuralode.solvers.methods.rodas5p import Rodas5P
@@ -75,6 +76,7 @@ __all__ = [
     "RK4",
     "Adam",
     "AdamW",
+    "Auto",
     "BacksolveAdjoint",
     "Between",
     "Chain",

@@ -142,6 +142,8 @@ class Solver(Generic[State]):
     one_step = False
     gives_change = False  # whether its steps have a `change`, which can be summed with care
     chooses = False  # whether it makes a choice for each step, such as its order
+    methods: Sequence["Solver"] = ()  # those that take its steps in turn, if it is `Auto`
+    place: int | None = None  # among those
 
     def at_work(self, u: Tracer, within: Tolerance, role: Pass) -> Self:
         """The method for one loop over steps: perhaps a copy with refs, which only save it work."""

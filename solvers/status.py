@@ -25,6 +25,7 @@ from neuralode.tracing.tracer import Operand, Tracer
     CHATTERING,  # plus the number of the threshold
 ) = range(15)
 BLAME = 2**20  # times the number, from 1, of the operation in f that failed, is added to any
+STIFF = 2**30  # is added if it was stiffness that stalled an explicit method
 
 RETCODES = (
     *("Success", "Terminated", "MaxIters", "DtLessThanMin"),
@@ -41,6 +42,10 @@ def cause(status: Codes) -> Codes:
     """The place of its name among `RETCODES`."""
     status = status % BLAME
     return status - (status > CHATTERING) * (status - CHATTERING)
+
+
+def culprit(status: int) -> int:
+    return status % STIFF // BLAME
 
 
 def failed(status: Codes) -> Codes:

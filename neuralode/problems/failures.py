@@ -18,7 +18,6 @@ from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Outcome
 from neuralode.solvers.integrate.system import Plan
 
-STIFF_FROM = 10_000  # steps that the whole span would take, from which an explicit method crawls
 MANY_SINGLE_STEPS = 2**13  # whose roundings can add up to 5e-4 of a float32 state
 
 _nested = ContextVar("nested", default=False)
@@ -65,6 +64,14 @@ _ADVICE = {
     "with np.tanh(x / width), or give it hysteresis with events.",
     status.MAX_ITERS: "It took maxiters steps. Raise maxiters, or loosen the tolerances.",
 }
+_STIFF = (
+    "A fast mode of f holds the steps this short, so the problem looks stiff: use Rodas5P(), or "
+    "BDF() if it is large, or Auto(), which changes method as the stiffness comes and goes."
+)
+
+
+def _advice(code: int) -> str:
+    return _STIFF if code >= status.STIFF else _ADVICE[int(status.cause(np.array(code)))]
 
 
 class Circumstances(NamedTuple):
@@ -75,15 +82,11 @@ class Circumstances(NamedTuple):
 
     def advice(self, code: int, steps: int, progress: float) -> str:
         """`progress` is the part of the span that was covered."""
-        if code == status.DT_TOO_SMALL and self.explicit_adaptive:
-            return _ADVICE[code] + " If the problem is stiff, use Rodas5P()."
-        if code != status.MAX_ITERS:
-            return _ADVICE[code]
+        if status.cause(np.array(code)) != status.MAX_ITERS:
+            return _advice(code)
         text = f"It reached maxiters after {steps:,} steps and {progress:.2%} of the span."
-        if self.explicit_adaptive and steps >= STIFF_FROM * progress:
-            text += " With steps this short the problem looks stiff: use Rodas5P()."
-        elif self.explicit_adaptive:
-            text += " If the problem is stiff, use Rodas5P()."
+        if self.explicit_adaptive and code >= status.STIFF:
+            return f"{text} {_STIFF}"
         if self.has_events:
             text += " Firings count too, so an event may be firing endlessly."
         return text + " If it is only long, raise maxiters or loosen the tolerances."
@@ -96,11 +99,10 @@ class GradientFailure:
     sensealg: str
 
     def __call__(self, code: SupportsInt, t: SupportsFloat) -> None:
-        code = int(status.cause(np.array(int(code))))
-        retcode = status.RETCODES[code]
+        retcode = status.RETCODES[int(status.cause(np.array(int(code))))]
         raise SolverError(
             f"Differentiating with {self.sensealg} failed at t = {float(t):.9g} ({retcode}). "
-            + _ADVICE[code],
+            + _advice(int(code)),
             retcode,
             float(t),
         )

@@ -59,6 +59,8 @@ def plan_solve(
     notes_sizes = problem.adaptive and (problem.default_atol or is_free) and may_warn()
     controls = problem.adaptive and solver.error_order is not None and problem.resolves_kinks
     plan = Plan(solver, rhs, tuple(triggers), problem.adaptive, compensated, notes_sizes, controls)
+    is_explicit = solver.stability < np.inf and not isinstance(solver, ImplicitSolver)
+    plan = plan._replace(names_stiffness=is_explicit and problem.adaptive and problem.throw)
     prepared = found.prepared[0]
     # Eager members would each number their failures as they meet them.
     if not (problem.member and isinstance(prepared.failures, list)):
@@ -155,7 +157,9 @@ def _with_mass_matrix(solver: Solver, matrix: object, u0: Tracer) -> Solver:
     if u0.is_complex:
         raise TypeError("A mass_matrix needs a real state. Split u0 into its two parts.")
     if not isinstance(solver, ImplicitSolver):
-        raise ValueError(f"{solver!r} is explicit and cannot use a mass_matrix. Use Rodas5P().")
+        raise ValueError(
+            f"{solver!r} is explicit and cannot use a mass_matrix. Use Rodas5P() or BDF()."
+        )
     return solver.with_mass_matrix(matrix, u0.size)
 
 

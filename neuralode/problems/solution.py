@@ -195,10 +195,10 @@ class Solution:
                 f"the others are returned. Member {members[0]}"
             )
         cause = int(status.cause(code))
-        advice = circumstances.advice(cause, accepted + rejected, (t - t0) / (t1 - t0 or 1))
+        advice = circumstances.advice(code, accepted + rejected, (t - t0) / (t1 - t0 or 1))
         if cause == status.CHATTERING:
             advice += "\n  " + self._switch_lines.split("\n")[code - cause]
-        if culprit := code // status.BLAME:
+        if culprit := status.culprit(code):
             text = self._failures.split("\n\n")[culprit - 1]
             advice = f"There, or just ahead, an operation in f fails: {text}"
         retcode = status.RETCODES[cause]

@@ -1,5 +1,6 @@
 """What a solve leaves for a later pass: an entry for each accepted step and each firing."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from neuralode.solvers.integrate.dense_output import DenseOutput
@@ -9,8 +10,10 @@ from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import Pass
 from neuralode.solvers.sensitivity.tangent_control import Attempt
 from neuralode.solvers.switches.surfaces import crossed
+from neuralode.tracing.primitives.control import cond
 from neuralode.tracing.primitives.stacks import counter
 from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.trees import T
 
 
 class Entry(NamedTuple):
@@ -23,7 +26,7 @@ class Entry(NamedTuple):
     fresh: Tracer | None  # whether the method restarts for this step
     firing: Firing | None
     after: Stretch | None  # the stretch that follows a firing, if switches may make it another
-    choice: Tracer | None = None  # the method's for this step, if it makes one
+    choice: Tracer | None = None  # the method's, if it makes one; 0 where `Auto` was not stiff
 
     @property
     def stop(self) -> Stretch:
@@ -33,14 +36,20 @@ class Entry(NamedTuple):
 
 def blank_entry(system: System, stretch: Stretch) -> Entry:
     """An entry with the fields that this system uses."""
-    t, zero = system.inputs.t0, counter()
+    t, zero, solver = system.inputs.t0, counter(), system.solver
     return Entry(
         *(t, t, t if system.cuts_steps else None, stretch),
         lift(True) if system.restarts else None,
         Firing(zero + NO_EVENT, zero, zero) if system.has_firings else None,
         stretch if system.has_firings and system.has_switches else None,
-        zero if system.solver.chooses else None,
+        counter(solver.place or 0) if solver.chooses or solver.place is not None else None,
     )
+
+
+def by_method(entry: Entry, branch: Callable[[int], T]) -> T:
+    """`branch` of the place of the method that `Auto` had in use for an entry."""
+    assert entry.choice is not None
+    return cond(entry.choice == 0, lambda: branch(0), lambda: branch(1))
 
 
 def kinds_of_firing(system: System) -> int:
@@ -69,6 +78,10 @@ class Recorder:
 
     wants_pieces = False
     role = Pass.ONCE  # of the loop that it records
+
+    def of_method(self, place: int) -> "Recorder":
+        """That for the entries of one of the methods of `Auto`."""
+        return self
 
     def step(self, number: Tracer, entry: Entry, attempt: Attempt) -> None:
         """Note an attempt."""

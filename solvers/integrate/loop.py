@@ -1,6 +1,7 @@
 """The loop that every solve runs: a turn attempts a step, fires an event or crosses a switch."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -27,6 +28,8 @@ from neuralode.solvers.interface import Proposal, Step, VectorField
 from neuralode.solvers.magnitudes import lingering, unresolved
 from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl
+from neuralode.solvers.stiff.alternating import Alternation
+from neuralode.solvers.stiff.stalling import marked_if_stiff
 from neuralode.solvers.summation import compensated
 from neuralode.solvers.switches.crossing import Lookout, Vigil
 from neuralode.solvers.switches.holding import applied
@@ -69,7 +72,7 @@ class Integrator:
         self.recorder, self.tangent_control = recorder or Recorder(), tangent_control
         self.solver = system.method_at_work(self.recorder.role)
         self.controller = controller_of(self.solver)
-        self.moving = moving
+        self.moving, self.degree = moving, system.solver.degree
         self.restarts = restarts = Restarts(system, self.recorder, tangent_control, moving)
         self.events, self.timetable, self.lookout = (
             restarts.events,
@@ -78,11 +81,27 @@ class Integrator:
         )
         self.rows = Stack(self.inputs.u0, system.rows, np.nan) if system.rows else None
 
+    def of_method(self, place: int) -> "Integrator":
+        """The loop of one of the methods of `Auto`, which fills the same rows and logs."""
+        own, restarts, control = copy(self), copy(self.restarts), self.tangent_control
+        own.system = restarts.system = self.system.of_method(place)
+        own.solver = restarts.solver = own.system.method_at_work(self.recorder.role)
+        own.recorder = restarts.recorder = self.recorder.of_method(place)
+        own.tangent_control = restarts.tangent_control = control and control.of_method(place)
+        own.restarts, own.controller = restarts, controller_of(own.solver)
+        return own
+
+    def run_while(self, goes_on: Callable[[LoopState], Tracer], state: LoopState) -> LoopState:
+        return while_loop(goes_on, lambda s: self._guarded(self._turn(s)), state)
+
     def run(self) -> Outcome:
         state, self.modes = self._guarded(self._start()), None
         if self.system.plan.keeps_modes:
             self.modes = Stack(state.stretch.packed(), self.system.rows + 1)
-        state = while_loop(self._is_running, lambda s: self._guarded(self._turn(s)), state)
+        if self.system.solver.methods:
+            state = Alternation(self).run(state)
+        else:
+            state = self.run_while(self.is_running, state)
         if self.modes:
             self.modes.write(stop_gradient(state.stretch.packed()), self.system.rows)
         self.doubts = Doubts(state.jumped, state.tangent.is_steep if state.tangent else None)
@@ -91,13 +110,13 @@ class Integrator:
         t = stop_gradient(state.t)
         saved = self._save(state, lambda time: time <= t, lambda _: state.u)
         counts = state.agenda.counts if state.agenda else []
-        attempts = state.turns - sum(counts)
+        attempts = state.attempts
         nf = attempts * self.solver.evaluations + 1 + (self.inputs.dt is None)
         return Outcome(
             self.rows.read() if self.rows else None,
             tnp.where(status.failed(code) & (code != status.NEW_PATH), np.nan, state.u),
             state.t,
-            blamed(self.system, state, code),
+            marked_if_stiff(self.system, state, blamed(self.system, state, code)),
             saved,
             state.naccept,
             attempts - state.naccept,
@@ -166,7 +185,7 @@ class Integrator:
         more = state.t < self.inputs.t1
         return more | self.restarts.is_due(state) if self.events else more
 
-    def _is_running(self, state: LoopState) -> Tracer:
+    def is_running(self, state: LoopState) -> Tracer:
         allowed = (state.status == status.SUCCESS) & (state.turns < self.inputs.maxiters)
         return allowed & self._has_more(state)
 
@@ -304,7 +323,8 @@ class Integrator:
         def interpolate() -> tuple[Tracer, _Cut | None]:
             terms = attempt.method.dense(f, state.u, step, state.t, attempt.h)
             piece = DenseOutput(state.t, attempt.h, state.u, terms)
-            self.recorder.piece(state.number, piece)
+            padding = [tnp.zeros_like(state.u)] * (self.degree - len(terms))
+            self.recorder.piece(state.number, piece._replace(coefficients=[*terms, *padding]))
             cut = self._search(state.stretch, whole, piece) if whole else None
             return self._save(state, lambda t: t < (cut.t if cut else end), piece.at), cut
 

@@ -48,6 +48,10 @@ class LoopState(NamedTuple):
         steps = self.naccept if self.crossings is None else self.naccept + self.crossings
         return sum(self.agenda.counts, steps) if self.agenda else steps
 
+    @property
+    def attempts(self) -> Tracer:
+        return self.turns - sum(self.agenda.counts) if self.agenda else self.turns
+
     def dt(self, inputs: Inputs) -> Tracer:
         """The length of the next step, unless a stop or a switch comes first."""
         dt = stop_gradient(self.proposal.dt) if self.proposal else inputs.dt

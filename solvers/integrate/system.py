@@ -119,6 +119,7 @@ class Plan(NamedTuple):
     extends_roots: bool = False
     keeps_modes: bool = False  # for derivatives in times, since on a surface the slope is not f
     culprit: Culprit | None = None  # None: nothing in f can fail
+    names_stiffness: bool = False  # whether a stall is examined for it
 
     @property
     def has_crossings(self) -> bool:
@@ -215,6 +216,7 @@ class System:
         self.has_switches = switches is not None
         on_state = switches is not None and switches.on_state > 0
         self.restarts = inputs.stops is not None or bool(plan.triggers) or self.has_switches
+        self.restarts |= plan.solver.place is not None  # where one method takes over from another
         self.cuts_steps = on_state or any(trigger.condition for trigger in plan.triggers)
         self.slides = on_state and self.mass is None
         self.has_firings = bool(plan.triggers) or plan.has_crossings
@@ -238,6 +240,10 @@ class System:
         types = self.activations.types if self.activations else []
         inner = [Tracer(arrays.full(x.shape, 0, x.dtype)) for x in types]
         return Kept([u] * self.solver.kept, inner * self.solver.staged)
+
+    def of_method(self, place: int) -> "System":
+        """The same, with one of the methods of `Auto`."""
+        return System(self.plan._replace(solver=self.solver.methods[place]), self.inputs)
 
     def with_theta(self, theta: Sequence[Tracer]) -> "System":
         return System(self.plan, self.inputs._replace(theta=list(theta)))

@@ -48,9 +48,9 @@ class Stability:
         """The estimate at a state from which a step of `dt` is wanted."""
         matters = dt * fastest.rate > MATTERS_FROM * self.bound
         due = (turn % PERIOD == 1) | (matters & fastest.changing)
-        return cond(due, lambda: self._iterate(fastest, f, u, t), lambda: fastest)
+        return cond(due, lambda: self.iterate(fastest, f, u, t), lambda: fastest)
 
-    def _iterate(self, fastest: Fastest, f: VectorField, u: Tracer, t: Tracer) -> Fastest:
+    def iterate(self, fastest: Fastest, f: VectorField, u: Tracer, t: Tracer) -> Fastest:
         # Two products, since for an oscillator one alone depends on the units of the state.
         once = f.jvp(u, t, fastest.direction)
         twice = f.jvp(u, t, once / rms(once))

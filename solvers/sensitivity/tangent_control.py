@@ -13,6 +13,7 @@ the history must keep up with the steps.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from math import log
 from typing import NamedTuple
 
@@ -86,6 +87,26 @@ class TangentControl:
             _size(abs(x)) * scattered(x, k + 1) if moves and x.size else None
             for k, (x, moves) in enumerate(zip(self.system.inputs.theta, active[1:]))
         ]
+
+    def of_method(self, place: int) -> "TangentControl":
+        """That for one of the methods of `Auto`, once this has started."""
+        own = copy(self)
+        own.system = self.system.of_method(place)
+        own.sleeps = self.sleeps and own.system.solver.one_step
+        own.stability = self.stability if place == 0 else None
+        return own
+
+    def taken_over(
+        self, carry: TangentState, state: Tree, fastest: Fastest, dt: Tracer
+    ) -> TangentState:
+        """The other method's `carry`, for this one to restart with a `state` and a step of `dt`."""
+        history = None if self.system.solver.one_step else map_leaves(tnp.zeros_like, state)
+        return self.woken(carry)._replace(
+            excused=dt,
+            roughness=tnp.zeros_like(dt) + np.inf,
+            fastest=fastest if self.stability else None,
+            history=history,
+        )
 
     def start(self, u: Tracer, t: Tracer, dt: Tracer) -> TangentState:
         self.first_step = dt
