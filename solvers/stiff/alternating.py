@@ -53,7 +53,7 @@ class Alternation:
         assert isinstance(stiff, ImplicitSolver)
         u0 = self.system.inputs.u0
         self.stability = Stability(self.explicit.solver.stability, scattered(u0, 0))
-        # The least that a stiff step costs, in explicit ones: its share of a Jacobian, and the rest.
+        # The least that a stiff step costs in explicit ones, with its share of a Jacobian.
         tangents = stiff.structure_for(u0).count / self.explicit.solver.evaluations
         self.price = 2 + tangents if stiff.one_step else 1 + tangents / 20
 
