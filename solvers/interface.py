@@ -35,6 +35,8 @@ class VectorField:
     It is not `timed` if it is known to ignore `t`.
     """
 
+    replays = False  # whether `keep` gives back what the step kept before, whatever it is given
+
     def __init__(
         self,
         function: Callable[[Tracer, Tracer], Tracer],

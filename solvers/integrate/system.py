@@ -14,7 +14,7 @@ from neuralode.autodiff.activations import activations_of
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers.integrate.algebraic import DAE
 from neuralode.solvers.integrate.dense_output import weak
-from neuralode.solvers.integrate.keeping import Kept, Memo
+from neuralode.solvers.integrate.keeping import Kept, Memo, Replaying
 from neuralode.solvers.integrate.step_control import TIME_ROUNDING
 from neuralode.solvers.interface import Opened, Pass, Solver, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver, mass_of
@@ -321,6 +321,7 @@ class System:
         """The right-hand side on a stretch."""
         f = self._field_between(*self.bounds(stretch), stretch, memo)
         f.opened = partial(self._opened, stretch)  # type: ignore[method-assign]
+        f.replays = isinstance(memo, Replaying)
         return f
 
     def _opened(self, stretch: Stretch) -> Opened:

@@ -120,19 +120,14 @@ class _Equation:
         """`b` divided by the Jacobian of the residual. It need only be accurate `beside` that."""
         flips = transposed != (self.kind is _Kind.COTANGENT)
         linear = replace(self, kind=_Kind.COTANGENT if flips else _Kind.TANGENT)
-        return linear.solved(at._replace(given=b, base=self.point(at, x)), beside)[0]
+        at = at._replace(given=b, base=self.point(at, x))
+        found, _ = linear.iterated(at, tnp.zeros_like(b) if beside is None else beside)
+        return _KnownRoot(linear)(found, *at.flat())[0]
 
-    def solved(
-        self,
-        at: _Operands,
-        beside: Tracer | None = None,
-        keep: Callable[[Tracer], Tracer] = lambda x: x,
-    ) -> tuple[Tracer, Tracer]:
-        """x with its derivatives, and how many iterations it took."""
-        beside = tnp.zeros_like(at.given) if beside is None else beside
+    def iterated(self, at: _Operands, beside: Tracer) -> list[Tracer]:
+        """x, with no derivatives, and how many iterations it took."""
         beside, fixed = stop_gradient((beside, at._replace(refs=())))
-        x, iterations = _Iteration(self)(beside, *fixed.flat(), *at.refs)
-        return _KnownRoot(self)(keep(x), *at.flat())[0], iterations
+        return _Iteration(self)(beside, *fixed.flat(), *at.refs)
 
 
 class _Progress(NamedTuple):
@@ -355,4 +350,5 @@ class Corrector(NamedTuple):
         )
         refs = [Tracer(ref.handle) for ref in matrix.refs] if staging else []
         at = _Operands(given, base, gamma, self.within, theta, refs)
-        return equation.solved(at, base, f.keep)
+        x, count = (tnp.zeros_like(base), counter()) if f.replays else equation.iterated(at, base)
+        return _KnownRoot(equation)(f.keep(x), *at.flat())[0], count

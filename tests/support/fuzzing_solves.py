@@ -2,23 +2,28 @@
 
 PYTHONPATH=.:tests python -m support.fuzzing_solves FIRST_SEED COUNT [cpu | gpu [kernels]]
 
-Seeds that are a multiple of 1000 apart share a program, and differ in their numbers.
+Seeds that are a multiple of 1000 apart share a program, and differ in their numbers. Those
+from 700 to 999 use BDF and Auto.
 """
 
 import random
 import sys
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 from scipy.integrate import solve_ivp
 
 import neuralode as node
+from neuralode.solvers.stiff import alternating
 from support.emulating import as_kernels
 from support.fuzzing_switches import SURFACES, TIMED
 
 SHAPES = [(), (1,), (2,), (3,), (5,), (9,), (17,), (40,), (2, 3), (7, 2), (33, 1), (3, 1, 4)]
 EXPLICIT = ["Tsit5", "Tsit5", "DP5", "BS3", "Vern7", "RK4"]
 IMPLICIT = ["Rodas5P", "Rosenbrock23"]
+LATER = ["BDF", "Auto", "AutoBDF"]  # for the programs from FIRST_LATER on
+FIRST_LATER = 700
 SENSEALGS = ["discrete", "checkpoints", "interpolating", "gauss", "quadrature", "forward"]
 PARAMETERS = ("rate", "inner", "outer", "level", "on", "width", "table", "threshold")
 PROGRAMS = 1000
@@ -47,6 +52,7 @@ class Case:
 def make_case(seed):
     rng = random.Random(seed % PROGRAMS)
     solver, members = rng.choice(EXPLICIT + IMPLICIT), rng.choice([0, 0, 0, 1, 3, 11, 19])
+    solver = rng.choice(LATER) if seed % PROGRAMS >= FIRST_LATER else solver
     shape = rng.choice(SHAPES)
     sensealgs = SENSEALGS + ["backsolve"] * (solver in EXPLICIT)
     own = [name for name in ("rate", "end", "saves", "doses") if members and rng.random() < 0.5]
@@ -158,7 +164,7 @@ def ours(case, x):
         accuracy = {"dt": 0.02 if case.single else 0.004, "adaptive": False}
     sol = node.solve(
         problem,
-        getattr(node, case.solver)(),
+        node.Auto(stiff=node.BDF()) if case.solver == "AutoBDF" else getattr(node, case.solver)(),
         saveat=way * x["saves"],
         tstops=[way * JUMP] * (case.jumps and case.seed % 2),
         events=events,
@@ -226,6 +232,13 @@ def scipys(case, x):
     return score(*map(np.array, zip(*[scipy_member(case, member) for member in members])))
 
 
+def restless():
+    """These problems are not stiff, so make Auto change its method every few steps all the same."""
+    legs = {"SHORT_LEG": 7, "LONG_LEG": 7, "ONE_STEP_LEG": 3, "MULTISTEP_LEG": 8}
+    return mock.patch.multiple(alternating, PATIENCE=1e-30, PUTTING_OFF=1.0, **legs)
+
+
+@restless()
 def mismatch(seed, device):
     """How the value or a directional derivative of this case differs from SciPy's, or `None`."""
     case, put = make_case(seed), getattr(node, device)
@@ -245,7 +258,8 @@ def mismatch(seed, device):
         scipys(case, {name: x[name] + h * direction[name] for name in x}) for h in (1e-6, -1e-6)
     )
     expected = np.array([(ahead + behind) / 2, (ahead - behind) / 2e-6])
-    accuracy = 2e-3 if case.single else 3e-5 if case.solver == "Rosenbrock23" else 2e-6
+    is_rough = case.solver in ("Rosenbrock23", "BDF", "AutoBDF")
+    accuracy = 2e-3 if case.single else 3e-5 if is_rough else 2e-6
     if np.all(abs([value, slope] - expected) <= accuracy * (x["u0"].size ** 0.5 + abs(expected))):
         return None
     return f"{case}: {value}, {slope} for {expected}"
