@@ -10,11 +10,11 @@ from neuralode.adjoints.checkpoints import Checkpoints, StepStart
 from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
-from neuralode.solvers.integrate.entries import Entry, Outcome
+from neuralode.solvers.integrate.entries import Entry, Outcome, by_method
 from neuralode.solvers.integrate.events import Firing
 from neuralode.solvers.integrate.keeping import Kept, Replaying
 from neuralode.solvers.integrate.system import System
-from neuralode.solvers.interface import VectorField
+from neuralode.solvers.interface import Pass, VectorField
 from neuralode.solvers.sensitivity.tangent_control import Attempt
 from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp
@@ -42,16 +42,25 @@ class DiscreteAdjoint(Sensealg, name="discrete"):
             raise ValueError(f"checkpoints must be a positive integer or None, not {count!r}.")
 
     def sweep(self, system: System, active: Sequence[bool]) -> Sweep:
+        alternates = bool(system.solver.methods)
         if self.checkpoints is None:
-            return _Stored(system, active)
-        return _Checkpointed(system, active, int(self.checkpoints))
+            return (_StoredInTurn if alternates else _Stored)(system, active)
+        kind = _CheckpointedInTurn if alternates else _Checkpointed
+        return kind(system, active, int(self.checkpoints))
 
 
 class _Discrete(Sweep):
     def run(self, outcome: Outcome, seeds: Outcome, throw: bool) -> Gradient:
         u0 = self.inputs.u0
         self.owed = Ref.new(u0.shape, u0.dtype) if self.system.plan.compensated else None
+        self.method = self.system.method_at_work(Pass.AGAIN)
         return super().run(outcome, seeds, throw)
+
+    def join(self, whole: "_Discrete") -> None:
+        """Get ready to reverse the entries of one method, within the sweep of `Auto`."""
+        self.seeds, self.sinks, self.owed = whole.seeds, whole.sinks, whole.owed
+        self.past_bar = whole.past_bar
+        self.method = self.system.method_at_work(Pass.AGAIN)
 
     def cross(
         self,
@@ -62,7 +71,7 @@ class _Discrete(Sweep):
         kept: Kept | None = None,
     ) -> tuple[StepStart, Tracer]:
         """The cotangent of a step's `start`, and the next save."""
-        h = weak(entry.end - entry.t)
+        h, method = weak(entry.end - entry.t), self.method.as_chosen(entry.choice)
         end_bar, piece_bar, save = self._gathered(entry, h, back)
 
         def step(tape: Tape, system: System, start: StepStart) -> Tree:
@@ -70,8 +79,8 @@ class _Discrete(Sweep):
             f = system.field(entry.stretch, None if kept is None else Replaying(tape, kept))
             if state is None:
                 state = self.solver.init(f, u, f(u, entry.t), entry.t)
-            step = self.solver.step(f, u, state, entry.t, h)
-            piece = None if piece_bar is None else [u, *self.solver.dense(f, u, step, entry.t, h)]
+            step = method.step(f, u, state, entry.t, h)
+            piece = None if piece_bar is None else [u, *method.dense(f, u, step, entry.t, h)]
             return step.change_from(u) if self.owed else step.u, step.state, piece
 
         bar = self.pull(step, start, (end_bar, state_bar, piece_bar))
@@ -133,9 +142,8 @@ class _Discrete(Sweep):
             return total
 
         lam, save = back.lam, back.save
-        terms = (
-            list(recalled.terms) if recalled else [tnp.zeros_like(lam)] * (self.solver.degree + 1)
-        )
+        count = self.solver.degree + 1
+        terms = list(recalled.terms)[:count] if recalled else [tnp.zeros_like(lam)] * count
         if entry.cut is not None:
             short = entry.cut < entry.end
             terms = spread(terms, tnp.where(short, lam, 0.0), entry.cut)
@@ -192,6 +200,8 @@ class _Recalled(NamedTuple):
 class _Checkpointed(_Discrete):
     """The state of a one-step method is made again for each step, and so has no cotangent."""
 
+    role = Pass.FIRST
+
     def __init__(self, system: System, active: Sequence[bool], count: int) -> None:
         super().__init__(system, active)
         self.count = count
@@ -208,7 +218,7 @@ class _Checkpointed(_Discrete):
     def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
         own: _Recalled = back.own
         if self.solver.one_step:
-            bar, save = self.cross(entry, back, own.start, None)
+            bar, save = self.cross(entry, back, StepStart(own.start.u, None), None)
             return Back(bar.u, save, own)
         crossed = self.cross_with_state(entry, back, own.start, own.state_bar)
         return crossed._replace(own=own._replace(state_bar=crossed.own))
@@ -220,3 +230,52 @@ class _Checkpointed(_Discrete):
         if self.solver.one_step:
             return self.succeeded(back.lam)
         return self.succeeded(self.through_init(back.lam, back.own.state_bar))
+
+
+class _StoredInTurn(_Discrete):
+    """For `Auto`. Its own state is that of a `_Stored` for each method."""
+
+    def __init__(self, system: System, active: Sequence[bool]) -> None:
+        super().__init__(system, active)
+        self.parts = [_Stored(system.of_method(place), active) for place in range(2)]
+        for part in self.parts:
+            part.entries, part.past_bar = self.entries, self.past_bar
+            self.stacks.append(part.stages)
+
+    def of_method(self, place: int) -> _Stored:
+        return self.parts[place]
+
+    def begin(self, outcome: Outcome, lam: Tracer) -> Tree:
+        for part in self.parts:
+            part.join(self)
+        return [part.begin(outcome, lam) for part in self.parts]
+
+    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
+        def cross(place: int) -> Back:
+            own = list(back.own)
+            crossed = self.parts[place].reverse_step(number, entry, back._replace(own=own[place]))
+            own[place] = crossed.own
+            return crossed._replace(own=own)
+
+        return by_method(entry, cross)
+
+    def before_jump(self, number: Tracer, firing: Firing, back: Back) -> tuple[Tracer, Back]:
+        entry = self.entries.read(number)
+        return by_method(entry, lambda k: self.parts[k].before_jump(number, firing, back)[0]), back
+
+    def finish(self, back: Back) -> tuple[Tracer, Tracer, Tracer]:
+        return self.parts[0].finish(back._replace(own=back.own[0]))
+
+
+class _CheckpointedInTurn(_Checkpointed):
+    """For `Auto`."""
+
+    def begin(self, outcome: Outcome, lam: Tracer) -> _Recalled:
+        systems = map(self.system.of_method, range(2))
+        self.parts = [_Checkpointed(system, self.active, self.count) for system in systems]
+        for part in self.parts:
+            part.join(self)
+        return super().begin(outcome, lam)
+
+    def reverse_step(self, number: Tracer, entry: Entry, back: Back) -> Back:
+        return by_method(entry, lambda k: self.parts[k].reverse_step(number, entry, back))

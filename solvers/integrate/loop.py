@@ -1,6 +1,7 @@
 """The loop that every solve runs: a turn attempts a step, fires an event or crosses a switch."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -28,6 +29,8 @@ from neuralode.solvers.magnitudes import lingering, unresolved
 from neuralode.solvers.noise.brownian import Walk
 from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl
+from neuralode.solvers.stiff.alternating import Alternation
+from neuralode.solvers.stiff.stalling import marked_if_stiff
 from neuralode.solvers.summation import compensated
 from neuralode.solvers.switches.crossing import Lookout, Vigil
 from neuralode.solvers.switches.holding import applied
@@ -66,10 +69,11 @@ class Integrator:
         tangent_control: TangentControl | None = None,
         moving: bool = False,
     ) -> None:
-        self.system, self.solver, self.inputs = system, system.solver, system.inputs
+        self.system, self.inputs = system, system.inputs
         self.recorder, self.tangent_control = recorder or Recorder(), tangent_control
+        self.solver = system.method_at_work(self.recorder.role)
         self.controller = controller_of(self.solver)
-        self.moving = moving
+        self.moving, self.degree = moving, system.solver.degree
         self.restarts = restarts = Restarts(system, self.recorder, tangent_control, moving)
         self.events, self.timetable, self.lookout = (
             restarts.events,
@@ -80,11 +84,27 @@ class Integrator:
         self.path = system.path if system.plan.noise else None
         self.path_rows = self.path and Stack(self.path.zeros, max(system.rows, 1), np.nan)
 
+    def of_method(self, place: int) -> "Integrator":
+        """The loop of one of the methods of `Auto`, which fills the same rows and logs."""
+        own, restarts, control = copy(self), copy(self.restarts), self.tangent_control
+        own.system = restarts.system = self.system.of_method(place)
+        own.solver = restarts.solver = own.system.method_at_work(self.recorder.role)
+        own.recorder = restarts.recorder = self.recorder.of_method(place)
+        own.tangent_control = restarts.tangent_control = control and control.of_method(place)
+        own.restarts, own.controller = restarts, controller_of(own.solver)
+        return own
+
+    def run_while(self, goes_on: Callable[[LoopState], Tracer], state: LoopState) -> LoopState:
+        return while_loop(goes_on, lambda s: self._guarded(self._turn(s)), state)
+
     def run(self) -> Outcome:
         state, self.modes = self._guarded(self._start()), None
         if self.system.plan.keeps_modes:
             self.modes = Stack(state.stretch.packed(), self.system.rows + 1)
-        state = while_loop(self._is_running, lambda s: self._guarded(self._turn(s)), state)
+        if self.system.solver.methods:
+            state = Alternation(self).run(state)
+        else:
+            state = self.run_while(self.is_running, state)
         if self.modes:
             self.modes.write(stop_gradient(state.stretch.packed()), self.system.rows)
         self.doubts = Doubts(state.jumped, state.tangent.is_steep if state.tangent else None)
@@ -93,13 +113,13 @@ class Integrator:
         t = stop_gradient(state.t)
         saved = self._save(state, lambda time: time <= t, lambda _: state.u)
         counts = state.agenda.counts if state.agenda else []
-        attempts = state.turns - sum(counts)
+        attempts = state.attempts
         nf = attempts * self.solver.evaluations + 1 + (self.inputs.dt is None)
         return Outcome(
             self.rows.read() if self.rows else None,
             tnp.where(status.failed(code) & (code != status.NEW_PATH), np.nan, state.u),
             state.t,
-            blamed(self.system, state, code),
+            marked_if_stiff(self.system, state, blamed(self.system, state, code)),
             saved,
             state.naccept,
             attempts - state.naccept,
@@ -142,7 +162,7 @@ class Integrator:
             proposal if plan.adaptive else None,
             stretch,
             lift(self.solver.one_step) if restarts else None,
-            counter() if restarts or self.solver.dense_evaluations else None,
+            counter() if restarts or self.solver.dense_evaluations or self.solver.chooses else None,
             self.events.start(stretch, u, t, dt) if self.events else None,
             self.tangent_control.start(u, t, first) if self.tangent_control else None,
             horizon,
@@ -168,7 +188,7 @@ class Integrator:
         more = state.t < self.inputs.t1
         return more | self.restarts.is_due(state) if self.events else more
 
-    def _is_running(self, state: LoopState) -> Tracer:
+    def is_running(self, state: LoopState) -> Tracer:
         allowed = (state.status == status.SUCCESS) & (state.turns < self.inputs.maxiters)
         if past := self.system.past:
             allowed = allowed & past.has_room(state.stretch.recall)
@@ -221,17 +241,23 @@ class Integrator:
         resumed = self.system.resumed(state.fresh, state.stretch, state.u, state.t, carried)
         if state.fresh is not None and not self.solver.one_step:
             state = state.counted(counter(state.fresh))
-        step = self.solver.step(f, state.u, resumed, state.t, h)
-        step, piece = self.system.checked(state.stretch, f, state.u, step, state.t, h)
+        choice = None
+        if self.solver.chooses and state.proposal:
+            choice = self.solver.choose(resumed, state.proposal.memory)
+        method = self.solver.as_chosen(choice)
+        step = method.step(f, state.u, resumed, state.t, h)
+        if step.evaluations is not None:
+            state = state.counted(step.evaluations)
+        step, piece = self.system.checked(method, state.stretch, f, state.u, step, state.t, h)
         attempt = Attempt(
-            state.turns, state.stretch, state.fresh, state.t, h, state.u, carried, memo.kept
+            state.turns, state.stretch, state.fresh, state.t, h, state.u, carried, memo.kept, method
         )
         new, accepted = self._judge(state, attempt, step, end, arrives)
         if state.owed is not None:
             total, owed = compensated(state.u, step.change_from(state.u), state.owed)
             step = replace(step, u=total)
             new = new._replace(owed=tnp.where(accepted, owed, state.owed))
-        new, t, u = self._interpolate(new, f, step, h, end, accepted, piece)
+        new, t, u = self._interpolate(new, f, step, attempt, end, accepted, piece)
         if self.path and (walk := state.walk):
             new = new._replace(walk=walk.after(self.path, state.t, h, step.stages[0], t))
         if (past := self.system.past) and piece:
@@ -241,6 +267,7 @@ class Integrator:
         entry = blank_entry(self.system, state.stretch)._replace(
             t=state.t, end=end, cut=t if self.system.cuts_steps else None, fresh=state.fresh
         )
+        entry = entry if choice is None else entry._replace(choice=choice)
         self.recorder.step(state.number, entry, attempt)
         new = new._replace(
             t=tnp.where(accepted, t, state.t),
@@ -303,7 +330,7 @@ class Integrator:
         state: LoopState,
         f: VectorField,
         step: Step,
-        h: Tracer,
+        attempt: Attempt,
         end: Tracer,
         accepted: Tracer,
         known: DenseOutput | None,
@@ -320,13 +347,14 @@ class Integrator:
             needed = accepted & (row(self.inputs.saves, state.save) < end)
 
         def interpolate() -> tuple[Tracer, _Cut | None]:
+            t, h = state.t, attempt.h
             piece = known or DenseOutput(
-                state.t, h, state.u, self.solver.dense(f, state.u, step, state.t, h)
+                t, h, state.u, attempt.method.dense(f, state.u, step, t, h)
             )
-            self.recorder.piece(state.number, piece)
+            self.recorder.piece(state.number, piece.padded(self.degree))
             cut = self._search(state.stretch, whole, piece) if whole else None
-            path = state.walk and DenseOutput(state.t, h, state.walk.value, [step.stages[0]])
-            return self._save(state, lambda t: t < (cut.t if cut else end), piece.at, path), cut
+            path = state.walk and DenseOutput(t, h, state.walk.value, [step.stages[0]])
+            return self._save(state, lambda x: x < (cut.t if cut else end), piece.at, path), cut
 
         save, cut = cond(needed, interpolate, lambda: (state.save, whole))
         state = state._replace(save=save)

@@ -19,9 +19,9 @@ from neuralode.solvers.delays.echoes import Past
 from neuralode.solvers.delays.past import Recall, Seen, Window
 from neuralode.solvers.integrate.algebraic import DAE
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
-from neuralode.solvers.integrate.keeping import Kept, Memo
+from neuralode.solvers.integrate.keeping import Kept, Memo, Replaying
 from neuralode.solvers.integrate.step_control import TIME_ROUNDING
-from neuralode.solvers.interface import Solver, Step, VectorField
+from neuralode.solvers.interface import Opened, Pass, Solver, Step, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver, mass_of
 from neuralode.solvers.noise.brownian import BrownianPath
 from neuralode.solvers.noise.diffusion import Diffusion, NoiseForm
@@ -139,6 +139,7 @@ class Plan(NamedTuple):
     extends_roots: bool = False
     keeps_modes: bool = False  # for derivatives in times, since on a surface the slope is not f
     culprit: Culprit | None = None  # None: nothing in f can fail
+    names_stiffness: bool = False  # whether a stall is examined for it
     noise: Noise | None = None
     delays: Delays | None = None
 
@@ -271,6 +272,7 @@ class System:
         on_state = switches is not None and switches.on_state > 0
         self.has_firings = bool(plan.triggers) or plan.counts_crossings
         self.restarts = inputs.stops is not None or self.has_firings or self.has_switches
+        self.restarts |= plan.solver.place is not None  # where one method takes over from another
         self.cuts_steps = on_state or any(trigger.condition for trigger in plan.triggers)
         self.slides = on_state and self.mass is None and plan.delays is None
         graph = graph if switches is None else field_graph(switches, self.slides)
@@ -356,6 +358,10 @@ class System:
         inner = [Tracer(arrays.full(x.shape, 0, x.dtype)) for x in types]
         return Kept([u] * self.solver.kept, inner * self.solver.staged)
 
+    def of_method(self, place: int) -> "System":
+        """The same, with one of the methods of `Auto`."""
+        return System(self.plan._replace(solver=self.solver.methods[place]), self.inputs, self.view)
+
     def with_theta(self, theta: Sequence[Tracer]) -> "System":
         return System(self.plan, self.inputs._replace(theta=list(theta)), self.view)
 
@@ -421,13 +427,20 @@ class System:
         return cond(fresh, lambda: self.restarted(stretch, u, t, state), lambda: state)
 
     def checked(
-        self, stretch: Stretch, f: VectorField, u: Tracer, step: Step, t: Tracer, h: Tracer
+        self,
+        method: Solver,
+        stretch: Stretch,
+        f: VectorField,
+        u: Tracer,
+        step: Step,
+        t: Tracer,
+        h: Tracer,
     ) -> tuple[Step, DenseOutput | None]:
         """The step, and its piece if there is a past. A lag within the step has read an extension
         of the piece before, and what that missed counts as an error."""
         if self.past is None:
             return step, None
-        piece = DenseOutput(t, h, u, self.solver.dense(f, u, step, t, h))
+        piece = DenseOutput(t, h, u, method.dense(f, u, step, t, h)).padded(self.past.degree)
         if (error := step.error) is None:
             return step, piece
         missed = self.during(stretch).window.overshoot(piece, self.lags)
@@ -444,7 +457,24 @@ class System:
 
     def field(self, stretch: Stretch, memo: Memo | None = None) -> VectorField:
         """The right-hand side on a stretch."""
-        return self._field_between(*self.bounds(stretch), stretch, memo)
+        f = self._field_between(*self.bounds(stretch), stretch, memo)
+        f.opened = partial(self._opened, stretch)  # type: ignore[method-assign]
+        f.replays = isinstance(memo, Replaying)
+        return f
+
+    def _opened(self, stretch: Stretch) -> Opened:
+        stretch = stop_gradient(stretch)
+        if (view := self.view) is None:
+            return self.inputs.theta, lambda theta: self.with_theta(theta).field(stretch)
+
+        def field_of(arrays: Sequence[Tracer]) -> VectorField:
+            own = self._viewing(PastView(view.past, lambda _: Seen(*arrays[-2:])))
+            return own.with_theta(arrays[:-2]).field(stretch)
+
+        return [*self.inputs.theta, *view.read(stretch.recall)], field_of
+
+    def method_at_work(self, role: Pass) -> Solver:
+        return self.solver.at_work(self.inputs.u0, self.inputs.tolerance, role)
 
     def bounds(self, stretch: Stretch) -> tuple[Tracer, Tracer]:
         """The first and last times at which `f` is called on a stretch."""

@@ -59,6 +59,8 @@ def differences(function, p, h=1e-4):
         *long(
             {"solver": node.Rodas5P()},
             {"solver": node.Vern7()},
+            {"solver": node.BDF()},
+            {"solver": node.BDF(), "compile": False},
             {"sensealg": "forward"},
             {"sensealg": node.DiscreteAdjoint(checkpoints=3)},
             {"solver": node.RK4(), "dt": 0.003},
@@ -235,6 +237,21 @@ def test_a_tree_with_many_lags_and_a_history_that_varies(solver):
     value, gradient = node.value_and_grad(end)(p)
     assert value == pytest.approx(reference(p), rel=1e-7)
     assert gradient == pytest.approx(differences(reference, p), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "solver", long(node.BDF(), node.Auto(), node.Auto(stiff=node.BDF())), ids=repr
+)
+def test_a_stiff_component_that_follows_the_past(solver):
+    def f(u, past, p, t):
+        return [-p[0] * u[1], -1e8 * (u[1] - past[0, 0])]
+
+    def end(p):
+        problem = DDEProblem(f, np.ones(2), (0, 4.5), p, lags=lambda p: [p[1]])
+        return solve(problem, solver, rtol=1e-8, maxiters=20_000).u_final[0]
+
+    value, gradient = node.value_and_grad(end)(np.ones(2))
+    assert [value, *gradient] == pytest.approx([0.2315104167, 0.7799479167, 1.072916667], rel=1e-5)
 
 
 def test_a_long_solve_outgrows_its_first_room():
