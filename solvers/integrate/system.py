@@ -424,7 +424,8 @@ class System:
         """
         if fresh is None or self.solver.one_step:
             return state
-        return cond(fresh, lambda: self.restarted(stretch, u, t, state), lambda: state)
+        f = self.field(stretch)  # outside the branch, since a tape cannot follow a ref into one
+        return cond(fresh, lambda: self.solver.restart(f, u, f(u, t), t, state), lambda: state)
 
     def checked(
         self,

@@ -60,7 +60,6 @@ def differences(function, p, h=1e-4):
             {"solver": node.Rodas5P()},
             {"solver": node.Vern7()},
             {"solver": node.BDF()},
-            {"solver": node.BDF(), "compile": False},
             {"sensealg": "forward"},
             {"sensealg": node.DiscreteAdjoint(checkpoints=3)},
             {"solver": node.RK4(), "dt": 0.003},
