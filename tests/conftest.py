@@ -2,9 +2,12 @@
 
 import functools
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
+
+from neuralode.compiler.runtime import toolchain
 
 
 @functools.cache
@@ -26,6 +29,18 @@ def pytest_addoption(parser):
 def schedule(request, monkeypatch):
     if request.config.getoption("--kernels"):
         monkeypatch.setattr("neuralode.compiler.runtime.running.fills_a_gpu", lambda graph: True)
+
+
+@pytest.fixture(autouse=True)
+def quick_builds(request, monkeypatch):
+    """Most of the suite's time is the C optimiser's, and -O1 halves that. The tests of the compiler
+    and of the released programs keep the real flags, as all do with --long."""
+    folder = request.path.relative_to(Path(__file__).parent).parts[0]
+    if folder not in ("compiler", "released") and not request.config.getoption("--long"):
+        # The second flag fuses products with sums, so that results round as they do at -O2.
+        monkeypatch.setattr(
+            toolchain, "FLAGS", [*toolchain.FLAGS, "-O1", "-fexpensive-optimizations"]
+        )
 
 
 @pytest.fixture(autouse=True)
