@@ -16,6 +16,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from neuralode.errors import user_stacklevel
+from neuralode.problems.dense_solutions import DenseSolution
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.trees import Tree
 
@@ -106,6 +107,8 @@ def _encode(node: Tree, arrays: dict[str, np.ndarray], depth: int) -> object:
         return {"dict": [[encode(_plain_key(key)), encode(value)] for key, value in node.items()]}
     if isinstance(node, (list, tuple)):
         return {"list" if isinstance(node, list) else "tuple": [encode(child) for child in node]}
+    if kind is DenseSolution:
+        raise TypeError("A Solution can be saved only if it was solved with saveat.")
     array = np.asarray(to_host(node)) if hasattr(kind, "__array__") else None
     if array is None or array.dtype.kind not in _ARRAY_KINDS or np.ma.isMaskedArray(node):
         raise TypeError(

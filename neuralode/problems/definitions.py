@@ -143,6 +143,8 @@ class DDEProblem:
         require_signature(self.f, "f", ("u", "past", "p", "t"), remedy)
         if callable(self.history):
             remedy = "For a function of the time alone, pass `lambda p, t: history(t)`."
+            if type(self.history).__module__.startswith("scipy"):  # these take a second argument
+                raise TypeError(f"history is called as history(p, t). {remedy}")
             require_signature(self.history, "history", ("p", "t"), remedy)
         if callable(self.lags):
             require_signature(self.lags, "lags", ("p",), "A lag cannot vary with u or t.")

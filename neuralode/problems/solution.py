@@ -99,6 +99,12 @@ class Solution:
     _failures: str = ""  # a paragraph for each operation in f that may fail
     _path: Any = None  # the rows of W
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without `saveat`, W needs the problem, which pickling leaves behind."""
+        if self._path is None or self._rows is not None or self._status.shape:
+            return vars(self)
+        return vars(self) | {"_rows": self._saved(), "_path": self.W}
+
     def _saved(self) -> Rows:
         if self._rows is not None:
             return self._rows

@@ -52,7 +52,7 @@ def look_for_jump(
         if (noise := f.noise) is None:
             return f(u, t)
         typical = weak((inputs.t1 - inputs.t0) ** -0.5)
-        return f(u, t) + noise.change(u, t, typical * scattered(noise.path.zeros, 0))
+        return f(u, t) + noise.euler(u, t, typical * scattered(noise.path.zeros, 0))
 
     def at(s: Tracer) -> _End:
         return _End(s, slope(u + weak(s) * (u1 - u), t + s * (t1 - t)))

@@ -55,7 +55,8 @@ class EulerMaruyama(StochasticSolver):
     def change(
         self, f: VectorField, noise: Diffusion, u: Tracer, t: Tracer, h: Tracer, dw: Tracer
     ) -> Tracer:
-        return h * f.stage(u, t) + noise.change(u, t, dw, None if noise.form.is_ito else h)
+        change = h * f.stage(u, t) + noise.euler(u, t, dw)
+        return change if noise.form.is_ito else change + noise.excess(u, t, h)
 
 
 class Milstein(StochasticSolver):
@@ -68,8 +69,8 @@ class Milstein(StochasticSolver):
     def change(
         self, f: VectorField, noise: Diffusion, u: Tracer, t: Tracer, h: Tracer, dw: Tracer
     ) -> Tracer:
-        twice = dw * dw - h if noise.form.is_ito else dw * dw
-        return h * f.stage(u, t) + noise.change(u, t, dw, twice)
+        kick = noise.ito(u, t, dw, h) if noise.form.is_ito else noise.stratonovich(u, t, dw)
+        return h * f.stage(u, t) + kick
 
 
 class StochasticHeun(StochasticSolver):
@@ -81,15 +82,16 @@ class StochasticHeun(StochasticSolver):
 
     def check(self, form: NoiseForm) -> None:
         if form.is_ito and not form.commutes:
-            self._refuse("turn this Itô equation into Stratonovich's form", form)
+            self._refuse("solve this Itô equation", form)
 
     def change(
         self, f: VectorField, noise: Diffusion, u: Tracer, t: Tracer, h: Tracer, dw: Tracer
     ) -> Tracer:
-        weight = -h if noise.form.is_ito else None
-        first = f.keep(h * f.stage(u, t) + noise.change(u, t, dw, weight))
-        second = h * f.stage(u + first, t + h) + noise.change(u + first, t + h, dw, weight)
-        return 0.5 * (first + second)
+        is_ito = noise.form.is_ito  # then only f is averaged, so that the noise's mean stays zero
+        kick = noise.ito(u, t + 0.5 * h, dw, h) if is_ito else noise.euler(u, t, dw)
+        first = f.keep(h * f.stage(u, t) + kick)
+        kick = kick if is_ito else noise.euler(u + first, t + h, dw)
+        return 0.5 * (first + h * f.stage(u + first, t + h) + kick)
 
 
 def default_for(form: NoiseForm) -> StochasticSolver:

@@ -49,19 +49,21 @@ class BrownianPath(NamedTuple):
     def increment(self, t: Tracer, h: Tracer) -> Tracer:
         """W(t + h) - W(t), for a step within one cell."""
         cell = self._cell(t)
-        whole = self._draw(self.key, counter(cell))
+        # Cells are numbered from the time zero, so that a solve can take up another's path.
+        number = counter(cell + tnp.fmod(tnp.rint(self.t0 / self.dt), 2.0**30))
+        whole = self._draw(self.key, number)
         if not self.is_split:
             return tnp.sqrt(h.astype(self.dtype)) * whole
         start = self.t0 + cell * self.dt
         length = tnp.minimum(self.dt, self.t1 - start)
-        low, high = (self._bridge(cell, whole, (x - start) / length) for x in (t, t + h))
+        low, high = (self._bridge(number, whole, (x - start) / length) for x in (t, t + h))
         return tnp.sqrt(length.astype(self.dtype)) * (high - low)
 
-    def _bridge(self, cell: Tracer, whole: Tracer, s: Tracer) -> Tracer:
+    def _bridge(self, number: Tracer, whole: Tracer, s: Tracer) -> Tracer:
         """At `s`, a standard path from 0 to 1 that rises by `whole`: Lévy's sum of tents."""
 
         def tents() -> Tracer:
-            key = self.key.at(counter(cell), -1)
+            key = self.key.at(number, -1)
 
             def add(_: Tracer, state: tuple[Tracer, Tracer]) -> tuple[Tracer, Tracer]:
                 total, count = state

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.noise.brownian import BrownianPath
+from neuralode.tracing import tnp
 from neuralode.tracing.ir import Shape
 from neuralode.tracing.tracer import Tracer
 
@@ -32,14 +33,30 @@ class Diffusion(NamedTuple):
         dw = self.path.increment(t, h)
         return dw if self.owed is None else dw + self.owed
 
-    def change(self, u: Tracer, t: Tracer, dw: Tracer, weight: Tracer | None = None) -> Tracer:
-        """g dW, and with a `weight` for each noise ½ Σ weight (∂g/∂u) g, if the noises commute."""
-        if weight is None or self.form.is_additive:
-            return self.form.applied(self.g(u, t), dw)
+    def euler(self, u: Tracer, t: Tracer, dw: Tracer) -> Tracer:
+        return self.form.applied(self.g(u, t), dw)
+
+    # The rest are for noises that commute. A term whose mean is not zero takes differences of g:
+    # g' jumps at a kink of g, and a derivative of the path would miss that jump.
+
+    def ito(self, u: Tracer, t: Tracer, dw: Tracer, h: Tracer) -> Tracer:
+        """Itô's integral over a step: g dW + ½ g g' (dW² - h)."""
+        if self.form.is_additive:
+            return self.euler(u, t, dw)
         with Tape(reverse=False) as tape:
             state = tape.watch(u)
             g = self.g(state, t)
         value = tape.values(g)
-        bend = tape.push(state, self.form.applied(value, 0.5 * weight), g)
+        bend = tape.push(state, self.form.applied(value, 0.5 * (dw * dw - h)), g)
         # General noise that commutes and is not additive has one column.
         return self.form.applied(value, dw) + bend.reshape(u.shape)
+
+    def stratonovich(self, u: Tracer, t: Tracer, dw: Tracer) -> Tracer:
+        """Stratonovich's integral over a step: g dW + ½ g g' dW²."""
+        first = self.euler(u, t, dw)
+        return first if self.form.is_additive else 0.5 * (first + self.euler(u + first, t, dw))
+
+    def excess(self, u: Tracer, t: Tracer, h: Tracer) -> Tracer:
+        """The mean of Stratonovich's integral over a step: ½ g g' h."""
+        typical = tnp.sqrt(h.astype(u.dtype))
+        return 0.5 * (self.stratonovich(u, t, typical) + self.stratonovich(u, t, -typical))

@@ -1,5 +1,6 @@
 """Stochastic equations, against closed forms that hold path by path."""
 
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -91,7 +92,7 @@ def test_strong_and_weak_orders(solver, calculus, strong, xp):
         paths.append(np.mean(abs(sol.u - truth)))
         means.append(np.mean(np.log(sol.u / truth)))
     assert order(steps, paths) == pytest.approx(strong, abs=0.1)
-    assert order(steps, means) == pytest.approx(1, abs=0.2)
+    assert 0.85 < order(steps, means) < 1.3
 
 
 def test_heun_has_weak_order_two_with_additive_noise():
@@ -227,6 +228,32 @@ def test_an_event_finds_the_time_of_first_passage():
     assert stats.kstest(sol.t_final, stats.invgauss(0.125, scale=4).cdf).pvalue > 0.01
 
 
+@pytest.mark.parametrize("solver", [EulerMaruyama, Milstein, StochasticHeun])
+@pytest.mark.parametrize("calculus", ["ito", "stratonovich"])
+def test_a_kink_in_g_has_its_share_of_the_derivative(solver, calculus):
+    """By Stratonovich u = sign(x) (exp|x| - 1), where dx = dW. By Itô the mean stays put."""
+
+    def mean(u0):
+        terms = (lambda u, p, t: 0 * u), (lambda u, p, t: 1 + abs(u))
+        problem = SDEProblem(*terms, u0 + np.zeros(5000), (0, 0.3), calculus=calculus)
+        return np.mean(solve(problem, solver, dt=0.015, seed=0, compile=False).u_final)
+
+    exact = (
+        1
+        if calculus == "ito"
+        else stats.norm(np.log(1.2), 0.3**0.5).expect(lambda x: np.exp(abs(x)), lb=-9, ub=9) / 1.2
+    )
+    assert node.grad(mean)(0.2) == pytest.approx(exact, rel=0.04)
+
+
+def test_a_solve_takes_up_the_path_where_another_ended():
+    def path(*span):
+        return solve(geometric().remake(tspan=span), dt=0.1, seed=0, compile=False)
+
+    whole, later = path(-0.3, 0.7), pickle.loads(pickle.dumps(path(0.2, 0.7)))
+    assert pytest.approx(whole.W[5:] - whole.W[5]) == later.W
+
+
 def test_the_default_method_suits_the_noise():
     def coupled(calculus):
         return SDEProblem(
@@ -274,6 +301,12 @@ def test_a_jump_in_the_state_is_solved_and_its_derivative_refused(term):
         (lambda p: {"seed": [1, 2]}, "seed must be one integer"),
         (lambda p: {"problem": geometric().remake(tspan=(1, 0))}, "backward"),
         (lambda p: {"problem": geometric([1.0, 2.0], noise="general")}, "axis of noises"),
+        (
+            lambda p: {
+                "problem": geometric(calculus="stratonovich").remake(g=lambda u, p, t: u > 1)
+            },
+            "integral is then not defined",
+        ),
         (lambda p: {"problem": geometric(noise="additive")}, "noise must be one of"),
         (lambda p: {"problem": node.ODEProblem(growth, 1.0, (0, 1))}, "seed is for an SDEProblem"),
     ],

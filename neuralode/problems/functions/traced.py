@@ -104,6 +104,8 @@ class FunctionSpec(NamedTuple):
                 error.add_note(
                     "p is None. Pass it: ODEProblem(f, u0, tspan, p), or solve(..., p=p)."
                 )
+            if self.delayed and "not callable" in str(error):
+                error.add_note("past is no function: past[i] is the state lags[i] earlier.")
             raise
         self._check_writes(before.written(args[1]), trees.leaves(args[0])[0])
         return self.result(returned)

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.autodiff.sparsity import jacobian_pattern
-from neuralode.errors import NeedsValues
+from neuralode.errors import NeedsValues, defined_at
 from neuralode.problems.definitions import SDEProblem
 from neuralode.problems.tree_states import StateTree
 from neuralode.solvers.methods.implicit import known_contents
 from neuralode.solvers.noise.diffusion import NoiseForm
+from neuralode.solvers.switches.finding import find_switches
 from neuralode.tracing import tnp, trees
-from neuralode.tracing.ir import Graph, Shape
+from neuralode.tracing.ir import Graph, Shape, Var
 from neuralode.tracing.primitives.random import Key
 from neuralode.tracing.tracer import Operand, Tracer, lift
 from neuralode.tracing.traces import current
@@ -75,13 +76,29 @@ class Stochastic(NamedTuple):
         """That of a g of this shape, whose `graph` is missing if it cannot be traced."""
         shape = {"diagonal": u0.shape, "scalar": (), "general": g[-1:]}[self.noise]
         is_general = self.noise == "general"
+        switches = find_switches(graph, theta)[0] if graph and not self.is_ito else None
+        if switches and switches.on_state:
+            raise ValueError(
+                "g may jump with the state, and Stratonovich's integral is then not defined. Write "
+                "a kink with np.maximum or abs, smooth a jump, or state the equation in Itô's "
+                f"calculus.{defined_at(self.g)}"
+            )
         pattern = jacobian_pattern(graph, len(theta), known_contents(theta)) if graph else None
-        is_additive = pattern is not None and not pattern.nnz
+        is_additive = graph is not None and not _reads(graph, graph.inputs[len(theta)])
         commutes = is_additive or shape in ((), (1,))
         if pattern is not None and self.noise == "diagonal":
             rows, columns = pattern.nonzero()  # the two parts of a complex number share a noise
             commutes = bool(np.all(rows % u0.size == columns % u0.size))
         return NoiseForm(shape, is_general, self.is_ito, is_additive, commutes)
+
+
+def _reads(graph: Graph, source: Var) -> bool:
+    """Whether the result depends on an input, even if only in its value."""
+    reached = {id(source)}
+    for op in graph.ops:
+        if not reached.isdisjoint(map(id, op.args)):
+            reached.update(map(id, op.outs))
+    return id(graph.outputs[0]) in reached
 
 
 def diffusion(
