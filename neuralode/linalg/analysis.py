@@ -7,7 +7,6 @@ import numpy as np
 from neuralode.linalg.coloured import MAX_STORED, BandedStructure, DenseStructure, band_of
 from neuralode.linalg.interface import Structure
 from neuralode.linalg.sparse import SparseStructure
-from neuralode.linalg.superlu import elimination_order
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

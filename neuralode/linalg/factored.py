@@ -54,7 +54,7 @@ class _Routine(Rule):
         if current().staging:
             return list(map(Tracer, control.call(_graph(self, *map(type_of, values)), *values)))
         known = [x.known() for x in args]
-        if any_on_device(known) and not self.structure.eager:
+        if any_on_device(known):
             return list(map(Tracer, run(_graph(self, *map(type_of, known)), known)))
         return list(map(Tracer, self.on_host(*known)))
 
@@ -98,7 +98,6 @@ class _ImplicitDerivative(Rule):
 
     def __init__(self, structure: Structure, transposed: bool) -> None:
         self.key = self.structure, self.transposed = structure, transposed
-        self.eager = structure.eager
 
     def primal(self, *args: Tracer) -> list[Tracer]:
         return [args[0]]

@@ -8,99 +8,113 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from neuralode.autodiff.sparsity import colour_columns, long_rows
+from neuralode.linalg.coloured import UNROLLED_COLOURS
 from neuralode.linalg.interface import Product, Structure
-from neuralode.linalg.superlu import SparseLU
+from neuralode.linalg.sparse_lu.groups import EntryGroups
+from neuralode.linalg.sparse_lu.routines import Elimination, Pivots, SparseFactor, SparseSubstitute
+from neuralode.linalg.sparse_lu.superlu import SparseLU
 from neuralode.tracing import tnp
-from neuralode.tracing.devices import to_host
-from neuralode.tracing.ir import Constant
 from neuralode.tracing.numpy_api.indexing import gather_rows
-from neuralode.tracing.primitives import arrays
+from neuralode.tracing.primitives import control
 from neuralode.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-# Entries stand in for their factors, of which each thread keeps only the latest: a tape would
-# otherwise hold those of every step.
+# In an eager solve, entries stand in for their factors, of which each thread keeps only the
+# latest: a tape would otherwise hold those of every step.
 _latest = threading.local()
 
 
+def _products(product: Product, labels: np.ndarray) -> Tracer:
+    """One after another, those with the unknowns of each label from 0 on."""
+    labels, count = labels.astype(np.int32), int(labels.max()) + 1
+    if count <= UNROLLED_COLOURS:
+        return tnp.concatenate([product(labels == k) for k in range(count)])
+    each = np.arange(count, dtype=np.int32)
+    return control.map_rows(lambda k: (product(labels == k), None), each)[0].reshape(-1)
+
+
 class SparseStructure(Structure):
-    """Matrices of a sparse `pattern`, whose unknowns are eliminated in `order`.
+    """Matrices of a sparse `pattern`.
 
     Tangents yield the entries, but for those of long rows: such a row would need a colour for each
     of its columns, and one cotangent yields it whole.
     """
 
-    eager = True
-
-    def __init__(self, pattern: "csr_array", order: np.ndarray) -> None:
-        self.pattern, self.order, self.rank = pattern, order, np.argsort(order)
-        self.size, self.long = len(order), long_rows(pattern)
-        natural = np.arange(self.size)
-        self.colours = colour_columns(pattern[np.setdiff1d(natural, self.long)], natural)
-        i, j = pattern.nonzero()
+    def __init__(self, pattern: "csr_array", pivots: Pivots | None = None) -> None:
+        self.pattern, self.size = pattern, pattern.shape[0]
+        natural, long = np.arange(self.size), long_rows(pattern)
+        self.colours = colour_columns(pattern[np.setdiff1d(natural, long)], natural)
+        self.long = np.full(self.size, -1)  # the number of each long row
+        self.long[long] = np.arange(len(long))
+        self.count = int(self.colours.max()) + 1 + len(long)
         # Entries are listed by the tangent or the cotangent that yields them.
-        colours = int(self.colours.max()) + 1
-        sources = np.where(np.isin(i, self.long), colours + np.searchsorted(self.long, i), -1)
-        sources = np.where(sources < 0, self.colours[j], sources)
-        listed = np.argsort(sources, kind="stable")
+        i, j = pattern.nonzero()
+        is_pulled = self.long[i] >= 0
+        sources = np.where(is_pulled, self.long[i] * self.size + j, self.colours[j] * self.size + i)
+        listed = np.lexsort((sources, is_pulled))
         self.rows, self.columns = i[listed].astype(np.int32), j[listed].astype(np.int32)
-        self.count = colours + len(self.long)
-        self.starts = np.searchsorted(sources[listed], np.arange(self.count + 1))
-        self._name = f"sparse {Constant(np.concatenate([order, self.rows, self.columns]))}"
+        self.pushed, self.pulled = np.split(sources[listed].astype(np.int32), [sum(~is_pulled)])
+        self.plan = Elimination(pivots or Pivots(pattern), self.rows, self.columns)
 
     def assemble(self, push: Product, pull: Product) -> Tracer:
-        colours, parts = self.count - len(self.long), []
-        for k in range(self.count):
-            own = slice(self.starts[k], self.starts[k + 1])
-            if k < colours:
-                parts.append(gather_rows(push(self.colours == k), self.rows[own]))
-            else:
-                row = pull(np.arange(self.size) == self.long[k - colours])
-                parts.append(gather_rows(row, self.columns[own]))
-        return tnp.concatenate(parts)
+        entries = gather_rows(_products(push, self.colours), self.pushed)
+        if not len(self.pulled):
+            return entries
+        return tnp.concatenate([entries, gather_rows(_products(pull, self.long), self.pulled)])
 
     def compress(self, matrix: "csr_array") -> np.ndarray:
         return np.asarray(matrix.tocsr()[self.rows, self.columns]).ravel()
+
+    @cached_property
+    def _groups(self) -> tuple[EntryGroups, EntryGroups]:
+        return EntryGroups(self.rows, self.size), EntryGroups(self.columns, self.size)
 
     def spread(self, x: Tracer) -> Tracer:
         return gather_rows(x, self.columns)
 
     def collect(self, entries: Tracer) -> Tracer:
-        return Tracer(arrays.scatter_add(entries.value, self.columns, self.size))
+        return self._groups[1].sums(entries)
 
     def spread_along_rows(self, x: Tracer) -> Tracer:
         return gather_rows(x, self.rows)
 
     def collect_rows(self, entries: Tracer) -> Tracer:
-        return Tracer(arrays.scatter_add(entries.value, self.rows, self.size))
+        return self._groups[0].sums(entries)
+
+    def factor(self, entries: Tracer) -> Sequence[Tracer]:
+        return [SparseFactor(self.plan)(entries)]
+
+    def substitute(self, factors: Sequence[Tracer], b: Tracer, transposed: bool) -> Tracer:
+        return SparseSubstitute(self.plan, transposed)(b, *factors)
 
     def factor_on_host(self, entries: np.ndarray) -> Sequence[np.ndarray]:
-        return [entries]
+        """The rest is never touched, and so takes no memory. Compiled code would find NaN."""
+        stand_in = np.zeros(self.plan.stored, entries.dtype)
+        stand_in[: len(entries)], stand_in[len(entries) : self.plan.head] = entries, np.nan
+        return [stand_in]
 
     def substitute_on_host(
         self, factors: Sequence[np.ndarray], b: np.ndarray, transposed: bool
     ) -> np.ndarray:
-        return self._factors(factors[0]).solve(b[self.order], transposed)[self.rank]
+        given, found = self.plan.orders[:: -1 if transposed else 1]
+        x = np.empty_like(b)
+        x[found] = self._factors(factors[0][: len(self.rows)]).solve(b[given], transposed)
+        return x
 
     def _factors(self, entries: np.ndarray) -> SparseLU:
         from scipy.sparse import csr_array
 
-        structure, known, factors = getattr(_latest, "factors", (None, None, None))
-        if (
-            factors is None
-            or structure is not self
-            or not (known is entries or np.array_equal(to_host(known), to_host(entries)))
-        ):
-            places = self.rank[self.rows], self.rank[self.columns]
-            factors = SparseLU(csr_array((to_host(entries), places), self.pattern.shape))
+        structure, known, factors = getattr(_latest, "factors", (None, entries, None))
+        if factors is None or structure is not self or not np.array_equal(known, entries):
+            factors = SparseLU(csr_array((entries, self.plan.places), self.pattern.shape))
         _latest.factors = self, entries, factors
         return factors
 
     @cached_property
     def transposed(self) -> Structure:
-        return SparseStructure(self.pattern.T.tocsr(), self.order)
+        return SparseStructure(self.pattern.T.tocsr())
 
     def __repr__(self) -> str:
-        return self._name
+        return f"sparse {self.plan}"

@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 
 from neuralode.compiler.codegen.expressions import Expressions
+from neuralode.compiler.cpu import sparse_lu
 from neuralode.compiler.cpu.templates import Template
 from neuralode.compiler.loops.arrays import Array, ArrayBuilder, dense_strides, view
 from neuralode.compiler.loops.ir import LapackCall, Load
@@ -75,9 +76,12 @@ def _load(x: Array) -> Load:
 
 
 def write(writer: Expressions, call: LapackCall) -> None:
-    writer.vectors.definitions.setdefault("lapack_routines", _TABLE)
-    c = Template.widest(writer.vectors, call.arrays[0].dtype)
-    c.include("lapack.h")
+    if call.name in sparse_lu.NAMES:
+        c = sparse_lu.template(writer, call)
+    else:
+        writer.vectors.definitions.setdefault("lapack_routines", _TABLE)
+        c = Template.widest(writer.vectors, call.arrays[0].dtype)
+        c.include("lapack.h")
     arguments = [*map(writer.address, call.arrays), *map(str, call.numbers)]
     writer.code.line(f"{c(call.name + '_T')}({', '.join(arguments)});")
 

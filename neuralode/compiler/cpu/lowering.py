@@ -5,7 +5,7 @@ from math import prod
 
 from neuralode.compiler.codegen import vector_maths
 from neuralode.compiler.codegen.vectors import NATIVE
-from neuralode.compiler.cpu import lapack
+from neuralode.compiler.cpu import lapack, sparse_lu
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, moved
 from neuralode.compiler.loops.fusion import LEAST_TRANSPOSED
@@ -15,7 +15,7 @@ from neuralode.compiler.loops.pairs import PairBuilder, is_cheaper_than_its_tabl
 from neuralode.compiler.loops.teams import Team
 from neuralode.tracing.ir import Graph, Shape, Type, type_of
 from neuralode.tracing.primitives.arrays import GATHER
-from neuralode.tracing.primitives.composites import FFT, DenseRoutine
+from neuralode.tracing.primitives.composites import FFT, DenseRoutine, SparseRoutine
 
 SHORTEST_ROW = 4
 RECOMPUTED_SIZE = 2**14  # a smaller array stays in the cache
@@ -126,9 +126,11 @@ class CpuBuilder(PairBuilder):
         self.block.append(ir.Loop(updates.shape, [store], ordered=True))
         return self.copied(Array(table, shape))
 
-    def _lapack(self, args: list[Array], routine: DenseRoutine) -> list[Array]:
+    def _lapack(self, args: list[Array], routine: DenseRoutine | SparseRoutine) -> list[Array]:
         if self.team.kind == "lanes":  # the members' matrices are interleaved
             return self._call(args, routine.graph(*[Type(x.shape, x.expr.dtype) for x in args]))
+        if isinstance(routine, SparseRoutine):
+            return sparse_lu.lower(self, routine, args)
         return lapack.lower(self, routine, args)
 
     def fft(self, x: Array, lengths: Shape, inverse: bool, real: bool) -> Array:

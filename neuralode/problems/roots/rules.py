@@ -33,7 +33,6 @@ class _RootSearch(Rule):
 
     def __init__(self, graph: Graph, method: Method, layout: trees.TreeDef) -> None:
         self.key = self.graph, self.method, self.layout = graph, method, layout
-        self.eager = method.structure is not None and method.structure.eager
 
     def primal(self, *args: Tracer) -> list[Tracer]:
         theta, start = trees.unflatten(self.layout, args)
@@ -48,7 +47,6 @@ class _ImplicitRoot(Rule):
 
     def __init__(self, graph: Graph, structure: Structure | None) -> None:
         self.key = self.graph, self.structure = graph, structure
-        self.eager = structure is not None and structure.eager
         self.theta = slice(1, len(graph.inputs))
 
     def primal(self, *args: Tracer) -> list[Tracer]:

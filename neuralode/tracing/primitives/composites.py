@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.tracing.devices import on_one_device
-from neuralode.tracing.ir import Concrete, Graph, Primitive, Shape, Type, Value, type_of
+from neuralode.tracing.ir import Concrete, Constant, Graph, Primitive, Shape, Type, Value, type_of
 from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.control import call
 from neuralode.tracing.traces import bind
@@ -133,10 +133,13 @@ def own_mirrors(length: int) -> list[int]:
 FFT = Primitive("fft", _fft_type, _fft)
 
 
-class DenseRoutine:
-    """A routine of LAPACK's, with its options as attributes. `linalg/matrices/` has them."""
+class MatrixRoutine:
+    """A factorisation or a substitution, for which the CPU calls a function of its `name`."""
 
     name: str
+
+    def result_types(self, *types: Type) -> list[Type]:
+        return self.graph(*types).output_types
 
     def graph(self, *types: Type) -> Graph:
         """The same in loops of simple operations."""
@@ -146,14 +149,46 @@ class DenseRoutine:
         raise NotImplementedError
 
 
-def _as_loops(*args: Value, routine: DenseRoutine) -> list[Value]:
+class DenseRoutine(MatrixRoutine):
+    """A routine of LAPACK's, with its options as attributes. `linalg/matrices/` has them."""
+
+
+CHUNK, PANEL = 4, 8  # the rows that sparse factors store together; the most pivots in one block
+
+
+class SparseRoutine(MatrixRoutine):
+    """A routine of `compiler/cpu/sparse_lu.h`. `linalg/sparse_lu/` has them."""
+
+    table: Constant  # describes the pattern
+    room: int  # elements of scratch
+    options: list[int]
+    work: int
+
+
+class RefinementLimits(NamedTuple):
+    """What both forms of the sparse routines take for small, in a matrix of entries up to 1."""
+
+    epsilon: float  # a smaller pivot is replaced
+    stand_in: float  # by this
+    negligible: float  # a solution so small that underflow spoils its residual
+    close: int = 32  # epsilons: the backward error that is aimed at
+    tolerated: int = 128  # and that which is accepted
+    sweeps: int = 12  # each must halve the error
+
+
+def refinement_limits(dtype: np.dtype) -> RefinementLimits:
+    eps, tiny = float(np.finfo(dtype).eps), float(np.finfo(dtype).tiny)
+    return RefinementLimits(eps, eps**0.5, tiny / eps**2)
+
+
+def _as_loops(*args: Value, routine: MatrixRoutine) -> list[Value]:
     return call(routine.graph(*map(type_of, args)), *args)
 
 
 # It has no derivative, and so stands only inside a `Rule`.
 LAPACK = Primitive(
     "lapack",
-    lambda *types, routine: routine.graph(*types).output_types,
+    lambda *types, routine: routine.result_types(*types),
     lambda *args, routine: routine.evaluate(*args),
     multiple=True,
 )
