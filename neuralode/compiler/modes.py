@@ -2,7 +2,7 @@
 
 | Who asks | Falls back when                                  | Raises instead with    |
 | -------- | ------------------------------------------------ | ---------------------- |
-| `solve`  | f cannot be traced, or the loop needs the host   | `compile=True`         |
+| `solve`  | f cannot be traced                               | `compile=True`         |
 | `jit`    | the code needs values, or asks to run eagerly    | `eager_fallback=False` |
 | a fit    | the loss cannot be traced                        | `compile=True`         |
 
@@ -21,7 +21,6 @@ from neuralode.compiler.runtime.running import run
 from neuralode.errors import (
     EagerRequested,
     EagerWarning,
-    NeedsEagerSteps,
     NeedsValues,
     NoCompiler,
     TraceError,
@@ -111,11 +110,6 @@ def in_best_mode(attempt: Callable[[Mode], R], compile: bool | str, traced: bool
         return attempt(Mode(True, Backend(strict=compile is True) if compile else None))
     except Untraceable as failure:
         obstacle = failure.error
-    except NeedsEagerSteps as reason:
-        if compile is True or current().staging:
-            raise
-        _warn(f"This solve takes its steps eagerly. {reason}")
-        return attempt(Mode(traced=True))
     if compile is True or must_trace:
         raise obstacle
     if current().staging:

@@ -1,23 +1,43 @@
-"""Analysing a pattern: the structure that costs least, in rough nanoseconds of one core."""
+"""Analysing a pattern: the structure that costs least.
+
+A cost is that of one factorisation and `SOLVES` substitutions, in nanoseconds of one core, fitted
+to timings of the compiled routines.
+"""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from neuralode.linalg.band_lu import MAX_UNROLLED, Bandwidth
 from neuralode.linalg.coloured import MAX_STORED, BandedStructure, DenseStructure, band_of
 from neuralode.linalg.interface import Structure
 from neuralode.linalg.sparse import SparseStructure
+from neuralode.linalg.sparse_lu.routines import Pivots
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-DENSE_COST = 1.5  # times the cube of the rows; an update in a band's window costs 1
-EAGER_STEP, EAGER_TANGENT = 8e6, 2e5
-SPARSE_UPDATE, SPARSE_ENTRY = 0.4, 150.0  # the second for each entry of L, substitutions included
-# How many times cheaper an eager step must be. Its derivatives pay Python's price several times
-# over, nothing around it compiles, and an ensemble's members no longer run side by side.
-MARGIN, MARGIN_IN_ENSEMBLE = 4.0, 64.0
-FULLEST = 0.1  # the part of a matrix that may be filled for it to count as sparse
+SOLVES = 8
+# How many times cheaper sparse factors must be. They take longer to compile, and on a GPU each
+# member of an ensemble needs more memory for them.
+MARGIN, MARGIN_IN_ENSEMBLE = 2.0, 3.0
+LEAST_SAVING = 4e4
+FULLEST = 0.25  # the part of a matrix that may be filled for it to count as sparse
+
+
+def _dense_cost(size: int) -> float:
+    return 0.05 * size**3 + (7 + 1.5 * SOLVES) * size**2
+
+
+def _band_cost(band: Bandwidth) -> float:
+    window = (band.below + 1) * band.width
+    if window <= MAX_UNROLLED:
+        return band.size * (10 + window + SOLVES * (6 + band.width))
+    return band.size * (60 + 1.5 * window + SOLVES * (50 + band.width))
+
+
+def _sparse_cost(size: int, entries: int, stored: int, updates: int) -> float:
+    return 60 * size + 3 * stored + 0.15 * updates + SOLVES * (0.6 * stored + 2 * entries)
 
 
 def _narrowest_order(pattern: "csr_array", shape: tuple[int, ...]) -> np.ndarray:
@@ -33,25 +53,34 @@ def _narrowest_order(pattern: "csr_array", shape: tuple[int, ...]) -> np.ndarray
     return min(natural, interleaved, found.astype(int), found[::-1].astype(int), key=stored)
 
 
-def _sparse_within(pattern: "csr_array", budget: float) -> SparseStructure | None:
-    size = pattern.shape[0]
-    least = EAGER_STEP + SPARSE_ENTRY * pattern.nnz / 2
-    if least > budget or pattern.nnz > FULLEST * size**2:
+def _sparse_within(pattern: "csr_array", budget: float) -> Pivots | None:
+    size, entries = pattern.shape[0], pattern.nnz
+    if _sparse_cost(size, entries, entries, 0) > budget or entries > FULLEST * size**2:
         return None
-    order, lengths = elimination_order(pattern)
-    cost = EAGER_STEP + SPARSE_UPDATE * (lengths @ lengths) + SPARSE_ENTRY * lengths.sum()
-    if cost > budget:
-        return None
-    sparse = SparseStructure(pattern, order)
-    return sparse if cost + EAGER_TANGENT * sparse.count <= budget else None
+    pivots = Pivots(pattern)
+    cost = _sparse_cost(size, entries, pivots.nodes.stored, pivots.nodes.updates)
+    return pivots if cost <= budget else None
 
 
 def analyse(pattern: "csr_array", shape: tuple[int, ...], member: bool = False) -> Structure:
-    """For a `pattern` that has its diagonal, and a state of this shape, perhaps in an ensemble."""
-    size, order = pattern.shape[0], _narrowest_order(pattern, shape)
-    band = band_of(pattern, order)
+    """For a state of this shape, perhaps in an ensemble.
+
+    Sparse factors take their pivots from the `pattern`, so it should leave out a diagonal entry
+    that is always zero.
+    """
+    from scipy.sparse import identity
+
+    size = pattern.shape[0]
+    whole = pattern + identity(size, bool, "csr")
+    band = band_of(whole, order := _narrowest_order(whole, shape))
     stored = min(band.width + band.below, size)
-    cost = size * (band.below + 1) * band.width if stored < size else DENSE_COST * size**3
-    budget = cost / (MARGIN_IN_ENSEMBLE if member else MARGIN)
-    sparse = _sparse_within(pattern, budget if size * stored <= MAX_STORED else np.inf)
-    return sparse or (BandedStructure(pattern, order) if stored < size else DenseStructure(size))
+
+    def pivoting() -> Structure:
+        return BandedStructure(whole, order) if stored < size else DenseStructure(size)
+
+    cost = _band_cost(band) if stored < size else _dense_cost(size)
+    budget = min(cost / (MARGIN_IN_ENSEMBLE if member else MARGIN), cost - LEAST_SAVING)
+    fits = size * stored <= MAX_STORED
+    if pivots := _sparse_within(pattern, budget if fits else np.inf):
+        return SparseStructure(pattern, pivots, pivoting if fits else None)
+    return pivoting()

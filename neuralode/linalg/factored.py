@@ -22,6 +22,7 @@ from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import (
     bind,
     current,
+    interpret,
     stage_closed,
 )
 
@@ -52,7 +53,10 @@ class _Routine(Rule):
     def primal(self, *args: Tracer) -> list[Tracer]:
         values = [x.value for x in args]
         if current().staging:
-            return list(map(Tracer, control.call(_graph(self, *map(type_of, values)), *values)))
+            graph = _graph(self, *map(type_of, values))
+            # A function around one routine would only copy its results.
+            found = control.call(graph, *values) if len(graph.ops) > 1 else interpret(graph, values)
+            return list(map(Tracer, found))
         known = [x.known() for x in args]
         if any_on_device(known):
             return list(map(Tracer, run(_graph(self, *map(type_of, known)), known)))

@@ -28,7 +28,7 @@ class Structure(ABC):
 
     size: int  # rows
     count: int  # products that `assemble` takes
-    eager = False  # whether only the `on_host` methods exist. They then take GPU arrays too
+    eager = False
 
     @abstractmethod
     def assemble(self, push: Product, pull: Product) -> Tracer:
@@ -54,17 +54,17 @@ class Structure(ABC):
     def collect_rows(self, entries: Tracer) -> Tracer:
         """The sum of each row."""
 
+    @abstractmethod
     def factor(self, entries: Tracer) -> Sequence[Tracer]:
         """The factors, in code that can be compiled."""
-        raise NotImplementedError
 
+    @abstractmethod
     def substitute(self, factors: Sequence[Tracer], b: Tracer, transposed: bool) -> Tracer:
         """`x` with A x = b, or Aᵀ x = b, in code that can be compiled."""
-        raise NotImplementedError
 
     @abstractmethod
     def factor_on_host(self, entries: np.ndarray) -> Sequence[np.ndarray]:
-        """`factor` through a library, with the factors laid out alike."""
+        """`factor` through a library, with factors of the same shapes."""
 
     @abstractmethod
     def substitute_on_host(
@@ -76,6 +76,11 @@ class Structure(ABC):
     @abstractmethod
     def transposed(self) -> "Structure":
         """That of the transposed pattern."""
+
+    @property
+    def failsafe(self) -> "Structure":
+        """One with the same entries, for matrices whose diagonal no shorter step can strengthen."""
+        return self
 
     def __hash__(self) -> int:
         return hash(repr(self))

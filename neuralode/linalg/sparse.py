@@ -1,7 +1,8 @@
 """The structure of a large pattern that is no narrow band: a list of its entries."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from neuralode.linalg.interface import Product, Structure
 from neuralode.linalg.sparse_lu.groups import EntryGroups
 from neuralode.linalg.sparse_lu.routines import Elimination, Pivots, SparseFactor, SparseSubstitute
 from neuralode.linalg.sparse_lu.superlu import SparseLU
+from neuralode.linalg.sparse_lu.tiles import picked
 from neuralode.tracing import tnp
 from neuralode.tracing.numpy_api.indexing import gather_rows
 from neuralode.tracing.primitives import control
@@ -24,6 +26,10 @@ if TYPE_CHECKING:
 # In an eager solve, entries stand in for their factors, of which each thread keeps only the
 # latest: a tape would otherwise hold those of every step.
 _latest = threading.local()
+
+
+def _is_finite(x: Tracer) -> Tracer:
+    return tnp.all(tnp.isfinite(x))
 
 
 def _products(product: Product, labels: np.ndarray) -> Tracer:
@@ -40,10 +46,21 @@ class SparseStructure(Structure):
 
     Tangents yield the entries, but for those of long rows: such a row would need a colour for each
     of its columns, and one cotangent yields it whole.
+
+    Compiled code keeps to an order of pivots that was chosen without values, and gives NaN where
+    that fails. The `failsafe` form then turns to its `reserve`: the band or the dense structure,
+    which may exchange any rows. `pivoting` makes that, unless it would be too large.
     """
 
-    def __init__(self, pattern: "csr_array", pivots: Pivots | None = None) -> None:
-        self.pattern, self.size = pattern, pattern.shape[0]
+    reserve: Structure | None = None
+
+    def __init__(
+        self,
+        pattern: "csr_array",
+        pivots: Pivots | None = None,
+        pivoting: Callable[[], Structure] | None = None,
+    ) -> None:
+        self.pattern, self.size, self._pivoting = pattern, pattern.shape[0], pivoting
         natural, long = np.arange(self.size), long_rows(pattern)
         self.colours = colour_columns(pattern[np.setdiff1d(natural, long)], natural)
         self.long = np.full(self.size, -1)  # the number of each long row
@@ -84,16 +101,30 @@ class SparseStructure(Structure):
         return self._groups[0].sums(entries)
 
     def factor(self, entries: Tracer) -> Sequence[Tracer]:
-        return [SparseFactor(self.plan)(entries)]
+        return [SparseFactor(self.plan)(entries), *([entries] if self.reserve else [])]
 
     def substitute(self, factors: Sequence[Tracer], b: Tracer, transposed: bool) -> Tracer:
-        return SparseSubstitute(self.plan, transposed)(b, *factors)
+        from scipy.sparse import csr_array
+
+        x, reserve = SparseSubstitute(self.plan, transposed)(b, factors[0]), self.reserve
+        if reserve is None:
+            return x
+        entries, numbers = factors[1], np.arange(len(self.rows)) + 1.0
+        places = reserve.compress(csr_array((numbers, (self.rows, self.columns)), self.pattern.shape))
+
+        def again() -> Tracer:
+            return reserve.substitute(reserve.factor(picked(entries, places - 1)), b, transposed)
+
+        def unless_hopeless() -> Tracer:
+            return control.cond(_is_finite(entries) & _is_finite(b), again, lambda: x)
+
+        return control.cond(_is_finite(x), lambda: x, unless_hopeless)
 
     def factor_on_host(self, entries: np.ndarray) -> Sequence[np.ndarray]:
-        """The rest is never touched, and so takes no memory. Compiled code would find NaN."""
+        """The rest is never touched, and so takes no memory. Compiled code would fail on it."""
         stand_in = np.zeros(self.plan.stored, entries.dtype)
         stand_in[: len(entries)], stand_in[len(entries) : self.plan.head] = entries, np.nan
-        return [stand_in]
+        return [stand_in, *([entries] if self.reserve else [])]
 
     def substitute_on_host(
         self, factors: Sequence[np.ndarray], b: np.ndarray, transposed: bool
@@ -114,7 +145,18 @@ class SparseStructure(Structure):
 
     @cached_property
     def transposed(self) -> Structure:
-        return SparseStructure(self.pattern.T.tocsr())
+        own = self._pivoting
+        other = SparseStructure(self.pattern.T.tocsr(), None, own and (lambda: own().transposed))
+        return other.failsafe if self.reserve else other
+
+    @cached_property
+    def failsafe(self) -> Structure:
+        if self.reserve or self._pivoting is None:
+            return self
+        safe = copy(self)
+        safe.reserve = self._pivoting()
+        vars(safe).pop("transposed", None)
+        return safe
 
     def __repr__(self) -> str:
-        return f"sparse {self.plan}"
+        return f"sparse {self.plan} {self.reserve}"

@@ -21,7 +21,7 @@ from neuralode.tracing.primitives.composites import CHUNK, PANEL
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-# A supernode joins its parent if that stores no more zeros than it cost to keep it apart: so many
+# A supernode joins its parent if it then holds no more zeros than it costs to keep it apart: so many
 # for itself, for each of its rows, and for each element that it passes to its parent's front.
 NODE_PRICE, ROW_PRICE, UPDATE_PRICE = 24, 2.0, 0.03
 
@@ -62,11 +62,14 @@ def _amalgamated(children: list[list[int]], heights: list[int]) -> list[list[int
     """The columns of each supernode, in an order that keeps every subtree together."""
     columns = [[j] for j in range(len(heights))]
     below: list[list[int]] = [[] for _ in heights]
+    padding = [0] * len(heights)
     for j, own in enumerate(children):
         for child in own:
             height = heights[child]
             zeros = len(columns[child]) * (len(columns[j]) + heights[j] - height)
-            if zeros <= NODE_PRICE + height * (ROW_PRICE + UPDATE_PRICE * height):
+            price = NODE_PRICE + height * (ROW_PRICE + UPDATE_PRICE * height)
+            if not zeros or zeros + padding[child] <= price:
+                padding[j] += zeros + padding[child]
                 columns[child] += columns[j]
                 columns[j] = columns[child]
                 below[j] += below[child]

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from neuralode.arguments import refusing_unknown, require_signature
 from neuralode.autodiff.sparsity import jacobian_pattern
-from neuralode.errors import NeedsEagerSteps, NeedsValues, defined_at
+from neuralode.errors import NeedsValues, defined_at
 from neuralode.linalg.coloured import DenseStructure
+from neuralode.linalg.interface import Structure
 from neuralode.linalg.newton import with_root_derivatives
 from neuralode.problems.failures import SolverError, inside_a_solve
 from neuralode.problems.functions.traced import split_off_constant
@@ -29,7 +30,8 @@ from neuralode.problems.values import (
     numbers,
     to_real,
 )
-from neuralode.solvers.methods.implicit import jacobian_structure
+from neuralode.solvers.integrate.mass import Mass
+from neuralode.solvers.methods.implicit import ALWAYS_DENSE, jacobian_structure
 from neuralode.solvers.norms import Tolerance
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.adapting import adapt
@@ -253,13 +255,7 @@ class _Equations:
                 raise
             return self._taped(start, maxiters)
         self.may_couple = self.may_couple and not _is_diagonal(graph)
-        shape, staging = start.x.shape, current().staging
-        structure = None if self.alone else jacobian_structure(graph, theta, shape, None, staging)
-        if staging and structure is not None and structure.eager:
-            raise NeedsEagerSteps(
-                f"The Jacobian of this root's {start.x.size:,} unknowns is sparse but no narrow "
-                "band. It is factored by SuperLU, which compiled code cannot call."
-            )
+        structure = None if self.alone else _structure(graph, theta, start.x)
         return root_of_graph(graph, theta, Method(structure, maxiters, self.may_couple), start)
 
     def _traced(self, x: Tracer) -> tuple[Graph, list[Tracer]]:
@@ -282,6 +278,14 @@ class _Equations:
                 lambda x: Linearisation(self.residual, x, structure).chord(x), found.x
             )
         return found._replace(x=x)
+
+
+def _structure(graph: Graph, theta: list[Tracer], x: Tracer) -> Structure:
+    """That of a DAE whose equations are all algebraic, and whose diagonal may thus have zeros."""
+    from scipy.sparse import csr_array
+
+    mass = Mass(csr_array((x.size, x.size)), x.size) if x.size > ALWAYS_DENSE else None
+    return jacobian_structure(graph, theta, x.shape, mass, current().staging).failsafe
 
 
 def _leaves_nan(op: Op) -> bool:

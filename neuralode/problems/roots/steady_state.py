@@ -144,7 +144,8 @@ class _Shifted:
     """Systems with `shift` M - J, where J is taken at one point and has no derivative."""
 
     def __init__(self, method: ImplicitSolver, entries: Tracer, shift: Tracer, u: Tracer) -> None:
-        structure, self.method, self.shift, self.u = method.structure_for(u), method, shift, u
+        self.method, self.shift, self.u = method, shift, u
+        structure = method.structure_for(u).failsafe
         self.matrix = Factored(structure, shift * compressed(method.mass, structure) - entries)
 
     def solve(self, b: Tracer) -> Tracer:

@@ -169,7 +169,7 @@ class RefinementLimits(NamedTuple):
     """What both forms of the sparse routines take for small, in a matrix of entries up to 1."""
 
     epsilon: float  # a smaller pivot is replaced
-    stand_in: float  # by this
+    stand_in: float  # by this, whose square must still stand out from rounding
     negligible: float  # a solution so small that underflow spoils its residual
     close: int = 32  # epsilons: the backward error that is aimed at
     tolerated: int = 128  # and that which is accepted
@@ -178,7 +178,7 @@ class RefinementLimits(NamedTuple):
 
 def refinement_limits(dtype: np.dtype) -> RefinementLimits:
     eps, tiny = float(np.finfo(dtype).eps), float(np.finfo(dtype).tiny)
-    return RefinementLimits(eps, eps**0.5, tiny / eps**2)
+    return RefinementLimits(eps, eps ** (1 / 3), tiny / eps**2)
 
 
 def _as_loops(*args: Value, routine: MatrixRoutine) -> list[Value]:
