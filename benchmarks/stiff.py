@@ -1,19 +1,31 @@
-"""Time Rodas5P on the sorption column: against SciPy's BDF, and as the grid is refined.
+"""Time the stiff solvers against SciPy and CasADi.
 
-    python stiff.py [--gpu] [CELLS ...]
+    python stiff.py [--gpu] [--only column grid brusselator network] [CELLS ...]
 
-The solve is that of the Freundlich column. SciPy is given the same `f`, tolerances and save times,
-and the Jacobian's band. Errors are against SciPy's LSODA at a tolerance of 1e-11. The gradient is
-in the weights of a 1-10-20-10-1 network that stands in for the isotherm.
+column       The Freundlich column. SciPy is given the same `f`, tolerances and save times, and the
+             Jacobian's band. Errors are against SciPy's LSODA at a tolerance of 1e-11. Then, as the
+             grid is refined, the gradient in a 1-10-20-10-1 network that stands for the isotherm.
+grid         A solve of the Brusselator on a periodic 64 x 64 grid. SciPy's BDF has the pattern.
+brusselator  Its gradient on 32 x 32 cells, in two rates for each cell.
+network      The gradient of 300 reactions among 150 species, in their rates, which span 8 decades.
+
+CasADi's CVODES has the exact sparse Jacobian, states in a fill-reducing order, and the faster of
+its sparse LU and QR. In the last three, errors are relative to the largest element of Rodas5P's
+result at a tolerance of 1e-10. A peer runs at several tolerances, and each of our times is set
+against the peer's at the same error, interpolated between them.
 """
 
 import argparse
+import importlib.util
 import statistics
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.integrate import solve_ivp
-from scipy.sparse import diags
+from scipy.sparse import csr_array, diags, identity, kron, kronsum
+from scipy.sparse.linalg import splu
 
 import neuralode as node
 
@@ -49,13 +61,13 @@ def with_scipy(cells, **options):
 
 
 def timed(call, repeats=7):
-    """The result on the host, and the median time in milliseconds after a first call."""
+    """The result on the host, and the median milliseconds after a first call, or else of that."""
     times = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
         result = node.cpu(call())
         times.append(1e3 * (time.perf_counter() - start))
-    return result, statistics.median(times[1:])
+    return result, statistics.median(times[1:] or times)
 
 
 def race(cells, put):
@@ -90,11 +102,150 @@ def scaling(sizes, put):
         )
 
 
+class Model(NamedTuple):
+    f: Callable
+    u0: np.ndarray
+    p: np.ndarray
+    times: np.ndarray
+    pattern: csr_array
+    in_casadi: Callable  # f on its symbols, with the state and the parameters flattened
+
+
+def brusselator(n):
+    """After Hairer and Wanner's BRUSS-2D, without its source."""
+    x, y = np.meshgrid(*[np.arange(n) / n] * 2, indexing="ij")
+    u0 = np.stack([22 * y * (1 - y) ** 1.5, 27 * x * (1 - x) ** 1.5])
+    p = np.stack([1 + 0.2 * np.sin(2 * np.pi * x), 3.4 + 0.2 * np.cos(2 * np.pi * y)])
+    mixing = 0.1 * n**2
+    ring = diags([1.0, 1.0, -2.0, 1.0, 1.0], [1 - n, -1, 0, 1, n - 1], (n, n))
+    laplacian = kron(identity(2), kronsum(ring, ring)).tocsc()
+
+    def f(u, p, t):
+        around = np.roll(u, 1, 1) + np.roll(u, -1, 1) + np.roll(u, 1, 2) + np.roll(u, -1, 2)
+        made = u[0] ** 2 * u[1] - p[1] * u[0]
+        return mixing * (around - 4 * u) + np.stack([p[0] - u[0] + made, -made])
+
+    def in_casadi(ca, u, p):
+        (a, b), (feed, back) = ca.vertsplit(u, n * n), ca.vertsplit(p, n * n)
+        made = a**2 * b - back * a
+        return mixing * (ca.DM(laplacian) @ u) + ca.vertcat(feed - a + made, -made)
+
+    pattern = csr_array(abs(laplacian) + kron(np.ones((2, 2)), identity(n * n)) != 0)
+    return Model(f, u0, p, np.linspace(1.15, 11.5, 10), pattern, in_casadi)
+
+
+def network(species=150, reactions=300):
+    """Random reactions A + B → C + D, in the logarithms of their rates."""
+    rng, each = np.random.default_rng(0), np.arange(reactions)
+    a, b, c, d = np.transpose([rng.choice(species, 4, replace=False) for _ in each])
+    taken, made = (
+        csr_array((np.ones(2 * reactions), (np.r_[pair], np.r_[each, each])), (species, reactions))
+        for pair in ((a, b), (c, d))
+    )
+    change = made - taken
+
+    def f(u, p, t):
+        return change @ (np.exp(p) * u[a] * u[b])
+
+    def in_casadi(ca, u, p):
+        return ca.DM(kron([[1]], change).tocsc()) @ (ca.exp(p) * u[a.tolist()] * u[b.tolist()])
+
+    u0, p = rng.uniform(0.5, 1.5, species), np.log(10) * rng.uniform(-2, 6, reactions)
+    pattern = csr_array(abs(change) @ taken.T + identity(species) != 0)
+    return Model(f, u0, p, np.logspace(-3, 1.5, 10), pattern, in_casadi)
+
+
+def ours(model, solver, put, differentiate):
+    """A function of the tolerance: the saved states, or the gradient of their mean square."""
+
+    def states(p, u0, rtol):
+        problem = node.ODEProblem(model.f, u0, (0.0, model.times[-1]), p)
+        return node.solve(problem, solver, saveat=model.times, rtol=rtol, atol=rtol / 100).u
+
+    call = node.jit(node.grad(lambda *x: np.mean(states(*x) ** 2)) if differentiate else states)
+    p, u0 = put(model.p), put(model.u0)
+    return lambda rtol: call(p, u0, np.float64(rtol))
+
+
+def scipy_states(model, rtol):
+    def f(t, u):
+        return model.f(u.reshape(model.u0.shape), model.p, t).ravel()
+
+    options = {"rtol": rtol, "atol": rtol / 100, "jac_sparsity": model.pattern}
+    span = (0.0, model.times[-1])
+    return lambda: solve_ivp(f, span, model.u0.ravel(), "BDF", model.times, **options).y.T
+
+
+def casadi_gradient(model, rtol, linear_solver):
+    import casadi as ca
+
+    dominant = (model.pattern + model.u0.size * identity(model.u0.size)).tocsc()
+    rank = splu(dominant, "MMD_AT_PLUS_A", options={"SymmetricMode": True}).perm_c
+    order = np.argsort(rank)
+    u, p = ca.SX.sym("u", model.u0.size), ca.SX.sym("p", model.p.size)
+    ode = {"x": u, "p": p, "ode": model.in_casadi(ca, u[rank.tolist()], p)[order.tolist()]}
+    options = {"reltol": rtol, "abstol": rtol / 100, "linear_solver": linear_solver}
+    options |= {"max_num_steps": 100_000, "steps_per_checkpoint": 10_000}  # nothing is solved twice
+    solve = ca.integrator("solve", "cvodes", ode, 0.0, model.times, options)
+    p = ca.MX.sym("p", model.p.size)
+    states = solve(x0=model.u0.ravel()[order], p=p)["xf"]
+    # A sum keeps the adjoint near 1, where the absolute tolerance suits it.
+    gradient = ca.Function("gradient", [p], [ca.gradient(ca.sumsqr(states), p) / states.numel()])
+    return lambda: gradient(model.p.ravel()).full()
+
+
+def fastest_casadi(model):
+    """`casadi_gradient` as a function of the tolerance."""
+    times = {x: timed(casadi_gradient(model, 1e-3, x), 0)[1] for x in ("csparse", "qr")}
+    best = min(times, key=times.get)
+    return f"CVODES with {best}", lambda rtol: casadi_gradient(model, rtol, best)
+
+
+def large_race(name, model, put, differentiate):
+    calls = {x.__name__: ours(model, x(), put, differentiate) for x in (node.Rodas5P, node.BDF)}
+    for label, call in calls.items():
+        print(f"{name:12} {label}: first call {timed(lambda c=call: c(1e-3), 0)[1] / 1e3:.1f} s")
+    exact = node.cpu(calls["Rodas5P"](1e-10)).ravel()
+
+    def measured(label, rtol, call, repeats):
+        result, elapsed = timed(call, repeats)
+        error = np.abs(result.ravel() - exact).max() / np.abs(exact).max()
+        line = f"{name:12} {label:20} rtol {rtol:.0e} {elapsed:9.1f} ms, error {error:.1e}"
+        return line, np.log(error), np.log(elapsed)
+
+    curve = []
+    if differentiate and not importlib.util.find_spec("casadi"):
+        print(f"{name:12} CasADi is not installed")
+    else:
+        scipy = "SciPy BDF", lambda rtol: scipy_states(model, rtol)
+        label, peer = fastest_casadi(model) if differentiate else scipy
+        for rtol in (1e-4, 1e-6, 1e-8):
+            line, *point = measured(label, rtol, peer(rtol), 0)
+            curve.append(point)
+            print(line, flush=True)
+    for label, call in calls.items():
+        for rtol in (1e-4, 1e-6):
+            line, error, elapsed = measured(label, rtol, lambda c=call, r=rtol: c(r), 3)
+            if curve:  # beyond the peer's smallest error, its time for that one counts
+                ratio = np.exp(np.interp(error, *np.transpose(sorted(curve))) - elapsed)
+                line += f", {ratio:.1f}x at that error"
+            print(line, flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cells", type=int, nargs="*", default=[200, 2000])
     parser.add_argument("--gpu", action="store_true")
+    cases = ["column", "grid", "brusselator", "network"]
+    parser.add_argument("--only", nargs="+", choices=cases, default=cases)
     args = parser.parse_args()
     put = node.gpu if args.gpu else node.cpu
-    race(args.cells[0], put)
-    scaling(args.cells, put)
+    if "column" in args.only:
+        race(args.cells[0], put)
+        scaling(args.cells, put)
+    if "grid" in args.only:
+        large_race("grid", brusselator(64), put, differentiate=False)
+    if "brusselator" in args.only:
+        large_race("brusselator", brusselator(32), put, differentiate=True)
+    if "network" in args.only:
+        large_race("network", network(), put, differentiate=True)
