@@ -14,7 +14,7 @@ from neuralode.compiler.runtime.running import run
 from neuralode.linalg.interface import Structure
 from neuralode.tracing import tnp
 from neuralode.tracing.devices import any_on_device
-from neuralode.tracing.ir import Graph, Type, type_of
+from neuralode.tracing.ir import Graph, Type, Value, type_of
 from neuralode.tracing.primitives import control
 from neuralode.tracing.primitives.custom import Rule
 from neuralode.tracing.primitives.elementwise import SCALE
@@ -50,6 +50,9 @@ class _Routine(Rule):
     def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
         raise NotImplementedError
 
+    def on_gpu(self, *args: np.ndarray) -> Sequence[Value]:
+        return run(_graph(self, *map(type_of, args)), args)
+
     def primal(self, *args: Tracer) -> list[Tracer]:
         values = [x.value for x in args]
         if current().staging:
@@ -58,9 +61,7 @@ class _Routine(Rule):
             found = control.call(graph, *values) if len(graph.ops) > 1 else interpret(graph, values)
             return list(map(Tracer, found))
         known = [x.known() for x in args]
-        if any_on_device(known):
-            return list(map(Tracer, run(_graph(self, *map(type_of, known)), known)))
-        return list(map(Tracer, self.on_host(*known)))
+        return list(map(Tracer, (self.on_gpu if any_on_device(known) else self.on_host)(*known)))
 
 
 @lru_cache(maxsize=64)
@@ -88,6 +89,9 @@ class _Substitute(_Routine):
 
     def on_host(self, *args: np.ndarray) -> Sequence[np.ndarray]:
         return [self.structure.substitute_on_host(args[1:], args[0], self.transposed)]
+
+    def on_gpu(self, *args: np.ndarray) -> Sequence[Value]:
+        return super().on_gpu(args[0], *self.structure.for_gpu(args[1:]))
 
 
 def _scaled(seed: Tracer, x: Tracer) -> Tracer:

@@ -72,6 +72,10 @@ class Structure(ABC):
     ) -> np.ndarray:
         """`substitute` through a library."""
 
+    def for_gpu(self, factors: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """Factors from either device, as `substitute` reads them on the GPU."""
+        return factors
+
     @property
     @abstractmethod
     def transposed(self) -> "Structure":

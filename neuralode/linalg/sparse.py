@@ -10,12 +10,14 @@ import numpy as np
 
 from neuralode.autodiff.sparsity import colour_columns, long_rows
 from neuralode.linalg.coloured import UNROLLED_COLOURS
+from neuralode.linalg.factored import Factored
 from neuralode.linalg.interface import Product, Structure
 from neuralode.linalg.sparse_lu.groups import EntryGroups
 from neuralode.linalg.sparse_lu.routines import Elimination, Pivots, SparseFactor, SparseSubstitute
 from neuralode.linalg.sparse_lu.superlu import SparseLU
 from neuralode.linalg.sparse_lu.tiles import picked
 from neuralode.tracing import tnp
+from neuralode.tracing.devices import is_device_array, to_device
 from neuralode.tracing.numpy_api.indexing import gather_rows
 from neuralode.tracing.primitives import control
 from neuralode.tracing.tracer import Tracer
@@ -110,7 +112,9 @@ class SparseStructure(Structure):
         if reserve is None:
             return x
         entries, numbers = factors[1], np.arange(len(self.rows)) + 1.0
-        places = reserve.compress(csr_array((numbers, (self.rows, self.columns)), self.pattern.shape))
+        places = reserve.compress(
+            csr_array((numbers, (self.rows, self.columns)), self.pattern.shape)
+        )
 
         def again() -> Tracer:
             return reserve.substitute(reserve.factor(picked(entries, places - 1)), b, transposed)
@@ -121,7 +125,7 @@ class SparseStructure(Structure):
         return control.cond(_is_finite(x), lambda: x, unless_hopeless)
 
     def factor_on_host(self, entries: np.ndarray) -> Sequence[np.ndarray]:
-        """The rest is never touched, and so takes no memory. Compiled code would fail on it."""
+        """The entries, then NaN in place of the scales, then memory that is never touched."""
         stand_in = np.zeros(self.plan.stored, entries.dtype)
         stand_in[: len(entries)], stand_in[len(entries) : self.plan.head] = entries, np.nan
         return [stand_in, *([entries] if self.reserve else [])]
@@ -133,6 +137,17 @@ class SparseStructure(Structure):
         x = np.empty_like(b)
         x[found] = self._factors(factors[0][: len(self.rows)]).solve(b[given], transposed)
         return x
+
+    def for_gpu(self, factors: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """The matrix of a linear problem may be on the host while its state is not."""
+        stand_in, count = factors[0], len(self.rows)
+        if is_device_array(stand_in) or not np.isnan(stand_in[count]):
+            return factors
+        known, made = getattr(_latest, "on_gpu", (None, []))
+        if known is not stand_in:
+            made = [x.known() for x in Factored(self, Tracer(to_device(stand_in[:count]))).factors]
+            _latest.on_gpu = stand_in, made
+        return made
 
     def _factors(self, entries: np.ndarray) -> SparseLU:
         from scipy.sparse import csr_array

@@ -38,6 +38,8 @@ def template(writer: Expressions, call: LapackCall) -> Template:
     c = Template(Vectors(lanes, own.register_bytes, own.definitions), dtype)
     own.definitions.setdefault("sparse layout", f"enum {{ CHUNK = {CHUNK}, PANEL = {PANEL} }};")
     limits = refinement_limits(dtype)._asdict().items()
-    c.define("sparse limits", "\n".join(f"static const T {k.upper()}_T = {x!r};" for k, x in limits))
+    c.define(
+        "sparse limits", "\n".join(f"static const T {k.upper()}_T = {x!r};" for k, x in limits)
+    )
     c.include("sparse_lu.h")
     return c

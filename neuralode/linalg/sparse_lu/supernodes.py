@@ -21,8 +21,8 @@ from neuralode.tracing.primitives.composites import CHUNK, PANEL
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-# A supernode joins its parent if it then holds no more zeros than it costs to keep it apart: so many
-# for itself, for each of its rows, and for each element that it passes to its parent's front.
+# A supernode joins its parent if it then holds no more zeros than it costs to keep it apart:
+# so many for itself, for each of its rows, and for each element that it passes to its parent.
 NODE_PRICE, ROW_PRICE, UPDATE_PRICE = 24, 2.0, 0.03
 
 
@@ -169,7 +169,9 @@ class Supernodes:
         return np.concatenate([[count, len(self.rows)], *parts]), room
 
 
-def _stacked(parents: list[int], sizes: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+def _stacked(
+    parents: list[int], sizes: list[int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Where each front lies, its last child and the sibling before it, and the room for all.
 
     A front is on the other of two stacks from those of its children, so that none is ever moved.
