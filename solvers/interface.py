@@ -35,6 +35,8 @@ class VectorField:
     It is not `timed` if it is known to ignore `t`.
     """
 
+    replays = False  # whether `keep` gives back what the step kept before, whatever it is given
+
     def __init__(
         self,
         function: Callable[[Tracer, Tracer], Tracer],
@@ -142,6 +144,8 @@ class Solver(Generic[State]):
     one_step = False
     gives_change = False  # whether its steps have a `change`, which can be summed with care
     chooses = False  # whether it makes a choice for each step, such as its order
+    methods: Sequence["Solver"] = ()  # those that take its steps in turn, if it is `Auto`
+    place: int | None = None  # among those
 
     def at_work(self, u: Tracer, within: Tolerance, role: Pass) -> Self:
         """The method for one loop over steps: perhaps a copy with refs, which only save it work."""
