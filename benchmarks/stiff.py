@@ -10,9 +10,10 @@ brusselator  Its gradient on 32 x 32 cells, in two rates for each cell.
 network      The gradient of 300 reactions among 150 species, in their rates, which span 8 decades.
 
 CasADi's CVODES has the exact sparse Jacobian, states in a fill-reducing order, and the faster of
-its sparse LU and QR. In the last three, errors are relative to the largest element of Rodas5P's
-result at a tolerance of 1e-10. A peer runs at several tolerances, and each of our times is set
-against the peer's at the same error, interpolated between them.
+its sparse LU and QR. Its network is compiled to C, and its grid runs in its virtual machine.
+In the last three, errors are relative to the largest element of our result at a tolerance of 1e-11.
+A peer runs at several tolerances, and each of our times is set against the peer's at the same
+error, interpolated between them.
 """
 
 import argparse
@@ -176,7 +177,7 @@ def scipy_states(model, rtol):
     return lambda: solve_ivp(f, span, model.u0.ravel(), "BDF", model.times, **options).y.T
 
 
-def casadi_gradient(model, rtol, linear_solver):
+def casadi_gradient(model, rtol, linear_solver, compiled=False):
     import casadi as ca
 
     dominant = (model.pattern + model.u0.size * identity(model.u0.size)).tocsc()
@@ -185,7 +186,8 @@ def casadi_gradient(model, rtol, linear_solver):
     u, p = ca.SX.sym("u", model.u0.size), ca.SX.sym("p", model.p.size)
     ode = {"x": u, "p": p, "ode": model.in_casadi(ca, u[rank.tolist()], p)[order.tolist()]}
     options = {"reltol": rtol, "abstol": rtol / 100, "linear_solver": linear_solver}
-    options |= {"max_num_steps": 100_000, "steps_per_checkpoint": 10_000}  # nothing is solved twice
+    if compiled:
+        options |= {"jit": True, "compiler": "shell", "jit_options": {"flags": ["-O1"]}}
     solve = ca.integrator("solve", "cvodes", ode, 0.0, model.times, options)
     p = ca.MX.sym("p", model.p.size)
     states = solve(x0=model.u0.ravel()[order], p=p)["xf"]
@@ -196,16 +198,16 @@ def casadi_gradient(model, rtol, linear_solver):
 
 def fastest_casadi(model):
     """`casadi_gradient` as a function of the tolerance."""
-    times = {x: timed(casadi_gradient(model, 1e-3, x), 0)[1] for x in ("csparse", "qr")}
-    best = min(times, key=times.get)
-    return f"CVODES with {best}", lambda rtol: casadi_gradient(model, rtol, best)
+    times = {x: timed(casadi_gradient(model, 1e-4, x), 0)[1] for x in ("csparse", "qr")}
+    best, compiled = min(times, key=times.get), model.u0.size < 1000
+    return f"CVODES with {best}", lambda rtol: casadi_gradient(model, rtol, best, compiled)
 
 
 def large_race(name, model, put, differentiate):
     calls = {x.__name__: ours(model, x(), put, differentiate) for x in (node.Rodas5P, node.BDF)}
     for label, call in calls.items():
         print(f"{name:12} {label}: first call {timed(lambda c=call: c(1e-3), 0)[1] / 1e3:.1f} s")
-    exact = node.cpu(calls["Rodas5P"](1e-10)).ravel()
+    exact = node.cpu(calls["BDF"](1e-11)).ravel()
 
     def measured(label, rtol, call, repeats):
         result, elapsed = timed(call, repeats)
@@ -220,13 +222,17 @@ def large_race(name, model, put, differentiate):
         scipy = "SciPy BDF", lambda rtol: scipy_states(model, rtol)
         label, peer = fastest_casadi(model) if differentiate else scipy
         for rtol in (1e-4, 1e-6, 1e-8):
-            line, *point = measured(label, rtol, peer(rtol), 0)
-            curve.append(point)
+            try:
+                line, *point = measured(label, rtol, peer(rtol), 0)
+                curve.append(point)
+            except RuntimeError as error:
+                line = f"{name:12} {label:20} rtol {rtol:.0e} failed: {str(error).splitlines()[-1]}"
             print(line, flush=True)
     for label, call in calls.items():
         for rtol in (1e-4, 1e-6):
-            line, error, elapsed = measured(label, rtol, lambda c=call, r=rtol: c(r), 3)
-            if curve:  # beyond the peer's smallest error, its time for that one counts
+            line, error, elapsed = measured(label, rtol, lambda c=call, r=rtol: c(r), 1)
+            # Below the peer's smallest error, its time for that one counts.
+            if curve and error <= max(curve)[0]:
                 ratio = np.exp(np.interp(error, *np.transpose(sorted(curve))) - elapsed)
                 line += f", {ratio:.1f}x at that error"
             print(line, flush=True)

@@ -282,9 +282,11 @@ class _Equations:
 
 def _structure(graph: Graph, theta: list[Tracer], x: Tracer) -> Structure:
     """That of a DAE whose equations are all algebraic, and whose diagonal may thus have zeros."""
+    if x.size <= ALWAYS_DENSE:
+        return DenseStructure(x.size)
     from scipy.sparse import csr_array
 
-    mass = Mass(csr_array((x.size, x.size)), x.size) if x.size > ALWAYS_DENSE else None
+    mass = Mass(csr_array((x.size, x.size)), x.size)
     return jacobian_structure(graph, theta, x.shape, mass, current().staging).failsafe
 
 
