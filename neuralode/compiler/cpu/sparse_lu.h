@@ -226,7 +226,8 @@ INLINE void take_rows_T(T *t, const T *m, T *y, i64 rows, int w) {
   UNROLLED for (int k = 0; k < PANEL; k++) sums[k] = (V){0};
   for (i64 i = rows - LANES; i >= 0; i -= LANES) {
     const T *const own = m + chunked_T(i, w);
-    UNROLLED for (int k = w - 1; k >= 0; k--) sums[k] += *(const U *)(own + k * CHUNK) * *(U *)(t + i);
+    UNROLLED for (int k = w - 1; k >= 0; k--)
+      sums[k] += *(const U *)(own + k * CHUNK) * *(U *)(t + i);
   }
   UNROLLED for (int k = 0; k < w; k += LANES) {
     transpose_T(sums + k);
@@ -311,8 +312,10 @@ OUTLINE void sparse_substitute_T(
   const i64 n = p.size, mine = transposed ? n : 0, other = n - mine;
   const T *const scales = factors + p.count, *const weights = scales + 2 * n + mine;
   const T *const lu = factors + (p.count + 4 * n + PANEL - 1) / PANEL * PANEL;
-  const i32 *const row = transposed ? p.column : p.row, *const column = transposed ? p.row : p.column;
-  T *const given = work, *const x = given + n, *const r = x + n, *const t = work + (3 * n | PANEL - 1) + 1;
+  const i32 *const row = transposed ? p.column : p.row;
+  const i32 *const column = transposed ? p.row : p.column;
+  T *const given = work, *const x = given + n, *const r = x + n;
+  T *const t = work + (3 * n | PANEL - 1) + 1;
   T error = INFINITE;
   for (i64 i = 0; i < n; i++) x[i] = given[i] = b[p.row_order[mine + i]] * scales[mine + i];
   for (int turn = 0; turn < SWEEPS_T; turn++) {

@@ -10,7 +10,7 @@ and for SIMD lanes, and the factors of either serve the other.
 """
 
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -142,6 +142,14 @@ class SparseFactor(_Checked):
         return tnp.concatenate([entries, *scales, *weights, gap, factors])
 
 
+class _Refinement(NamedTuple):
+    turn: Tracer
+    x: Tracer
+    residual: Tracer
+    error: Tracer  # backward, and NaN unless all is finite
+    goes_on: Tracer
+
+
 class SparseSubstitute(_Checked):
     """b and the factors → x with A x = b, or Aᵀ x = b."""
 
@@ -162,16 +170,17 @@ class SparseSubstitute(_Checked):
         scales, weights = stored[plan.count : plan.count + 4 * n].reshape(2, 2, n)
         given = _at(b, plan.orders[mine]) * scales[mine]
 
-        def refine(state: tuple[Tracer, ...]) -> tuple[Tracer, ...]:
+        def refine(state: _Refinement) -> _Refinement:
             turn, x, residual, last, _ = state
             x = x + plan.tiles.substitute(factors, residual, self.transposed)
             residual = given - plan.groups[mine].sums(entries * _at(x, plan.places[other]))
             size = tnp.max(abs(x)) + limits.negligible
             error = tnp.max(abs(residual) * weights[mine]) / size + tnp.sum(0 * x + 0 * residual)
             goes_on = (error > limits.close * limits.epsilon) & (error < last / 2)
-            return turn + 1, x, residual, error, goes_on & (turn < limits.sweeps)
+            return _Refinement(turn + 1, x, residual, error, goes_on & (turn < limits.sweeps))
 
-        start = counter(1), tnp.zeros_like(b), given, Tracer(b.dtype.type(np.inf)), Tracer(np.True_)
-        _, x, _, error, _ = while_loop(lambda state: state[4], refine, start)
+        unknown = Tracer(b.dtype.type(np.inf))
+        start = _Refinement(counter(1), tnp.zeros_like(b), given, unknown, Tracer(np.True_))
+        _, x, _, error, _ = while_loop(lambda state: state.goes_on, refine, start)
         x = tnp.where(error <= limits.tolerated * limits.epsilon, x * scales[other], np.nan)
         return _at(x, np.argsort(plan.orders[other]))

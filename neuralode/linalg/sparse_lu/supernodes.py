@@ -180,7 +180,8 @@ def _stacked(
     stack, child, sibling = [0] * count, [-1] * (count + 1), [-1] * count
     for node in reversed(range(count)):
         stack[node] = 1 - stack[parents[node]] if parents[node] >= 0 else 0
-    places, tops, before, rooms = [], [0, 0], {}, [0, 0]
+    places, tops, rooms = [], [0, 0], [0, 0]
+    before: dict[int, int] = {}  # the top of a stack before each front's first child
     for node, (parent, own) in enumerate(zip(parents, stack)):
         places.append(tops[own])
         rooms[own] = max(rooms[own], tops[own] + sizes[node])
