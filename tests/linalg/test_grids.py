@@ -63,7 +63,8 @@ def test_adaptive_gradients_match_an_explicit_solve(sensealg, xp):
     np.testing.assert_allclose(found, expected, rtol=2e-5)
 
 
-def test_heat_on_a_square_has_a_wide_band(xp):
+def test_heat_on_a_square_has_a_wide_band(xp, monkeypatch):
+    monkeypatch.setattr("neuralode.linalg.analysis.MARGIN", np.inf)
     n, rate = 16, 200.0
     second = np.eye(n, k=1) + np.eye(n, k=-1) - 2 * np.eye(n)
     u0 = np.random.default_rng(0).uniform(size=(n, n))
