@@ -130,6 +130,17 @@ class Steps:
             u = tnp.where((times < self.end).reshape(column), inside, u)
         return self._outward(u)
 
+    def extended(self, t: np.ndarray) -> trees.Tree:
+        """The states at any times: before the first step and after the last, theirs go on."""
+        times, column = self.span.mirrored(t), (-1,) + (1,) * self.u_end.ndim
+        steps = np.flatnonzero(on_host(self.pieces.h.value) > 0)
+        index = steps[np.maximum(np.searchsorted(self.starts[steps], times, side="right") - 1, 0)]
+        piece = trees.map_leaves(lambda x: x[index], self.pieces)
+        with np.errstate(all="ignore"):
+            u = piece.at_position(piece.position(times).reshape(column))
+        is_last = (times == self.end) & (not self.failed)
+        return self._outward(tnp.where(is_last.reshape(column), self.u_end, u))
+
 
 class DenseSolution:
     """What stands in for the rows of a solution that had no `saveat`.
@@ -193,11 +204,16 @@ class DenseSolution:
             u=trees.map_leaves(joined, driver.u0, self._solved_at(padded, True), last.u_final),
         )
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the steps are all that there is to it: no derivative or program follows them."""
+        return bool(self.driver or self._steps) and not self.trace.active
+
     def at(self, t: object) -> Any:
         times, members = as_times(t, "t"), ()
         if is_single(t):  # their precision says how near a firing they count as on it
             times = times.astype(np.float32)
-        if (self.driver or self._steps) and not self.trace.active and times.is_constant:
+        if self.is_plain and times.is_constant:
             u = self.steps.at(times.reshape(-1))
         else:
             u, members = self._solved_at(times.reshape(-1)), self.solution._status.shape
