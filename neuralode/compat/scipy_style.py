@@ -14,6 +14,8 @@ from neuralode.problems.solve import solve
 from neuralode.problems.values import Settled, any_on_gpu, in_precision, numbers
 from neuralode.solvers import status
 from neuralode.solvers.interface import Solver
+from neuralode.solvers.methods.auto import Auto
+from neuralode.solvers.methods.bdf import BDF
 from neuralode.solvers.methods.classical import BS3, DP5
 from neuralode.solvers.methods.rodas5p import Rodas5P
 from neuralode.solvers.methods.rosenbrock import Rosenbrock
@@ -33,8 +35,8 @@ NEAREST: dict[str, Callable[[], Solver]] = {
     "RK45": DP5,
     "DOP853": Vern7,
     "Radau": Rodas5P,
-    "BDF": Rodas5P,
-    "LSODA": Rodas5P,
+    "BDF": BDF,
+    "LSODA": Auto,
 }
 LEAST_RTOL = 100 * float(np.finfo(np.float64).eps)
 FEWEST_ROWS, MOST_PADDED = 64, 2**18  # rows and elements
@@ -139,6 +141,6 @@ def _reason(error: Exception) -> str:
 
 
 def factorisations(solver: Solver, solution: Solution) -> tuple[int, int]:
-    """How many Jacobians were found and factored. Rosenbrock methods do both at every attempt."""
+    """Jacobians and factors. A Rosenbrock method makes one at each attempt; others count none."""
     attempts = solution.stats.naccept + solution.stats.nreject
     return (attempts, attempts) if isinstance(solver, Rosenbrock) else (0, 0)
