@@ -84,13 +84,11 @@ def solve_ivp(
     name = next((x for x in NEAREST if method is getattr(scipy.integrate, x)), method)
     call = IvpCall(fun, t_span, y0, name, t_eval, dense_output, events, vectorized, args)
     check_ivp(call, options)
-    if ours or isinstance(method, Solver):  # which SciPy could not honour
-        return _solve(call, options, compile=compile, **ours)
+    is_ours_alone = bool(ours) or compile != "auto" or isinstance(method, Solver)
     return ours_or_scipys(
-        lambda compile: _solve(call, options, compile=compile),
-        lambda: scipy.integrate.solve_ivp(*call, **options),
+        lambda strict: _solve(call, options, compile=strict or compile, **ours),
+        None if is_ours_alone else lambda: scipy.integrate.solve_ivp(*call, **options),
         (t_span, y0, t_eval, args),
-        compile,
     )
 
 

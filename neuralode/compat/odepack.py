@@ -72,7 +72,7 @@ def odeint(
     """
     given = dict(locals())
 
-    def ours(compile: bool | str) -> object:
+    def ours(strict: bool) -> object:
         start, times = _checked(y0, t, args)
         if hmin:
             raise ValueError("Our solvers have no hmin. Leave it out.")
@@ -91,7 +91,7 @@ def odeint(
             "dtmax": hmax or None,
             "tstops": None if tcrit is None else as_times(tcrit, "tcrit").reshape(-1),
             "maxiters": mxstep * intervals or max(STEPS_FOR_EACH_TIME * intervals, FEWEST_STEPS),
-            "compile": compile,
+            "compile": strict or "auto",
         }
         problem, solver = ODEProblem(f, start, (times[0], times[-1]), p), NEAREST["LSODA"]()
         solution = solved_at(problem, solver, times, **options)
@@ -106,7 +106,7 @@ def odeint(
 
         return odeint(**given)
 
-    return ours_or_scipys(ours, scipys, (y0, t, args), "auto")
+    return ours_or_scipys(ours, scipys, (y0, t, args))
 
 
 def _checked(y0: object, t: object, args: object) -> tuple[Tracer, Tracer]:

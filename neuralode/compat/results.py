@@ -204,7 +204,7 @@ def _staged(
         log, (count, at_start) = solution._logs[event], firings[event]
         if log is None or at_start is not False or not (0 <= k < count or k == -count == -1):
             return None
-        report(tnp.isnan(log.times[k]), _not_fired)
+        report(np.isnan(log.times[k]), _not_fired)
         return getattr(log, field)[k]
 
     events = range(len(firings))

@@ -108,17 +108,18 @@ def solved_at(
 
 
 def ours_or_scipys(
-    ours: Callable[[bool | str], R], scipys: Callable[[], R], given: trees.Tree, compile: bool | str
+    ours: Callable[[bool], R], scipys: Callable[[], R] | None, given: trees.Tree
 ) -> R:
-    """`ours(compile)`, or with a warning SciPy's own answer to a call that does not compile.
+    """Our answer, or with a warning SciPy's own to a call that does not compile.
 
-    That is quicker than our eager steps, and whatever it raises is what the caller expects. It has
-    no derivatives and no GPU, so there the usual rules of `solve` hold.
+    That is far quicker than our eager steps, and whatever it raises is what the caller expects. It
+    has no derivatives and no GPU, so there the usual rules of `solve` hold. `ours` is told whether
+    it must compile or raise.
     """
 
     def run() -> R:
-        if compile != "auto" or current() is not ROOT or _has_tracers(given) or any_on_gpu(given):
-            return ours(compile)
+        if scipys is None or current() is not ROOT or _has_tracers(given) or any_on_gpu(given):
+            return ours(False)
         try:
             return ours(True)
         except Exception as error:
