@@ -3,9 +3,9 @@
     python pytorch.py [--gpu] [--cpu-time]
 
 Both get the same nn.Module, batch, save times and tolerances, in float32, with Dormand and Prince's
-method and the same loss in PyTorch. torchdiffeq backpropagates through its steps, which is faster
-than its adjoint. A row gives the first call, the median warm call, and the gradient's relative error
-against torchdiffeq in float64 at tolerances 10,000 times tighter.
+method and the same loss in PyTorch. torchdiffeq backpropagates through its steps. A row gives the
+first call with an empty cache, the median warm call, and the gradient's relative error against
+torchdiffeq in float64 at tolerances 10,000 times tighter.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """A PyTorch model with a solve inside it, trained by PyTorch's optimiser.
 
-From a noisy glimpse of a damped pendulum, a GRU estimates its state and its stiffness. An ensemble
-of solves then forecasts the swing, with a law of friction that a small network learns.
+From a noisy glimpse of a damped pendulum, a network estimates its state and its stiffness. An
+ensemble of solves then forecasts the swing, with a law of friction that another network learns.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def forecast(net, start, stiffness):
     """NumPy code, to which the module `net` is a dict of arrays."""
 
     def friction(speed):
-        return net["2.weight"][0] @ np.tanh(net["0.weight"][:, 0] * speed + net["0.bias"])
+        return net["2.weight"][0] @ node.silu(net["0.weight"][:, 0] * speed + net["0.bias"])
 
     return swings(friction, start, stiffness)
 
@@ -47,13 +47,14 @@ def forecast(net, start, stiffness):
 class Forecaster(nn.Module):
     def __init__(self):
         super().__init__()
-        self.reader, self.head = nn.GRU(1, 32, batch_first=True), nn.Linear(32, 3)
-        self.friction = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1, bias=False))
+        self.reader = nn.Sequential(
+            nn.Linear(SEEN, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 3)
+        )
+        self.friction = nn.Sequential(nn.Linear(1, 8), nn.SiLU(), nn.Linear(8, 1, bias=False))
         nn.init.zeros_(self.friction[2].weight)
 
     def forward(self, glimpse):
-        _, hidden = self.reader(glimpse.flip(1)[..., None])  # backward, to end at the start
-        guess = self.head(hidden[0])
+        guess = self.reader(glimpse)
         return forecast(self.friction, guess[:, :2], 2 * guess[:, 2].exp())
 
 
@@ -104,7 +105,7 @@ def main(rng, device, steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
     parser.add_argument("--gpu", dest="device", action="store_const", const="gpu")
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the results")

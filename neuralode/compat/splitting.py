@@ -15,6 +15,7 @@ from neuralode.compat.flat_functions import Closure, FlatFunction, exported
 from neuralode.compiler.graph.passes import simplify
 from neuralode.compiler.graph.pruning import prune
 from neuralode.errors import NewPath
+from neuralode.tracing import tnp
 from neuralode.tracing.adapting.functions import releasing
 from neuralode.tracing.devices import is_device_array
 from neuralode.tracing.ir import GROWING, Graph, Op, Type, Value, Var, type_of
@@ -29,6 +30,7 @@ from neuralode.tracing.traces import interpret, on_host, stage, stage_closed
 Pull = Callable[[Sequence[Value]], list[Value]]  # from the results' cotangents to the inputs'
 
 FEWEST_ROWS, MOST_FIRST_ROWS = 32, 1024
+SMALL = 2**11  # elements
 CHEAP_BYTES, MOST_BYTES = 2**17, 2**28  # of the stacks: not worth sparing, and not worth keeping
 
 
@@ -82,11 +84,35 @@ class _Halves:
         self.row_bytes = sum(int(np.prod(x.shape[1:])) * x.dtype.itemsize for x in self.stacks)
 
 
+class _Bundle:
+    """Many residuals are small, and to pass an array costs more than to copy one of those."""
+
+    def __init__(self, types: Sequence[Type]) -> None:
+        groups: dict[object, list[int]] = {}
+        for k, type in enumerate(types):
+            groups.setdefault(type.dtype if 0 < type.size <= SMALL else k, []).append(k)
+        self.types, self.groups = types, list(groups.values())
+
+    def joined(self, values: Sequence[Value]) -> list[Value]:
+        rows = [[Tracer(values[k]).ravel() for k in group] for group in self.groups]
+        return [tnp.concatenate(own).value for own in rows]
+
+    def parted(self, joined: Sequence[Value]) -> list[Value]:
+        found = {}
+        for group, whole in zip(self.groups, map(Tracer, joined)):
+            ends = np.cumsum([self.types[k].size for k in group]).tolist()
+            for k, start, end in zip(group, [0, *ends], ends):
+                found[k] = whole[start:end].reshape(self.types[k].shape).value
+        return [found[k] for k in range(len(found))]
+
+
 class _Programs:
     """The two halves, with room for so many `rows` of each stack."""
 
     def __init__(self, halves: _Halves, rows: int) -> None:
         self.halves, self.rows = halves, rows
+        types = [Type(x.shape, x.dtype) for x in halves.others]
+        self.bundle = _Bundle(types + [Type((rows, *x.shape[1:]), x.dtype) for x in halves.stacks])
         self.forward = Closure(stage_closed(self._first, halves.first.input_types), halves.captured)
 
     @cached_property
@@ -114,13 +140,16 @@ class _Programs:
         copies = [Ref.new((self.rows, *x.shape[1:]), x.dtype) for x in stacks]
         counts = found[halves.results :][: halves.counts]
         self._copy(counts, lambda k, i: copies[k].write(stacks[k].read(i), i))
-        whole = [*found[:cut], *[x.handle for x in copies]]
-        return [Ref(x).read().value if type_of(x).ref else x for x in whole]
+        kept = halves.results + halves.counts
+        others = [Ref(x).read().value if type_of(x).ref else x for x in found[kept:cut]]
+        return found[:kept] + self.bundle.joined(others + [x.read().value for x in copies])
 
     def _second(self, *values: Value) -> list[Value]:
         halves, supply = self.halves, iter(values)
-        sizes = len(halves.first.inputs), halves.counts, len(halves.others), len(halves.stacks)
-        inputs, counts, others, copies = ([next(supply) for _ in range(n)] for n in sizes)
+        sizes = len(halves.first.inputs), halves.counts, len(self.bundle.groups)
+        inputs, counts, joined = ([next(supply) for _ in range(n)] for n in sizes)
+        others = self.bundle.parted(joined)
+        copies = others[len(halves.others) :]
         stacks = [Ref.new(x.shape, x.dtype) for x in halves.stacks]
         self._copy(counts, lambda k, i: stacks[k].write(row(Tracer(copies[k]), i), i))
         others = [_restored(x.type, value) for x, value in zip(halves.others, others)]

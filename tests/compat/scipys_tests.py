@@ -3,7 +3,7 @@
     python tests/compat/scipys_tests.py [pytest's options]
 
 It lists each test that is left out, with the reason. No test may pass on an answer from SciPy's
-own solver: a call that would be left to that is solved by our eager steps instead.
+own solver: where one would, ours follows the function's paths with a tape, or else runs eagerly.
 """
 
 import inspect
@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import scipy.integrate
 
-from neuralode import EagerWarning, compat
+from neuralode import DiscreteAdjoint, EagerWarning, compat
 
 INTEGRATE = Path(scipy.integrate.__file__).parent
 IVP_TESTS = INTEGRATE / "_ivp" / "tests" / "test_ivp.py"
@@ -64,8 +64,9 @@ class OnOurs:
                 warnings.simplefilter("error", EagerWarning)
                 result = compat.solve_ivp(*args, **options)
         except EagerWarning:
-            self.note("Run on our eager steps, since its function cannot be traced")
-            result = compat.solve_ivp(*args, **options, compile=False)
+            self.note("Run with a tape, since not every path of its function can be traced")
+            sensealg = DiscreteAdjoint(autojacvec="tape")
+            result = compat.solve_ivp(*args, **options, sensealg=sensealg)
         count = AnyCount()
         count.compared = lambda: self.note("Run, but for its counts of evaluations")
         result.update(dict.fromkeys(COUNTS, count))
@@ -82,7 +83,7 @@ class OnOurs:
         for item in items:
             self.running = item.nodeid.split("::", 1)[1]
             reason = LEFT_OUT.get(item.originalname)
-            if item.path != IVP_TESTS and not re.search(
+            if item.path.name != IVP_TESTS.name and not re.search(
                 r"\bodeint\b", inspect.getsource(item.cls or item.function)
             ):
                 reason = "it tests SciPy's classes ode and complex_ode"
@@ -113,8 +114,10 @@ def main(options):
     with tempfile.TemporaryDirectory() as folder:  # with no settings, neither SciPy's nor ours
         settings = Path(folder, "pytest.ini")
         settings.write_text("[pytest]\nfilterwarnings = ignore::pytest.PytestUnknownMarkWarning\n")
-        alone = ["-c", settings, "--rootdir", INTEGRATE, "--noconftest", "-p", "no:cacheprovider"]
-        arguments = ["-q", *alone, IVP_TESTS, *ODEINT_TESTS, *options]
+        # Through links they count as a user's code. Less of an installed library's is traced.
+        for path in (IVP_TESTS, *ODEINT_TESTS):
+            Path(folder, path.name).symlink_to(path)
+        arguments = ["-q", "-c", settings, "--rootdir", folder, folder, *options]
         return pytest.main(list(map(str, arguments)), plugins=[OnOurs()])
 
 
