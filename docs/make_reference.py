@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import neuralode as node
+from neuralode import compat
 
 SECTIONS = {
     "Solving": ("problems",),
@@ -22,7 +23,7 @@ SECTIONS = {
 }
 INTRODUCTION = """# API reference
 
-Names are imported from `neuralode`, except those of the last two sections.
+Names are imported from `neuralode`, except those of the last three sections.
 `python docs/make_reference.py` writes this page from the docstrings.
 """
 
@@ -73,7 +74,7 @@ def reference() -> str:
         parts += [f"## {title}\n", *(entry(name, things.pop(name)) for name in names)]
     if things:
         raise ValueError(f"No section takes {list(things)}.")
-    for module in (node.pde, node.plotting):
+    for module in (node.pde, node.plotting, compat):
         parts += [
             f"## {module.__name__}\n",
             *(entry(n, getattr(module, n)) for n in module.__all__),

@@ -41,8 +41,15 @@ def test_imports_point_down():
                 assert height(other) <= height(layer) or (layer, other) in ALLOWED, (path, other)
 
 
+def test_nothing_imports_the_adapters():
+    package = ROOT / "neuralode"
+    for path in set(package.rglob("*.py")) - {package / "__init__.py", *package.glob("compat/*")}:
+        assert "compat" not in imported_layers(path.read_text()), path
+
+
 def test_importing_is_light():
     heavy = {"scipy", "matplotlib", "cupy", "tqdm", "openpyxl", "pandas", "distributed"}
-    code = f"import sys, neuralode; print(*({heavy} & set(sys.modules)))"
+    heavy |= {"torch", "jax"}
+    code = f"import sys, neuralode.compat; print(*({heavy} & set(sys.modules)))"
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True)
     assert result.stdout.split() == []

@@ -167,8 +167,7 @@ class FlatFunction:
             self._made[key] = make(self, *details)
         return self._made[key]
 
-    @property
-    def closure(self) -> Closure:
+    def staged(self) -> Closure:
         if self._staged is None or self._staged[0] is not self.call.graph:
             self._staged = self.call.graph, Closure(*stage(self.apply, self.types))
         return self._staged[1]
@@ -181,7 +180,7 @@ class FlatFunction:
                 results = self.apply(*values)
             return exported(results, on_device(values))
         try:
-            return self.closure(values)
+            return self.staged()(values)
         except NewPath:
             self.call.trace()
             raise

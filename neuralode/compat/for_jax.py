@@ -85,6 +85,8 @@ def _fill_on_gpu(function: FlatFunction, context: Any, outs: Sequence[Any], *buf
 def _lowering(fill: Callable[..., None]) -> Callable[..., object]:
     def calling_back(*arrays: Array, function: FlatFunction) -> list[Array]:
         shapes = _shapes(function=function)
+        if not function.call.is_eager:
+            function.staged()  # here, since XLA wraps what a callback raises
         return buffer_callback(functools.partial(fill, function), shapes)(*arrays) if shapes else []
 
     return mlir.lower_fun(calling_back, multiple_results=True)
