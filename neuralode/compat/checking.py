@@ -4,11 +4,10 @@ It is given functions that do nothing, and a method that gives up before its fir
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.integrate
-import scipy.sparse
 
 from neuralode.compat.scipy_style import NEAREST, WithArgs, as_p, contents
 from neuralode.solvers.interface import Solver
@@ -76,12 +75,11 @@ def check_ivp(call: "IvpCall", options: dict[str, object]) -> None:
         _check_jacobian(jac, call, span[0], state)
 
 
-def _check_jacobian(jac: object, call: "IvpCall", t0: object, y0: np.ndarray) -> None:
+def _check_jacobian(jac: Any, call: "IvpCall", t0: object, y0: np.ndarray) -> None:
     args = () if call.args is None else tuple(call.args)
     if holds_arrays(trees.leaves((call.t_span, call.y0, args))):
         return
     if callable(jac):
         jac = WithArgs(jac, args)(y0 + 0.0, as_p(args), t0)
-    shape = jac.shape if scipy.sparse.issparse(jac) else lift(jac).shape  # type: ignore[union-attr]
-    if shape != (y0.size, y0.size):
+    if (shape := np.shape(jac)) != (y0.size, y0.size):
         raise ValueError(f"`jac` must have shape {(y0.size, y0.size)}, but has shape {shape}.")

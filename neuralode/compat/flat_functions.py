@@ -24,7 +24,7 @@ from neuralode.tracing.adapting.functions import adapt, releasing
 from neuralode.tracing.adapting.reach import Reach
 from neuralode.tracing.adapting.states import FEW, State
 from neuralode.tracing.ir import Graph, Type, Value, type_of
-from neuralode.tracing.packing import Layout, Slot, export, on_device, pack, unpack
+from neuralode.tracing.packing import Layout, Slot, as_array, on_device, pack, unpack
 from neuralode.tracing.paths import again_after_new_paths
 from neuralode.tracing.primitives.control import map_rows
 from neuralode.tracing.tracer import Tracer
@@ -129,7 +129,7 @@ class EagerCall:
         return results
 
 
-class Linear(NamedTuple):
+class Linearity(NamedTuple):
     """Of a function that is linear in its inputs from `start` on."""
 
     start: int
@@ -150,7 +150,7 @@ class FlatFunction:
         types: Sequence[Type],
         output_types: Callable[[], list[Type]],
         watching: Callable[[Mask], "FlatFunction"],
-        linear: Linear | None = None,
+        linear: Linearity | None = None,
     ) -> None:
         self.call, self.apply, self.types, self.linear = call, apply, list(types), linear
         self._output_types, self.watching = output_types, watching
@@ -223,7 +223,7 @@ def _pullback(function: FlatFunction, active: Mask) -> FlatFunction:
         [*function.types, *filter(is_float, function.output_types)],
         lambda: list(compress(function.types, active)),
         lambda more: function.watching(more[:count]).pullback(active),
-        Linear(count, lambda: function.pushforward(active)),
+        Linearity(count, lambda: function.pushforward(active)),
     )
 
 
@@ -242,7 +242,7 @@ def _pushforward(function: FlatFunction, active: Mask) -> FlatFunction:
         [*function.types, *compress(function.types, active)],
         lambda: list(filter(is_float, function.output_types)),
         lambda more: function.watching(more[:count]).pushforward(active),
-        Linear(count, lambda: function.pullback(active)),
+        Linearity(count, lambda: function.pullback(active)),
     )
 
 
@@ -258,7 +258,7 @@ def _batched(function: FlatFunction, mapped: Mask, size: int) -> FlatFunction:
     def stacked(type: Type) -> Type:
         return type._replace(shape=(size, *type.shape))
 
-    def transposed(linear: Linear) -> FlatFunction:
+    def transposed(linear: Linearity) -> FlatFunction:
         """Provided that every linear input is mapped."""
         seeds = (True,) * len(function.output_types)
         return linear.transposed().batched(mapped[: linear.start] + seeds, size)
@@ -270,13 +270,13 @@ def _batched(function: FlatFunction, mapped: Mask, size: int) -> FlatFunction:
         [stacked(type) if m else type for type, m in zip(function.types, mapped)],
         lambda: list(map(stacked, function.output_types)),
         lambda more: function.watching(more).batched(mapped, size),
-        linear and Linear(linear.start, functools.partial(transposed, linear)),
+        linear and Linearity(linear.start, functools.partial(transposed, linear)),
     )
 
 
 def exported(values: Sequence[Value], gpu: bool) -> list[Value]:
     """What eager code has found, as arrays of their own."""
-    return export(list(map(Tracer, values)), gpu)  # type: ignore[return-value]
+    return [as_array(Tracer(x), gpu) for x in values]
 
 
 def _ones(type: Type) -> Value:

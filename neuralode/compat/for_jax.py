@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -19,8 +20,6 @@ from neuralode.errors import TraceError, defined_at
 from neuralode.tracing import devices, trees
 from neuralode.tracing.ir import DTYPES, Type, Value
 from neuralode.tracing.packing import Layout, Slot, is_numeric
-
-Array = jax.Array
 
 _CALL = Primitive("neuralode")
 _CALL.multiple_results = True
@@ -35,7 +34,7 @@ def _shapes(*_: object, function: FlatFunction) -> list[Any]:
     return [jax.core.ShapedArray(x.shape, narrowed(x.dtype)) for x in function.output_types]
 
 
-def _run(function: FlatFunction, values: Sequence[Any]) -> list[Value]:
+def _run(function: FlatFunction, values: Sequence[Any]) -> list[Any]:
     """Without 64 bits, the cotangent of a result in double precision comes in single."""
     return function([x.astype(type.dtype, copy=False) for x, type in zip(values, function.types)])
 
@@ -60,7 +59,7 @@ def _evaluate(*given: Array, function: FlatFunction) -> list[Array]:
         return jax.jit(functools.partial(_bind, function))(*arrays)
     place = places.pop() if places else None
     if place is None or place.platform == "cpu":
-        results = map(devices.to_host, _run(function, list(map(np.asarray, arrays))))
+        results = list(map(devices.to_host, _run(function, list(map(np.asarray, arrays)))))
         return [jax.device_put(np.asarray(x, s.dtype), place) for x, s in zip(results, shapes)]
     with _on_gpu(place.local_hardware_id) as cupy:
         results = _run(function, [cupy.from_dlpack(x.block_until_ready()) for x in arrays])

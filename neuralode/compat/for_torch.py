@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from neuralode.autodiff.forward import Mask, spread
-from neuralode.compat.flat_functions import FlatFunction, Specialisations, unpacked_parts
+from neuralode.compat.flat_functions import FlatFunction, Specialisations, exported, unpacked_parts
 from neuralode.compat.splitting import Pull, SplitGradient
 from neuralode.tracing import devices, trees
 from neuralode.tracing.ir import DTYPES, Type, Value
 from neuralode.tracing.packing import Layout, Slot, is_numeric, pack
 
-Tensor = torch.Tensor
 _NUMPY_DTYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
 
 
@@ -153,7 +153,7 @@ def _packed(arguments: trees.Tree) -> tuple[list[Tensor], Layout]:
             leaf = Slot(len(parts), False)
         elif is_numeric(leaf) and type(leaf) is not bool:
             values, (_, (leaf,)) = pack(leaf)
-            tensors += [_as_tensor(x.copy()) for x in values]
+            tensors += [_as_tensor(x) for x in exported(values, gpu=False)]
         slots.append(leaf)
     return tensors, Layout(structure, tuple(slots))
 

@@ -113,7 +113,7 @@ def _solve(call: IvpCall, options: dict[str, Any], **ours: Any) -> Any:
     if not y0.size and not call.listed_events:
         return standing_result(call, (t0, t1), y0, times, None)
     if is_endless:
-        t1 = as_times(np.copysign(FAR, end), "t_span")
+        t1 = as_times(FAR if end == np.inf else -FAR, "t_span")
         first_step = FIRST_OF_ENDLESS * (1 + abs(t0)) if first_step is None else first_step
     f = WithArgs(call.fun, args, takes_columns=call.vectorized)
     problem = ODEProblem(f, y0, (t0, t1), as_p(args))

@@ -53,6 +53,7 @@ class ContinuousSolution(OdeSolution):
         if times.ndim > 1:
             raise ValueError(f"`t` must be a number or a list, but has shape {times.shape}.")
         flat = times.reshape(-1)
+        rows: Any
         if steps is None:
             rows = export(self._y0 + np.zeros((times.size, 1)), on_device(self._y0.parts))
         elif steps.is_plain and times.is_constant:
@@ -69,7 +70,7 @@ class ContinuousSolution(OdeSolution):
         if self._steps is None:
             return np.array([contents(t) for t in self._span])
         steps = self._steps.steps
-        return steps.span.mirrored(np.unique(steps.times[0]))
+        return np.asarray(steps.span.mirrored(np.unique(steps.times[0])))
 
     t_min = property(lambda self: self.ts.min())
     t_max = property(lambda self: self.ts.max())
@@ -103,7 +104,9 @@ def standing_result(
         y=y0[:, None] + np.zeros(len(t)),
         t_events=[span[0][None] if x else np.zeros(0) for x in flags],
         y_events=[y0[None] if x else np.zeros(0) for x in flags],
-        **dict.fromkeys(("nfev", "njev", "nlu"), 0),
+        nfev=0,
+        njev=0,
+        nlu=0,
         status=int(bool(fired)),
         message=TERMINATED if fired else FINISHED,
     )

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from neuralode.autodiff.forward import Mask, is_float
-from neuralode.compat.flat_functions import Closure, FlatFunction, exported
+from neuralode.compat.flat_functions import Closure, EagerCall, FlatFunction, exported
 from neuralode.compiler.graph.passes import simplify
 from neuralode.compiler.graph.pruning import prune
 from neuralode.errors import NewPath
@@ -195,7 +195,7 @@ class SplitGradient:
     @again_after_new_paths
     def __call__(self, values: Sequence[Value]) -> tuple[list[Value], Pull | None]:
         """The results, and unless the gradient has to start afresh, the rest of it."""
-        if self._function.call.is_eager:
+        if isinstance(call := self._function.call, EagerCall):
             gpu = on_device(values)
             with releasing():
                 results, pull = self._function.recorded(values, self._active)
@@ -204,7 +204,7 @@ class SplitGradient:
             try:
                 found = programs.forward(values)
             except NewPath:
-                self._function.call.trace()
+                call.trace()
                 raise
             halves = programs.halves
             residuals = found[halves.results :]
