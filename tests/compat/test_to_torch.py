@@ -172,3 +172,13 @@ def test_work_follows_that_on_the_current_stream():
             dx, da = torch.autograd.grad(y, (x, host), torch.ones_like(y) / 2)
             assert y.is_cuda and bool((y == 12).all() & (dx == 6).all())
             assert da.is_cpu and da.item() == pytest.approx(2e6)
+
+
+@pytest.mark.long
+def test_two_solves_a_loop_and_a_branch(tensor):
+    def f(u0, k):
+        first = spring.__wrapped__(u0, k)[1]
+        middle, _ = node.scan(lambda u, _: (np.sin(k * u), None), first, length=40)
+        return spring.__wrapped__(first + middle, k), k**2 if k > 1 else -k
+
+    assert torch.autograd.gradcheck(to_torch(f), (tensor([1.0, 0.5]), tensor(1.1)))
