@@ -53,8 +53,9 @@ INLINE f32 flushing_rsqrt(f32 x) {
 #endif
 }
 
-/* The blocks add up to 2^31, so the top bit flips when the last arrives and no reset is needed. */
-INLINE void grid_barrier(i32 *status) {
+/* The blocks add up to 2^31, so the top bit flips when the last arrives and no reset is needed.
+   Inlined at hundreds of places, its loop would double the time that ptxas takes. */
+CALLED void grid_barrier(i32 *status) {
   __syncthreads();
   if (threadIdx.x == 0) {
     unsigned *arrived = (unsigned *)status + ARRIVED;

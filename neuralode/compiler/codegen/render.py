@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import resources
+from itertools import groupby
 from math import prod
+from typing import cast
 
 from neuralode.compiler.codegen import cooperative, gpu_products, metering, nests
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
@@ -157,9 +159,18 @@ class Writer(Expressions):
         splitter = (
             self.unit.splitter if self.team.kind == "vector" and not self.inside_map else None
         )
-        for statement in splitter.split(block) if splitter else block:
-            getattr(self, f"_write_{type(statement).__name__.lower()}")(statement)
-            self.code.forget()
+        for apart, run in groupby(splitter.split(block) if splitter else block, self._spans_a_gpu):
+            if apart:
+                self._in_a_function(cast(list[ir.Loop], list(run)))
+                self.code.forget()
+                continue
+            for statement in run:
+                getattr(self, f"_write_{type(statement).__name__.lower()}")(statement)
+                self.code.forget()
+
+    def _spans_a_gpu(self, s: ir.Statement | Run) -> bool:
+        is_shared = isinstance(s, ir.Loop) and not s.ordered and prod(s.shape) > 1
+        return is_shared and self.team.kind == "grid"
 
     def _write_run(self, run: Run) -> None:
         self.unit.outlined += 1
@@ -197,8 +208,6 @@ class Writer(Expressions):
     def _write_loop(self, loop: ir.Loop) -> None:
         if self.team.has_a_row_each(loop.shape) and not loop.ordered:
             nests.Nest(self, loop, loop.reduction).write_row("(i32)threadIdx.x")
-        elif self.team.kind == "grid" and not loop.ordered and prod(loop.shape) > 1:
-            self._in_a_function(loop)
         elif self.team.cooperates and not loop.ordered:
             self.busy = cooperative.write_loop(self, loop, self.busy)
         elif self.team.cooperates:
@@ -372,18 +381,20 @@ class Writer(Expressions):
             code.line(f"{self.unit.declaration(map.member)} = {number.code};")
             self.block(map.body)
 
-    def _in_a_function(self, loop: ir.Loop) -> None:
+    def _in_a_function(self, loops: Sequence[ir.Loop]) -> None:
         """Beside a barrier of the whole GPU a call costs nothing, and small functions compile
         faster and keep their indices out of the caller's registers."""
         self.unit.outlined += 1
-        name, free = f"loop{self.unit.outlined}", free_variables([loop])
+        name, free = f"loop{self.unit.outlined}", free_variables([*loops])
         parameters = ", ".join(["CONTEXT", *map(self.unit.declaration, free)])
         with self.unit.definition(f"CALLED void {name}({parameters})", self.team) as writer:
             writer.describe(free)
-            if product := products.in_loop(self.team, loop):
-                gpu_products.write_product(writer, loop, product)
-            else:
-                self.busy = cooperative.write_loop(writer, loop, self.busy)
+            for loop in loops:
+                if product := products.in_loop(self.team, loop):
+                    gpu_products.write_product(writer, loop, product)
+                else:
+                    self.busy = cooperative.write_loop(writer, loop, self.busy)
+                writer.code.forget()
         self.code.line(f"{name}({', '.join(['PASS(frame, heap)', *(x.name for x in free)])});")
 
     def _in_threads(

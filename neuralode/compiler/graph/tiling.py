@@ -10,12 +10,13 @@ from math import prod
 
 from neuralode.autodiff.rules import add
 from neuralode.compiler.graph.chains import MAX_ROW_SIZE, RowChain, first_chain
-from neuralode.compiler.loops.teams import Team
+from neuralode.compiler.loops.teams import Team, work_of
 from neuralode.tracing.ir import Graph, Op, Value, Var
 from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.traces import rebind, stage_closed
 
 CPU_TILE_BYTES = 8192  # of the widest array, so that a few fit the first-level cache
+MOST_ROW_WORK = 1024  # operations of a GPU thread on its row, all of which are unrolled
 
 
 @lru_cache(maxsize=256)
@@ -42,7 +43,7 @@ def tile_rows(graph: Graph, team: Team) -> Graph:
     widest = max((op.outs[0].type for op in chain.ops), key=lambda t: t.size)
     row_bytes = max(widest.size // rows, 1) * widest.dtype.itemsize
     tile = team.threads if team.on_gpu else max(CPU_TILE_BYTES // row_bytes // 64, 2) * 64
-    if rows < (1 if team.on_gpu else 4) * tile:
+    if not _suits_a_gpu(chain, tile) if team.on_gpu else rows < 4 * tile:
         return graph
     if not team.on_gpu:  # rows that are left over would be done by one thread, and copied
         sizes = range(tile * 3 // 4, 2 * tile, team.lanes)
@@ -56,6 +57,15 @@ def tile_rows(graph: Graph, team: Team) -> Graph:
         return [values[x] if type(x) is Var else x for x in graph.outputs]
 
     return tile_rows(stage_closed(tiled, graph.input_types), team)
+
+
+def _suits_a_gpu(chain: RowChain, tile: int) -> bool:
+    """Tiles save a GPU its barriers, but not if rows are left over, which need them all.
+
+    A long chain outgrows shared memory, and takes ptxas minutes.
+    """
+    (rows,) = chain.rows
+    return rows % tile == 0 and sum(work_of(op)[1] for op in chain.ops) <= MOST_ROW_WORK * rows
 
 
 def _apply(ops: Sequence[Op], values: dict[Var, Value]) -> None:

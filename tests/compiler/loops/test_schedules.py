@@ -13,7 +13,7 @@ from neuralode.tracing.branching import trace_function
 from neuralode.tracing.ir import type_of
 from neuralode.tracing.packing import export, pack, unpack
 from neuralode.tracing.primitives import control
-from support.backends import BACKENDS, compile_with_nvrtc, cuda_source, each_backend
+from support.backends import BACKENDS, compile_with_nvrtc, cuda_source, each_backend, run
 
 PRELUDE = Unit(Vectors(1, 0, {}), {}).start(on_gpu=True)
 
@@ -54,7 +54,7 @@ def loss_by_groups(layers, x):
 # The function, its arguments, and text that shows which schedule the GPU was given.
 CASES = {
     "one block": (loss, network([1, 7, 13, 1], 75, np.float64), "__syncthreads();\n  if"),
-    "tiles of rows": (loss, network([2, 7, 17, 1], 2100, np.float32), "+= (i32)gridDim.x)"),
+    "tiles of rows": (loss, network([2, 7, 17, 1], 2304, np.float32), "+= (i32)gridDim.x)"),
     "long arrays": (loss, network([4, 8], 2**14, np.float32), "4 * t"),
     "wide products": (loss, network([33, 97, 70], 530, np.float32), "threadIdx.x % 16 * 4"),
     "a thread each": (loss_by_members, network([2, 7, 2], 8301, np.float32), "% 32) / 1)"),
@@ -89,6 +89,20 @@ def test_nvrtc_builds_each_schedule(case):
     assert ("grid_barrier(status);" in source.removeprefix(PRELUDE)) == (case != "one block")
     built, log = compile_with_nvrtc(source)
     assert built, log
+
+
+def test_the_cpu_does_the_rows_that_are_left_after_its_tiles():
+    both, args = node.value_and_grad(loss, argnums=1), network([2, 7, 17, 1], 2101, np.float64)
+    for a, b in zip(run("native", both, args), both(*args), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-12 * np.abs(b).max())
+
+
+@pytest.mark.parametrize(("sizes", "rows"), [([2, 7, 17, 1], 2100), ([2, 30, 40, 1], 512)])
+def test_a_gpu_has_no_tiles_if_rows_are_left_or_the_chain_is_long(sizes, rows):
+    values, layout = pack(network(sizes, rows, np.float32))
+    graph = trace_function(node.grad(loss), layout, list(map(type_of, values))).graph
+    source = cuda_source(graph).removeprefix(PRELUDE)
+    assert "grid_barrier" in source and "member_frame" not in source
 
 
 def test_nvrtc_can_fail():
