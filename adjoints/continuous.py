@@ -3,7 +3,7 @@
 Backward steps end on each save time, and are never longer than the forward steps that they lie in.
 So whatever those resolved, the integral for the parameters resolves too. They end on each forward
 step's start as well, unless the solution is smooth there and a save time follows closely.
-The backward clock, `back`, is minus the time.
+The backward clock, `back`, is minus the time. With a mass matrix, see `multipliers.py`.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from neuralode.adjoints.base import Sensealg
+from neuralode.adjoints.multipliers import Multiplier, as_cotangents, cotangent_of, multiplier_of
 from neuralode.adjoints.sweep import Back, Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
@@ -24,7 +25,7 @@ from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import Proposal, Solver, Step, VectorField
-from neuralode.solvers.methods.implicit import ImplicitSolver, mass_of
+from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.solvers.norms import Tolerance
 from neuralode.solvers.sensitivity.tangent_control import LOOSENESS
 from neuralode.solvers.summation import compensated
@@ -38,12 +39,18 @@ from neuralode.tracing.trees import Tree
 @dataclass(frozen=True)
 class ContinuousAdjoint(Sensealg):
     def check(self, solver: Solver) -> None:
-        if mass_of(solver) is not None:
+        if backward_method(solver).chooses:
             raise ValueError(
-                f"{type(self).__name__} does not support a mass_matrix, under which the adjoint "
-                "has algebraic conditions of its own. Use DiscreteAdjoint() or "
-                "ForwardSensitivity()."
+                f"{type(self).__name__} cannot run {solver!r} backward, since that makes a choice "
+                "for each step. Use DiscreteAdjoint() or ForwardSensitivity()."
             )
+
+
+def backward_method(solver: Solver) -> Solver:
+    if not isinstance(solver, ImplicitSolver):
+        return solver
+    method, mass = solver.transposed(), solver.mass
+    return method if mass is None else method.with_mass_matrix(mass.matrix.T, mass.matrix.shape[0])
 
 
 class Interpolant(Protocol):
@@ -63,6 +70,7 @@ class March(NamedTuple):
     status: Tracer
     extra: Any = None  # a subclass's
     owed: Tracer | None = None  # to `y`, by rounding
+    multiplier: Multiplier | None = None  # with a mass matrix, what is integrated
 
 
 class BackwardStep(NamedTuple):
@@ -85,9 +93,8 @@ class Marching(Sweep, Generic[Piece]):
 
     def __init__(self, system: System, active: Sequence[bool]) -> None:
         super().__init__(system, active)
-        solver = self.solver
-        self.backward_solver = solver.transposed() if isinstance(solver, ImplicitSolver) else solver
-        self.controller = controller_of(solver)
+        self.backward_solver = backward_method(self.solver)
+        self.controller = controller_of(self.backward_solver)
 
     def start_of_step(self, back: Back) -> Tracer:
         """`y` from the state of the reverse loop."""
@@ -112,6 +119,12 @@ class Marching(Sweep, Generic[Piece]):
         """What was recorded of a step."""
         raise NotImplementedError
 
+    def state_at(self, piece: Piece, t: Tracer) -> Tracer:
+        """The forward solution, which only a mass matrix calls for."""
+        raise ValueError(
+            f"{type(self).__name__} does not support a mass_matrix. Use GaussAdjoint() instead."
+        )
+
     def arrive_at_save(self, back: Back) -> Back:
         return back
 
@@ -125,6 +138,8 @@ class Marching(Sweep, Generic[Piece]):
             *(t, None, lift(True), Proposal(dt, self.controller.init(dt))),
             *(zero, counter(), counter(), self.start_extra(outcome)),
         )
+        if self.system.mass is not None:
+            march = march._replace(multiplier=Multiplier(tnp.zeros_like(lam), zero))
         # The state is stale, so only its shapes matter.
         y = tnp.zeros_like(self.start_of_step(Back(lam, counter(), march)))
         blank = self.backward_solver.init(VectorField(lambda y, _: y), y, y, t)
@@ -171,14 +186,22 @@ class Marching(Sweep, Generic[Piece]):
             reach = entry.t if overlap is None else tnp.minimum(entry.t, march.t - overlap)
             target = tnp.where(self.has_save(back.save, reach), saved, target)
         end, h, arrives = aim(clock, stop_gradient(march.proposal.dt), -target)
-        f, y = self.field(entry, piece), self.start_of_step(back)
-        solver = self.backward_solver
+        f, solver, mass = self.field(entry, piece), self.backward_solver, self.system.mass
+        if mass is not None:
+            back = cond(march.stale, lambda: self._with_multiplier(entry, piece, back), lambda: back)
+            march = back.own
+        multiplier = march.multiplier
+        y = self.start_of_step(back) if multiplier is None else multiplier.lam
         state = cond(
             march.stale, lambda: solver.init(f, y, f(y, clock), clock), lambda: march.solver_state
         )
         step = solver.step(f, y, state, clock, h)
         largest = tnp.maximum(march.largest, tnp.max(abs(stop_gradient(back.lam))))
-        march, accepted = self._judge(march._replace(largest=largest), y, step, h, arrives)
+        judged = y, step
+        if mass is not None and multiplier is not None and step.error is not None:
+            share = stop_gradient(h / (entry.end - entry.t))
+            judged = as_cotangents(mass, multiplier, step, largest, share)
+        march, accepted = self._judge(march._replace(largest=largest), *judged, h, arrives)
         idle = self.is_idle(march)
         moves = accepted & ~idle
         taken = BackwardStep(f, y, step, clock, h)
@@ -189,7 +212,8 @@ class Marching(Sweep, Generic[Piece]):
         march = march._replace(
             t=tnp.where(idle, target, tnp.where(accepted, -end, march.t)),
             solver_state=choose(moves, step.state, state),
-            stale=idle,
+            # After a kink, the algebraic part of λ has to be found again.
+            stale=idle | ~accepted if self.system.constrained else idle,
             proposal=march.proposal._replace(dt=tnp.where(idle, np.inf, march.proposal.dt)),
             turns=march.turns + counter(~(accepted & arrives)),
             status=tnp.where(idle, status.SUCCESS, code),
@@ -198,7 +222,21 @@ class Marching(Sweep, Generic[Piece]):
         if march.owed is not None:
             total, owed = compensated(y, step.change_from(y), march.owed)
             march = march._replace(owed=tnp.where(moves, owed, march.owed))
-        return self.end_of_step(back._replace(own=march), tnp.where(moves, total, y))
+        y = tnp.where(moves, total, y)
+        if mass is None or multiplier is None:
+            return self.end_of_step(back._replace(own=march), y)
+        march = march._replace(multiplier=multiplier.moved_to(y))
+        return back._replace(lam=cotangent_of(mass, y), own=march)
+
+    def _with_multiplier(self, entry: Entry, piece: Piece, back: Back) -> Back:
+        """Find λ again, for a cotangent that has changed, and may weigh algebraic unknowns."""
+        t, slope = stop_gradient(back.own.t), self.field(entry, piece)
+        u, dae = self.state_at(piece, t), self.system.dae(self.system.field(entry.stretch))
+        lam, seed = multiplier_of(dae, u, t, back.lam, lambda x: slope(x, -t))
+        if seed is not None and self.moving_parameters():
+            self.pull(lambda _, system, __: system.field(entry.stretch)(u, t), None, seed)
+        march = back.own._replace(multiplier=back.own.multiplier.moved_to(lam))
+        return back._replace(lam=cotangent_of(dae.mass, lam), own=march)
 
     def is_idle(self, march: March) -> Tracer:
         """Between a failure and the last row that counts there is nothing to integrate."""
@@ -207,7 +245,7 @@ class Marching(Sweep, Generic[Piece]):
     def _judge(
         self, march: March, y: Tracer, step: Step, h: Tracer, arrives: Tracer
     ) -> tuple[March, Tracer]:
-        if not self.system.plan.adaptive or self.solver.error_order is None:
+        if not self.system.plan.adaptive or self.backward_solver.error_order is None:
             return march, lift(True)
         # A cotangent that is not finite passes through, as it does in any other operation.
         hopeless = ~(march.largest < np.inf)
@@ -294,6 +332,9 @@ class OverInterpolant(Marching[Interpolant]):
     def recall(self, number: Tracer) -> Interpolant:
         piece = self.pieces.read(number)
         return _TwoPieces(self.pieces, number, piece.t) if self.may_overlap() else piece
+
+    def state_at(self, piece: Interpolant, t: Tracer) -> Tracer:
+        return piece.at(t)
 
     def before_jump(self, number: Tracer, firing: Firing, back: Back) -> tuple[Tracer, Back]:
         own = back.own._replace(stale=lift(True))

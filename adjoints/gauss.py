@@ -34,7 +34,7 @@ class GaussSweep(OverInterpolant):
         if not self.moving_parameters():
             return
         lam = self.interpolant(taken)
-        nodes, weights = np.polynomial.legendre.leggauss((self.solver.order + 1) // 2)
+        nodes, weights = np.polynomial.legendre.leggauss((self.backward_solver.order + 1) // 2)
 
         def add_node(k: Tracer, _: None) -> None:
             s = weak(row((nodes + 1) / 2, k))

@@ -24,7 +24,8 @@ class DAE(NamedTuple):
     mass: Mass
     f: VectorField
 
-    def _linearised(self, u: Tracer, t: Tracer) -> tuple[Factored, Tracer | None]:
+    def linearised(self, u: Tracer, t: Tracer) -> tuple[Factored, Tracer | None]:
+        """M + P ∂f/∂u, and ∂f/∂t."""
         entries, drift = jacobian(self.structure, self.f, u, t)
         matrix = self.mass.algebraic_rows(self.structure, entries)
         matrix = matrix + compressed(self.mass, self.structure)
@@ -32,7 +33,7 @@ class DAE(NamedTuple):
 
     def velocity(self, u: Tracer, t: Tracer) -> Tracer:
         """u', from the differential equations and the time derivative of the algebraic ones."""
-        (system, drift), slope = self._linearised(u, t), self.f(u, t).reshape(-1)
+        (system, drift), slope = self.linearised(u, t), self.f(u, t).reshape(-1)
         b = slope - self.mass.algebraic(slope if drift is None else slope + drift)
         return system.solve(b).reshape(u.shape)
 
@@ -41,7 +42,7 @@ class DAE(NamedTuple):
         return self._chord(u, t)(u)
 
     def _chord(self, u: Tracer, t: Tracer) -> Correction:
-        solve = self._linearised(u, t)[0].solve
+        solve = self.linearised(u, t)[0].solve
         return lambda x: solve(self.mass.algebraic(self.f(x, t).reshape(-1))).reshape(u.shape)
 
     def is_consistent(self, u: Tracer, t: Tracer, tolerance: Tolerance) -> Tracer:

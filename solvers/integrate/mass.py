@@ -91,12 +91,18 @@ class Mass:
     def is_singular(self) -> bool:
         return bool(self.projector.any())
 
+    @cached_property
+    def transposed(self) -> "Mass":
+        return Mass(self.matrix.T, self.matrix.shape[0])
+
     def times(self, x: Tracer) -> Tracer:
         return sparse_product(self.matrix, x)
 
-    def algebraic(self, x: Tracer) -> Tracer:
-        """P x, for each vector along the last axis."""
-        return x * self.projector if self.projector.ndim == 1 else x @ self.projector.T
+    def algebraic(self, x: Tracer, transposed: bool = False) -> Tracer:
+        """P x or Pᵀ x, for each vector along the last axis."""
+        if self.projector.ndim == 1:
+            return x * self.projector
+        return x @ (self.projector if transposed else self.projector.T)
 
     def algebraic_rows(self, structure: Structure, entries: Tracer) -> Tracer:
         """P A, for a compressed A. A projector that mixes rows needs the dense structure."""
