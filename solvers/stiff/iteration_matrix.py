@@ -5,6 +5,7 @@ state that is selected, stored and differentiated, and each pass over a solve ha
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +16,15 @@ from neuralode.solvers.integrate.jacobian import jacobian
 from neuralode.solvers.integrate.mass import Mass, compressed
 from neuralode.solvers.interface import VectorField
 from neuralode.tracing import tnp
+from neuralode.tracing.ir import Type, Value
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.refs import Ref
 from neuralode.tracing.primitives.stacks import counter
 from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.traces import current, stage_closed
 
 MOST_DRIFT = 1.7  # of gamma, as a factor either way, for which the factors still serve
-CHEAPEST, DEAREST = 4.0, 50.0  # iterations that new factors are taken to cost
+CHEAPEST, DEAREST = 4, 50  # iterations that new factors are taken to cost
 
 
 class Iterated(NamedTuple):
@@ -30,25 +33,38 @@ class Iterated(NamedTuple):
     converged: Tracer
 
 
+@lru_cache(maxsize=64)
+def _factor_types(structure: Structure, dtype: np.dtype) -> list[Type]:
+    def factors(entries: Value) -> list[Value]:
+        return [x.value for x in Factored(structure, Tracer(entries)).factors]
+
+    return stage_closed(factors, [Type(compressed(None, structure).shape, dtype)]).output_types
+
+
 class IterationMatrix:
-    """`refs` hold its gamma, the solves and the iterations that it has served, and its factors."""
+    """`refs` hold its gamma, the solves and the iterations that it has served, and its factors.
+
+    Eager factors may be laid out in another way, and are simply an attribute.
+    """
 
     def __init__(self, structure: Structure, mass: Mass | None, refs: Sequence[Ref]) -> None:
         self.structure, self.mass, self.refs = structure, mass, refs
         self.gamma, self.solves, self.iterations, *self.factors = refs
+        self.eager_factors: Sequence[Tracer] = ()
         # Elimination costs about as many substitutions as a third of a row of the factors.
-        row = sum(np.prod(x.shape) for x in self.factors if x.dtype.kind == "f") / structure.size
-        self.price = float(np.clip(row / 3, CHEAPEST, DEAREST))
+        types = _factor_types(structure, self.gamma.dtype)
+        row = sum(x.size for x in types if x.dtype.kind == "f") / structure.size
+        self.price = int(np.clip(row / 3, CHEAPEST, DEAREST))
 
     @staticmethod
     def blank(structure: Structure, mass: Mass | None, dtype: np.dtype) -> "IterationMatrix":
         """One whose gamma of zero suits no step."""
-        like = Factored(structure, lift(compressed(None, structure).astype(dtype))).factors
+        like = _factor_types(structure, dtype) if current().staging else []
         refs = [Ref.new((), kind) for kind in (dtype, np.int32, np.int32)]
         return IterationMatrix(structure, mass, refs + [Ref.new(x.shape, x.dtype) for x in like])
 
     def solve(self, b: Tracer, transposed: bool = False) -> Tracer:
-        factors = [ref.read() for ref in self.factors]
+        factors = [ref.read() for ref in self.factors] or self.eager_factors
         system = Factored(self.structure, self.gamma.read(), factors)  # it needs no entries
         return system.solve(b.reshape(-1), transposed).reshape(b.shape)
 
@@ -59,8 +75,10 @@ class IterationMatrix:
     def _renew(self, f: VectorField, u: Tracer, gamma: Tracer) -> None:
         entries, _ = jacobian(self.structure, f, u, gamma)
         matrix = compressed(self.mass, self.structure).astype(u.dtype) - gamma * entries
-        for ref, x in zip(self.factors, Factored(self.structure, matrix).factors):
+        factors = Factored(self.structure, matrix).factors
+        for ref, x in zip(self.factors, factors):
             ref.write(x)
+        self.eager_factors = () if self.factors else factors
         self.gamma.write(gamma)
         self.solves.write(0)
         self.iterations.write(0)
@@ -99,5 +117,5 @@ class IterationMatrix:
         solves, spent = self.solves.read() + 1, self.iterations.read() + iterations
         self.solves.write(solves)
         self.iterations.write(spent)
-        is_worn = (iterations - 1) * solves > spent + int(self.price)
+        is_worn = (iterations - 1) * solves > spent + self.price
         self.gamma.write(tnp.where(is_worn, 0.0, self.gamma.read()))
