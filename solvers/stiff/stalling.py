@@ -13,23 +13,28 @@ from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, for_loop
 from neuralode.tracing.tracer import Tracer, lift
 
-ITERATIONS = 16
-# Parts of the longest stable step. A mode that only decays is past following at the lower, but an
-# oscillation may still be followed up to the higher.
-DECAYING, ANY_MODE = 0.3, 0.7
-ALIGNED = 0.9  # the cosine between a real mode and its image
+ITERATIONS = 24  # the second half of them are averaged, since an oscillator's gains alternate
+# Parts of the longest stable step. From the higher, stability is what limits a step. From the
+# lower, a damped mode still spoils its accuracy, which shows if the solution hardly moves in it.
+SPOILING, LIMITING = 0.05, 0.7
+DAMPED, SLOW = 0.08, 0.01
 UNEXCITED = 4.0  # steps that stay this far beyond the stable ones are not held by that mode
 
 
 class _Mode(NamedTuple):
     direction: Tracer
-    gain: Tracer
-    rate: Tracer  # from two gains, since for an oscillator one depends on the state's units
-    cosine: Tracer
+    log_rate: Tracer
+    ratios: list[Tracer]  # of the last four iterates' products with a fixed vector
+
+
+def _real_part(first: Tracer, second: Tracer, third: Tracer) -> Tracer:
+    """That of the eigenvalue. Ratios that have not settled follow a pair's recurrence."""
+    trace = second * (third - first) / (second - first)
+    return tnp.where(abs(second - first) < 0.1 * abs(second), third, trace / 2)
 
 
 def marked_if_stiff(system: System, state: LoopState, code: Tracer) -> Tracer:
-    """`code`, marked if the last steps were near the longest that the fastest mode allows.
+    """`code`, marked if it was the fastest mode of `f` that held the last steps short.
 
     The power iteration takes differences of `f`, which add far less to a program than its tangent.
     """
@@ -39,20 +44,25 @@ def marked_if_stiff(system: System, state: LoopState, code: Tracer) -> Tracer:
     u, t, stretch, dt = stop_gradient((state.u, state.t, state.stretch, state.dt(system.inputs)))
 
     def is_stiff() -> Tracer:
-        f, least = system.field(stretch), float(np.finfo(u.dtype).eps) ** 0.5 * abs(u)
-        slope, units = f(u, t), tnp.maximum(system.inputs.tolerance.allowed(abs(u)), least)
+        f, allowed = system.field(stretch), system.inputs.tolerance.allowed(abs(u))
+        slope, h = f(u, t), dt.astype(u.dtype)
+        units = tnp.maximum(allowed, float(np.finfo(u.dtype).eps) ** 0.5 * abs(u))
 
-        def iterate(_: Tracer, last: _Mode) -> _Mode:
-            image = (f(u + units * last.direction, t) - slope) * dt.astype(u.dtype) / units
+        def iterate(count: Tracer, last: _Mode) -> _Mode:
+            image = (f(u + units * last.direction, t) - slope) * h / units
             gain = rms(image)
-            cosine = tnp.mean(image * last.direction) / gain
-            return _Mode(image / gain, gain, tnp.sqrt(gain * last.gain), cosine)
+            share = tnp.where(2 * count < ITERATIONS, 0.0, tnp.log(gain) * (2 / ITERATIONS))
+            ratio = tnp.sum(noise * image) / tnp.sum(noise * last.direction)
+            return _Mode(image / gain, last.log_rate + share, [*last.ratios[1:], ratio])
 
-        zero = Tracer(u.dtype.type(0))
-        mode = for_loop(0, ITERATIONS, iterate, _Mode(scattered(u, 0), zero, zero, zero))
-        load = mode.rate / system.solver.stability
-        limits = load > tnp.where(mode.cosine < -ALIGNED, DECAYING, ANY_MODE)
-        return limits & (mode.cosine < ALIGNED) & ((load < UNEXCITED) | (code != status.MAX_ITERS))
+        zero, noise = Tracer(u.dtype.type(0)), scattered(u, 0)
+        mode = for_loop(0, ITERATIONS, iterate, _Mode(noise, zero, [zero] * 3))
+        rate = tnp.exp(mode.log_rate)
+        load, damping = rate / system.solver.stability, -_real_part(*mode.ratios) / rate
+        is_slow = tnp.all(abs(h * slope) < SLOW * abs(u) + 10 * allowed)
+        spoils = (load > SPOILING) & (damping > DAMPED) & is_slow
+        limits = (load > LIMITING) & (damping > -0.5)
+        return (spoils | limits) & ((load < UNEXCITED) | (code != status.MAX_ITERS))
 
     stalled = (code == status.MAX_ITERS) | (code == status.DT_TOO_SMALL)
     return tnp.where(cond(stalled, is_stiff, lambda: lift(False)), code + status.STIFF, code)

@@ -19,8 +19,8 @@ def exact(w, t):
     return np.stack([np.sin(w * t), (1 - np.cos(w * t)) / w], axis=-1)
 
 
-def problem_with(height, end=30.0, f=pulsed):
-    return node.ODEProblem(f, [0.0, 0.0], (0, end), {"w": 1.0, "height": height})
+def problem_with(height, end=30.0):
+    return node.ODEProblem(pulsed, [0.0, 0.0], (0, end), {"w": 1.0, "height": height})
 
 
 @pytest.mark.parametrize("stiff", [node.Rodas5P(), *long(node.BDF())], ids=repr)
@@ -50,25 +50,27 @@ def test_it_is_the_explicit_method_while_nothing_is_stiff():
     np.testing.assert_array_equal(auto.u, plain.u)
 
 
-@pytest.mark.parametrize("stiff", [node.Rodas5P(), node.BDF()], ids=repr)
+@pytest.mark.parametrize("stiff", [node.Rodas5P(), *long(node.BDF())], ids=repr)
 def test_it_changes_both_ways_and_counts_what_it_did(stiff, monkeypatch):
-    taken, calls = [], []
+    taken, evaluations = [], []
 
-    def noting(kind):
-        step = kind.step
-        monkeypatch.setattr(kind, "step", lambda *args: taken.append(kind) or step(*args))
+    def noted(kind, step):
+        def noting(*args):
+            found = step(*args)
+            taken.append(kind)
+            evaluations.append(kind.evaluations or int(found.evaluations))
+            return found
 
-    def counted(u, p, t):
-        calls.append(type(u) is np.ndarray)  # and not a tangent
-        return pulsed(u, p, t)
+        return noting
 
-    noting(node.Tsit5), noting(type(stiff))
-    problem = problem_with(1e6, 22, counted)
-    solution = node.solve(problem, node.Auto(stiff=stiff), rtol=1e-4, compile=False)
+    for kind in (node.Tsit5, type(stiff)):
+        monkeypatch.setattr(kind, "step", noted(kind, kind.step))
+    solution = node.solve(problem_with(1e6, 22), node.Auto(stiff=stiff), rtol=1e-4, compile=False)
     changes = [kind for kind, last in zip(taken, [None, *taken]) if kind is not last]
     assert changes == [node.Tsit5, type(stiff), node.Tsit5]
     assert solution.stats.naccept + solution.stats.nreject == len(taken) < 400
-    assert solution.stats.nf == sum(calls) - 1  # one more call checks the result's shape
+    # Two to start, and one for each change; BDF starts again if its first step is rejected.
+    assert solution.stats.nf - sum(evaluations) in ([4] if stiff.one_step else [4, 5, 6])
     np.testing.assert_allclose(solution(TIMES[:3]), exact(1.0, TIMES[:3]), atol=3e-3)
 
 
@@ -113,12 +115,12 @@ def test_a_fit_goes_on_as_its_network_turns_stiff():
         return (np.log(np.mean(lag**2)) - np.log(np.mean((1e-7 * np.cos(times)) ** 2))) ** 2
 
     fit = node.sciml_train(loss, net.init(0), node.Adam(0.1), maxiters=200)
-    assert np.exp(net(fit.p, np.ones(1))[0]) == pytest.approx(1e7, rel=0.1)
+    assert np.exp(net(fit.minimizer, np.ones(1))[0]) == pytest.approx(1e7, rel=0.1)
 
 
 STALLS = {
     "decay": (True, lambda u, p, t: [-1e6 * (u[0] - u[1]), -u[1]]),
-    "damped spring": (True, lambda u, p, t: [u[1], -1e8 * (u[0] - np.cos(t)) - 1e4 * u[1]]),
+    "damped spring": (True, lambda u, p, t: [u[1] - 1, 1e8 * (np.cos(t) - u[0]) - 1e4 * u[1]]),
     "fast spring": (False, lambda u, p, t: [u[1], -1e6 * u[0]]),
     "fast forcing": (False, lambda u, p, t: [np.sin(1e4 * t) - u[0], -u[1]]),
     "blow-up": (False, lambda u, p, t: [u[0] ** 2, -u[1]]),
@@ -129,6 +131,6 @@ STALLS = {
 def test_stiffness_is_named_only_where_it_is_the_cause(name):
     is_stiff, rhs = STALLS[name]
     with pytest.raises(node.SolverError) as caught:
-        node.solve(node.ODEProblem(rhs, [1, 1], (0, 1e3)), rtol=1e-4, maxiters=120, compile=False)
+        node.solve(node.ODEProblem(rhs, [1, 1], (0, 1e3)), rtol=1e-4, maxiters=70, compile=False)
     named = [word in str(caught.value) for word in ("stiff", "Auto()", "BDF()", "Rodas5P()")]
     assert named == [is_stiff] * 4

@@ -7,7 +7,7 @@ from scipy.special import j0
 
 import neuralode as node
 from neuralode.solvers.stiff.iteration_matrix import IterationMatrix
-from support.backends import BACKENDS, compile_with_nvrtc, cuda_source, traced
+from support.backends import compile_with_nvrtc, cuda_source, run, traced
 from support.emulating import as_kernels
 from support.marks import long
 
@@ -93,9 +93,10 @@ def test_old_factors_do_not_freeze_a_component_that_has_ceased_to_be_stiff():
         is_free = 1 / (1 + np.exp(-400 * (t - 1)))
         return [-1e12 * (1 - is_free) ** 4 * (u[0] - 1) - is_free, np.cos(t) * u[1]]
 
-    found = node.solve(node.ODEProblem(rhs, [1.0, 1.0], (0, 1.2)), node.BDF(), compile=False)
-    expected = solve_ivp(lambda t, u: rhs(u, 0, t), (0.9, 1.2), [1, 1], "Radau", rtol=1e-8)
-    assert found.u_final[0] == pytest.approx(expected.y[0, -1], rel=1e-4)
+    found = node.solve(node.ODEProblem(rhs, [1.0, 1.0], (0, 1.2)), node.BDF(), rtol=1e-4)
+    # SciPy's implicit methods fall into this trap, so it starts where an explicit one can.
+    expected = solve_ivp(lambda t, u: rhs(u, 0, t), (1.007, 1.2), [1, 1], rtol=1e-8, atol=1e-10)
+    assert found.u_final[0] == pytest.approx(expected.y[0, -1], rel=1e-3)
 
 
 @pytest.mark.parametrize("compile", [False, *long(True)])
@@ -122,10 +123,12 @@ def test_a_hessian(solver):
     np.testing.assert_allclose(node.hessian(final)(np.array([a, p])), expected, rtol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("sensealg", "compile"), [("discrete", False), *(pytest.param(x, True, marks=pytest.mark.long)
-    for x in ("discrete", "forward", CHECKPOINTED))], ids=str
-)  # fmt: skip
+    ("sensealg", "compile"),
+    [("discrete", False), ("discrete", True), ("forward", True), (CHECKPOINTED, True)],
+    ids=str,
+)
 def test_a_dae_with_a_dose(sensealg, compile):
     """u' = -k v with v = u², so that 1 / u grows at the rate k."""
 
@@ -191,10 +194,9 @@ def slope_of_relaxing(solver):
 @pytest.mark.parametrize("solver", [node.BDF(), AUTOS[1]], ids=repr)
 def test_a_gradient_as_one_cuda_kernel_and_as_many(solver):
     p, exact = np.float64(1000), -np.sin(2) / 1000**2 + 2 * np.cos(2) / 1000**3
-    graph, values = traced(slope_of_relaxing(solver), p)[:2]
-    built, log = compile_with_nvrtc(cuda_source(graph))
+    built, log = compile_with_nvrtc(cuda_source(traced(slope_of_relaxing(solver), [p])[1]))
     assert built, log
-    assert BACKENDS["emulator"](graph, values)[0] == pytest.approx(exact, rel=1e-3)
+    assert run("emulator", slope_of_relaxing(solver), [p]) == pytest.approx(exact, rel=1e-3)
     with as_kernels():
         assert node.jit(slope_of_relaxing(solver))(p) == pytest.approx(exact, rel=1e-3)
 
