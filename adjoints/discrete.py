@@ -59,6 +59,7 @@ class _Discrete(Sweep):
     def join(self, whole: "_Discrete") -> None:
         """Get ready to reverse the entries of one method, within the sweep of `Auto`."""
         self.seeds, self.sinks, self.owed = whole.seeds, whole.sinks, whole.owed
+        self.past_bar = whole.past_bar
         self.method = self.system.method_at_work(Pass.AGAIN)
 
     def cross(
@@ -128,7 +129,8 @@ class _Discrete(Sweep):
         self, entry: Entry, h: Tracer, back: Back
     ) -> tuple[Tracer, list[Tracer] | None, Tracer]:
         """The cotangents of the step's end and of its interpolant's terms, and the next save."""
-        if self.seeds.rows is None and entry.cut is None:
+        recalled = self.piece_bar(entry)
+        if self.seeds.rows is None and entry.cut is None and recalled is None:
             return back.lam, None, back.save
         piece = DenseOutput(entry.t, h, back.lam, [])
 
@@ -140,7 +142,8 @@ class _Discrete(Sweep):
             return total
 
         lam, save = back.lam, back.save
-        terms = [tnp.zeros_like(lam)] * (self.solver.degree + 1)
+        count = self.solver.degree + 1
+        terms = list(recalled.terms)[:count] if recalled else [tnp.zeros_like(lam)] * count
         if entry.cut is not None:
             short = entry.cut < entry.end
             terms = spread(terms, tnp.where(short, lam, 0.0), entry.cut)
@@ -236,7 +239,7 @@ class _StoredInTurn(_Discrete):
         super().__init__(system, active)
         self.parts = [_Stored(system.of_method(place), active) for place in range(2)]
         for part in self.parts:
-            part.entries = self.entries
+            part.entries, part.past_bar = self.entries, self.past_bar
             self.stacks.append(part.stages)
 
     def of_method(self, place: int) -> _Stored:
