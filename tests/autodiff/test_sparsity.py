@@ -14,6 +14,8 @@ RNG = np.random.default_rng(0)
 GRID = node.pde.Grid1D(1.0, N)
 NET = node.MLP([1, 5, 1])
 WEIGHTS = NET.init(0)
+LAYER = node.Conv2d(2, 2, 3)
+KERNEL = LAYER.init(0)
 SHUFFLE = RNG.permutation(N)
 SCATTERED = sparse.random(N, N, 0.12, "csr", random_state=1)
 SKEWED = sparse.csr_array(np.eye(N) + (np.arange(N) == 3)[:, None])
@@ -46,7 +48,102 @@ def column(u):
     return GRID.diffusion(u, 0.1, *ends) * NET(WEIGHTS, u[:, None])[:, 0]
 
 
+def upwind(u):
+    return node.scan(lambda left, x: (x**2, left - x), 0.5, u)[1]
+
+
+def by_index(u):
+    return node.scan(lambda i, _: (i + 1, u[i - 1] * u[(i + 2) % N]), 0, length=N)[1]
+
+
+def filled_in(u):
+    def turn(carry):
+        i, du = carry
+        du = du.copy()
+        du[i] = u[i - 1] - u[i] * u[i + 1]
+        return i + 1, du
+
+    return node.while_loop(lambda carry: carry[0] < N - 1, turn, (1, -u))[1]
+
+
+def smoothed(u):
+    return node.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, ring(c[1])), (0, u))[1]
+
+
+def square_root(x):
+    """By Newton's method, until every element has converged."""
+    return node.while_loop(lambda r: np.any(abs(r * r - x) > 1e-14), lambda r: (r + x / r) / 2, x)
+
+
+def relaxed(u, turns=3):
+    return node.scan(lambda x, _: (x + np.sin(x[::-1] * u) / turns, None), u, length=turns)[0]
+
+
+def branching(u):
+    return node.cond(u[0] > 0, lambda: square_root(np.roll(u, 1)), lambda: np.roll(u, 1) ** 2)
+
+
+def by_cells(u):
+    return node.vmap(lambda i: square_root(u[i - 1] + u[i]))(np.arange(N))
+
+
+def blocks(u):
+    return np.linalg.solve(3 * np.eye(2) + u[:, :, None] * u[:, None], ring(u.T).T[..., None])[..., 0]
+
+
+def python_loop(u):
+    du = np.zeros(N)
+    for i in range(N):
+        du[i] = u[i - 1] - u[i] * u[(i + 1) % N]
+    return du
+
+
+@node.custom_vjp
+def flux(u):
+    return node.stop_gradient(np.roll(u, 1) * u)
+
+
+flux.defvjp(lambda u: (flux(u), u), lambda u, g: (np.roll(u, 1) * g + np.roll(u * g, -1),))
+
+
+def largest_neighbour(u):
+    result = np.zeros(N)
+    np.maximum.at(result, SHUFFLE, u)
+    return result
+
+
+def force(energy):
+    return node.grad(lambda u: np.sum(energy(u) ** 3))
+
+
 CASES = {
+    "scan over cells": (upwind, (N,)),
+    "scan in reverse": (lambda u: node.scan(lambda c, x: (x, c * x), u[0], u, reverse=True)[1], (6, 4)),
+    "scan by index": (by_index, (N,)),
+    "scan of sweeps": (relaxed, (2, N)),
+    "long scan": (lambda u: relaxed(u, 200), (2, 4)),
+    "empty scan": (lambda u: node.scan(lambda x, _: (ring(x), None), u, length=0)[0], (N,)),
+    "running sum": (lambda u: node.scan(lambda c, x: (c + x, c), 0.0, u)[1], (N,)),
+    "while that assigns": (filled_in, (N,)),
+    "while that counts": (smoothed, (N,)),
+    "while that converges": (lambda u: square_root(u + np.roll(u, 1)), (N,)),
+    "cond": (branching, (N,)),
+    "map": (lambda u: node.vmap(upwind)(u), (4, 6)),
+    "map by index": (by_cells, (N,)),
+    "map of maps": (lambda u: node.vmap(lambda r: node.vmap(lambda x: square_root(x + r[0]))(r))(u), (4, 3)),
+    "root": (lambda u: node.root(lambda x, u: x**3 + x - u, u, ring(u)), (N,)),
+    "map of roots": (node.vmap(lambda c: node.root(lambda x, c: x**3 + 3 * x + x[::-1] - c, c, c)), (5, 2)),
+    "batched solves": (blocks, (8, 2)),
+    "solve with many columns": (lambda u: np.linalg.solve([[2.0, 1], [1, 3]], u), (2, N)),
+    "batched eigenvalues": (lambda u: np.linalg.eigvalsh(u[:, None] * u[..., None] + np.diag([1, 2])), (5, 2)),
+    "custom_vjp": (flux, (N,)),
+    "maximum.at": (largest_neighbour, (N,)),
+    "layer": (lambda u: LAYER(KERNEL, u), (4, 5, 2)),
+    "transforms of rows": (lambda u: np.fft.irfft(np.fft.rfft(u) ** 2), (4, 6)),
+    "Python loop": (python_loop, (N,)),
+    "gradient of a scan": (force(upwind), (N,)),
+    "gradient of a while": (force(lambda u: square_root(u + np.roll(u, 1))), (N,)),
+    "gradient of a map": (force(by_cells), (N,)),
     "column": (column, (N,)),
     "ring": (ring, (N,)),
     "species": (species, (2, N)),
@@ -86,7 +183,7 @@ def structure_of(f, u):
 
 def nonzeros(f, u):
     steps = 1e-3 * np.eye(u.size).reshape(-1, *u.shape)
-    return np.stack([np.ravel(f(u + step) != f(u - step)) for step in steps], axis=1)
+    return np.stack([np.ravel(abs(f(u + step) - f(u - step)) > 1e-11) for step in steps], axis=1)
 
 
 @pytest.mark.parametrize("name", CASES)
