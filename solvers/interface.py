@@ -4,13 +4,16 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.norms import Tolerance
 from neuralode.tracing.tracer import Operand, Tracer
+
+if TYPE_CHECKING:
+    from neuralode.solvers.noise.diffusion import Diffusion
 
 # Each is a tree of real arrays, whose structure, shapes and dtypes never change during a solve.
 State = TypeVar("State")  # a method's
@@ -35,6 +38,7 @@ class VectorField:
     It is not `timed` if it is known to ignore `t`.
     """
 
+    noise: "Diffusion | None" = None  # of a stochastic equation, whose drift this is
     replays = False  # whether `keep` gives back what the step kept before, whatever it is given
 
     def __init__(

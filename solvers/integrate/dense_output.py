@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from neuralode.tracing import tnp
 from neuralode.tracing.tracer import Operand, Tracer, lift
 
 
@@ -17,6 +18,10 @@ class DenseOutput(NamedTuple):
     h: Tracer
     u: Tracer
     coefficients: list[Tracer]
+
+    def padded(self, degree: int) -> "DenseOutput":
+        zeros = [tnp.zeros_like(self.u)] * (degree - len(self.coefficients))
+        return self._replace(coefficients=[*self.coefficients, *zeros])
 
     def position(self, time: Operand) -> Tracer:
         return weak((time - self.t) / self.h)

@@ -78,9 +78,9 @@ def steady_state(
     It solves over `tspan`, whose end may be infinite, and on until the state rests: by default with
     `Rodas5P()`. If it never does, that raises `SolverError`. The options are those of `solve`.
     """
-    if not isinstance(problem, (ODEProblem, EnsembleProblem)):
-        raise TypeError(f"steady_state takes an ODEProblem or an EnsembleProblem, not {problem!r}.")
-    shared = problem if isinstance(problem, ODEProblem) else problem.problem
+    shared = problem.problem if isinstance(problem, EnsembleProblem) else problem
+    if not isinstance(shared, ODEProblem):
+        raise TypeError(f"steady_state takes an ODEProblem, or an ensemble of one, not {shared!r}.")
     options = check_options(
         solver=Rodas5P if solver is None else solver, adaptive=True, maxiters=maxiters, events=(),
         sensealg=None, throw=may_warn(), kinks="resolve", saveat=None, tstops=(), rtol=rtol,
@@ -144,7 +144,8 @@ class _Shifted:
     """Systems with `shift` M - J, where J is taken at one point and has no derivative."""
 
     def __init__(self, method: ImplicitSolver, entries: Tracer, shift: Tracer, u: Tracer) -> None:
-        structure, self.method, self.shift, self.u = method.structure_for(u), method, shift, u
+        self.method, self.shift, self.u = method, shift, u
+        structure = method.structure_for(u).failsafe
         self.matrix = Factored(structure, shift * compressed(method.mass, structure) - entries)
 
     def solve(self, b: Tracer) -> Tracer:
