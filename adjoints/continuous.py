@@ -188,7 +188,9 @@ class Marching(Sweep, Generic[Piece]):
         end, h, arrives = aim(clock, stop_gradient(march.proposal.dt), -target)
         f, solver, mass = self.field(entry, piece), self.backward_solver, self.system.mass
         if mass is not None:
-            back = cond(march.stale, lambda: self._with_multiplier(entry, piece, back), lambda: back)
+            back = cond(
+                march.stale, lambda: self._with_multiplier(entry, piece, back), lambda: back
+            )
             march = back.own
         multiplier = march.multiplier
         y = self.start_of_step(back) if multiplier is None else multiplier.lam

@@ -47,7 +47,7 @@ def multiplier_of(
     mu = solve(cotangent)
     if not dae.mass.is_singular:
         return mu, None
-    # This leaves Mᵀ μ alone, and meets the adjoint's algebraic equations: Jᵀ λ is in the range of Mᵀ.
+    # This keeps Mᵀ μ, and meets the adjoint's algebraic equations: Jᵀ λ is in the range of Mᵀ.
     return mu - _algebraic_part(dae.mass, solve(pull(mu))), -_algebraic_part(dae.mass, mu)
 
 

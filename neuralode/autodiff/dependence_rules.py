@@ -166,7 +166,7 @@ def _product(links: Links, op: Op, position: int, x: Nodes, factor: Facts) -> No
         return nodes.transpose(*map((kept + new).index, out), len(out))
 
     if support is not None and not set(kept) & set(other):
-        is_used, terms = table(support, other, new, summed).any(-1), table(x, mine, kept, summed)
+        is_used, terms = table(support, other, new, summed).max(-1), table(x, mine, kept, summed)
         i, j = np.nonzero(is_used)
         if len(i) < is_used.size and len(i) * len(terms) * x.shape[-1] <= MAX_ENTRIES:
             result = links.fresh((len(terms), len(is_used), x.shape[-1]))

@@ -39,7 +39,7 @@ def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def _distinct(x: np.ndarray) -> np.ndarray:
-    x = np.sort(x)
+    x = np.sort(x, kind="stable")  # which merges the runs that are in order
     return x[np.concatenate([[True], x[1:] != x[:-1]])] if len(x) else x
 
 
@@ -133,8 +133,8 @@ class _Sets:
     """The elements of `count` sets, end to end. At first only the `leaves` have one each."""
 
     def __init__(self, count: int, leaves: np.ndarray) -> None:
-        self.size = self.used = len(leaves)
-        self.stored = np.arange(self.size, dtype=np.int32)
+        self.used = len(leaves)
+        self.stored = np.arange(self.used, dtype=np.int32)
         self.starts, self.lengths = np.zeros((2, count), np.int64)
         self.starts[leaves], self.lengths[leaves] = self.stored, 1
 
@@ -145,9 +145,10 @@ class _Sets:
     def unite(self, nodes: np.ndarray, counts: np.ndarray, parts: np.ndarray) -> None:
         """Each of the `nodes` is the union of its count of the `parts`."""
         elements, lengths = self.elements(parts)
-        owners = np.repeat(np.repeat(np.arange(len(nodes)), counts), lengths)
-        owners, elements = np.divmod(_distinct(owners * self.size + elements), self.size)
-        lengths, end = np.bincount(owners, minlength=len(nodes)), self.used + len(elements)
+        bounds = np.arange(len(nodes) + 1, dtype=np.int64) << 32  # an element's owner is above it
+        pairs = _distinct(np.repeat(np.repeat(bounds[:-1], counts), lengths) + elements)
+        elements, lengths = pairs.astype(np.int32), np.diff(np.searchsorted(pairs, bounds))
+        end = self.used + len(elements)
         if end > MAX_ENTRIES + ENTRIES_PER_NODE * len(self.starts):
             raise TooDense
         if end > len(self.stored):

@@ -82,7 +82,8 @@ def test_a_hessian():
     def gradient(p):
         return complex_step(lambda p: np.sum(exact(p, 1, 0, TIMES) ** 2), p)
 
-    np.testing.assert_allclose(node.hessian(loss)(DOSED[:2]), differences(gradient, DOSED[:2]), 1e-4)
+    expected = differences(gradient, DOSED[:2])
+    np.testing.assert_allclose(node.hessian(loss)(DOSED[:2]), expected, 1e-5, 1e-5)
 
 
 @pytest.mark.long
@@ -97,7 +98,7 @@ def test_an_ensemble_that_runs_backward():
 
 
 @pytest.mark.parametrize(
-    "rows", [[[1e-9, 2e-9], [3, 1]], *long([[1, 0], [0, 1e9]], [[0, 1e-9], [1, 0]])]
+    "rows", long([[1e-9, 2e-9], [3, 1]], [[1, 0], [0, 1e9]], [[0, 1e-9], [1, 0]])
 )
 def test_equations_and_unknowns_may_be_mixed_and_scaled(rows):
     rows, columns = np.array(rows), np.array([[1.0, 1], [-1, 2]])
@@ -105,8 +106,12 @@ def test_equations_and_unknowns_may_be_mixed_and_scaled(rows):
 
     def loss(x):
         problem = node.ODEProblem(
-            lambda v, p, t: rows @ constrained(columns @ v, p, t), x[2] * v0, (0, 1), x[:2]
-        ).remake(mass_matrix=mass)
+            lambda v, p, t: rows @ constrained(columns @ v, p, t),
+            x[2] * v0,
+            (0, 1),
+            x[:2],
+            mass_matrix=mass,
+        )
         sol = node.solve(problem, node.Rodas5P(), saveat=TIMES, sensealg="quadrature", **EAGER)
         return np.sum(WEIGHTS * (sol.u @ columns.T) ** 2)
 
@@ -129,10 +134,13 @@ def test_a_sparse_regular_matrix_that_is_not_symmetric(solver):
         return np.sum(sol.u @ weights)
 
     x = np.linspace(1, 2, n + 1)
-    expected = complex_step(lambda x: sum(weights @ expm(t * x[0] * rates) @ x[1:] for t in TIMES), x)
+    expected = complex_step(
+        lambda x: sum(weights @ expm(t * x[0] * rates) @ x[1:] for t in TIMES), x
+    )
     np.testing.assert_allclose(node.grad(loss)(x), expected, 1e-4, 1e-5)
 
 
+@pytest.mark.long
 def test_a_sparse_singular_matrix_on_a_grid():
     """Cells exchange with a potential, which is the solution of Poisson's equation."""
     n = 8
@@ -154,7 +162,9 @@ def test_a_sparse_singular_matrix_on_a_grid():
         return sum(np.sum(potential(y, x) ** 2) for y in rows)
 
     def loss(x):
-        problem = node.ODEProblem(rhs, np.stack([x[2:], 0 * x[2:]]), (0, 1), x[:2], mass_matrix=mass)
+        problem = node.ODEProblem(
+            rhs, np.stack([x[2:], 0 * x[2:]]), (0, 1), x[:2], mass_matrix=mass
+        )
         options = {"saveat": TIMES, "initialize": True, "sensealg": "gauss", **EAGER}
         return np.sum(node.solve(problem, node.Rodas5P(), **options).u[:, 1] ** 2)
 
@@ -163,9 +173,8 @@ def test_a_sparse_singular_matrix_on_a_grid():
     np.testing.assert_allclose(node.grad(loss)(x), expected, 0, 3e-5 * abs(expected).max())
 
 
-# y' = -p[0] z until y has fallen to p[2], and z is p[1] y until then. With that, the last y and z.
 def _after_a_threshold(p, rate, offset=0.0):
-    """Afterwards z = `rate` y + `offset`."""
+    """The last y + 2 z, if y' = -p[0] z, with z = p[1] y down to y = p[2], then another line."""
     rest = 1 + np.log(p[2]) / (p[0] * p[1])
     y = (p[2] + offset / rate) * np.exp(-p[0] * rate * rest) - offset / rate
     return y + 2 * (rate * y + offset)
@@ -191,14 +200,19 @@ def test_a_threshold_in_the_algebraic_equation(case):
 
     def loss(p):
         problem = node.ODEProblem(
-            lambda u, p, t: [-p[0] * u[1], constraint(*u, p)], [1, p[1]], (0, 1), p
-        ).remake(mass_matrix=SINGULAR)
+            lambda u, p, t: [-p[0] * u[1], constraint(*u, p)],
+            [1, p[1]],
+            (0, 1),
+            p,
+            mass_matrix=SINGULAR,
+        )
         return node.solve(problem, node.Rodas5P(), sensealg="gauss", **EAGER).u_final @ [1, 2]
 
     p = np.array([0.7, 1.2, 0.6])
     np.testing.assert_allclose(node.grad(loss)(p), complex_step(closed_form, p), rtol)
 
 
+@pytest.mark.long
 def test_a_terminal_event_on_the_algebraic_unknown():
     def loss(x):
         problem = node.ODEProblem(constrained, [1.0, 1], (0, 5), x, mass_matrix=SINGULAR)
@@ -214,7 +228,7 @@ def test_a_terminal_event_on_the_algebraic_unknown():
     np.testing.assert_allclose(node.grad(loss)(x), differences(with_scipy, x), 3e-5)
 
 
-@pytest.mark.parametrize("solver", [node.BDF, node.Auto])
+@pytest.mark.parametrize("solver", [node.Auto, *long(node.BDF)])
 def test_methods_that_choose_run_back_with_a_rosenbrock_method(solver):
     def loss(k):
         problem = node.ODEProblem(lambda u, k, t: k * (np.cos(t) - u), 0.0, (0, 1), k)
