@@ -7,8 +7,9 @@ from neuralode.autodiff.tape import Tape
 from neuralode.linalg.factored import finite_part
 from neuralode.linalg.interface import Structure
 from neuralode.solvers.interface import VectorField
-from neuralode.tracing.ir import Primitive, Value
+from neuralode.tracing.ir import Graph, Primitive, Value
 from neuralode.tracing.primitives import control
+from neuralode.tracing.primitives.refs import NEW_REF
 from neuralode.tracing.tracer import Operand, Tracer, lift
 from neuralode.tracing.traces import (
     Trace,
@@ -19,11 +20,16 @@ from neuralode.tracing.traces import (
 )
 
 
+def _can_be_taped(graph: Graph) -> bool:
+    """The reverse sweep of a loop has refs and bare loops, which only forward mode can follow."""
+    return not any(op.primitive in (NEW_REF, control.WHILE) for op in graph.ops)
+
+
 class _Inlining(Trace):
     """Opens up calls, so that a tape's tangents share one evaluation of the function."""
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
-        if primitive is control.CALL:
+        if primitive is control.CALL and _can_be_taped(params["graph"]):
             return interpret(params["graph"], args)
         return bind_in(self.parent, primitive, args, params)
 

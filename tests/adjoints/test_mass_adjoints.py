@@ -239,3 +239,70 @@ def test_methods_that_choose_run_back_with_a_rosenbrock_method(solver):
         return np.sum(k * waves / (1 + k * k))
 
     assert node.grad(loss)(5.0) == pytest.approx(complex_step(closed_form, [5.0])[0], rel=2e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("solver", [node.Rodas5P, node.BDF])
+def test_robertsons_reactions_as_a_dae(solver):
+    times, rates = np.array([1e-2, 1, 1e2, 1e4]), np.array([0.04, 3e7, 1e4])
+
+    def reactions(u, k):
+        slow, fast, back = k[0] * u[0], k[1] * u[1] ** 2, k[2] * u[1] * u[2]
+        return [back - slow, slow - fast - back, fast]
+
+    def loss(x):
+        problem = node.ODEProblem(
+            lambda u, k, t: [*reactions(u, k)[:2], np.sum(u) - 1],
+            *([1.0, 0, 0], (0, 1e4), x * rates),
+            mass_matrix=np.diag([1, 1, 0]),
+        )
+        sol = node.solve(problem, solver, saveat=times, sensealg="gauss", rtol=1e-7, atol=1e-12)
+        return np.sum(sol.u @ [0, 1e4, 1])
+
+    def with_scipy(x):
+        options = {"t_eval": times, "rtol": 1e-11, "atol": 1e-16}
+        sol = solve_ivp(
+            lambda t, u: reactions(u, x * rates), (0, 1e4), [1, 0, 0], "LSODA", **options
+        )
+        return np.sum([0, 1e4, 1] @ sol.y)
+
+    expected = differences(with_scipy, np.ones(3), 1e-4)
+    np.testing.assert_allclose(node.jit(node.grad(loss))(np.ones(3)), expected, 3e-5)
+
+
+@pytest.mark.long
+def test_a_plane_whose_factors_are_sparse():
+    """Advection and diffusion, with algebraic equations on two edges."""
+    n = 16
+    line = sparse.diags([3.0, -4, 1], [-1, 0, 1], (n, n))
+    operator, inside = sparse.kronsum(line, line.T).tocsr(), np.arange(n * n) % (n - 1) > 0
+    mass = sparse.diags(1.0 * inside) @ (sparse.identity(n * n) - 0.02 * operator)
+    u0, weights = np.sin(np.arange(n * n)), np.cos(np.arange(n * n))
+
+    def loss(p):
+        problem = node.ODEProblem(
+            lambda u, p, t: p[0] * (operator @ u) + p[1], u0, (0, 1), p, mass_matrix=mass
+        )
+        sol = node.solve(problem, node.Rodas5P(), saveat=TIMES, initialize=True, sensealg="gauss")
+        return np.sum(sol.u @ weights)
+
+    def closed_form(p):
+        a, m = p[0] * operator.toarray(), mass.toarray()
+        rest, k = -np.linalg.solve(a, np.full(n * n, p[1])), np.where(inside[:, None], m, a)
+        rates, start = np.linalg.solve(k, inside[:, None] * a), np.linalg.solve(k, m @ (u0 - rest))
+        return sum(weights @ (rest + expm(t * rates) @ start) for t in TIMES)
+
+    p = np.array([0.7, 0.4])
+    np.testing.assert_allclose(node.jit(node.grad(loss))(p), differences(closed_form, p), 1e-4)
+
+
+@pytest.mark.long
+def test_the_rows_before_a_failure_keep_their_gradient():
+    def loss(p):
+        problem = node.ODEProblem(
+            lambda u, p, t: [-p, u[1] ** 2 - u[0]], [1.0, 1], (0, 2), p, mass_matrix=SINGULAR
+        )
+        sol = node.solve(problem, node.Rodas5P(), saveat=[0.5, 2], throw=False, sensealg="gauss")
+        return sol.u[0, 1]
+
+    assert node.grad(loss)(1.0) == pytest.approx(-0.25 / 0.5**0.5, rel=3e-5)

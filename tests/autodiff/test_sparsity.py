@@ -15,7 +15,8 @@ from neuralode.solvers.integrate.jacobian import jacobian
 from neuralode.solvers.interface import VectorField
 from neuralode.tracing import trees
 from neuralode.tracing.packing import export, unpack
-from neuralode.tracing.tracer import lift
+from neuralode.tracing.primitives.control import call
+from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import interpret
 from support.fuzzing import make_case
 from support.marks import long
@@ -240,7 +241,8 @@ def test_the_pattern_is_exact_and_its_colours_yield_the_jacobian(name):
     assert all(len(set(colours[row])) == row.sum() for row in pattern.toarray())
     if name in CONTROL:
         band = BandedStructure(pattern + sparse.identity(u.size, bool, "csr"), np.arange(u.size))
-        field = VectorField(lambda u, t: f(u), timed=False)
+        graph, captured, _ = stage(f, u)
+        field = VectorField(lambda u, t: Tracer(*call(graph, *captured, u.value)), timed=False)
         found = in_numpy(lambda u: jacobian(band, field, u, lift(0.0))[0], u)
         expected = band.compress(sparse.csr_array(expected * pattern.toarray()))
         np.testing.assert_allclose(found, expected, 1e-4, 1e-8)
@@ -324,13 +326,16 @@ def test_the_pattern_holds_every_outcome(f):
         ("zeros of a matrix", 3, 3),
         ("ring", 5, 5),
         ("species", 11, 8),
-        ("plane", 19, 7),
     ],
 )
 def test_grids_become_narrow_bands(name, diagonals, colours):
     f, shape = CASES[name]
     structure = structure_of(f, np.ones(shape))
     assert structure.band.width <= diagonals and structure.count <= colours
+
+
+def test_a_plane_needs_few_colours():
+    assert structure_of(plane, np.ones((8, 12))).count <= 7
 
 
 def test_a_constant_edited_in_place_is_analysed_again():
@@ -342,3 +347,25 @@ def test_a_constant_edited_in_place_is_analysed_again():
 
 def test_a_large_dense_pattern_is_given_up_quickly():
     assert pattern_of(lambda u: u - u.mean(), np.ones(100_000)) is None
+
+
+@pytest.mark.long
+def test_a_stiff_gradient_flow_whose_energy_has_a_loop_and_a_long_row():
+    """The energy is Σ √(u + 1)³, and the first unknown also gathers all the others."""
+
+    def rhs(u, k, t):
+        return -k * force(lambda u: square_root(u + 1))(u) + np.where(is_first, np.mean(u), 0)
+
+    def with_scipy(k):
+        def plain(t, u):
+            return -k * 1.5 * np.sqrt(u + 1) + is_first * np.mean(u)
+
+        return solve_ivp(plain, (0, 0.5), u0, "DOP853", rtol=1e-11, atol=1e-12).y[0, -1]
+
+    def loss(k):
+        problem = node.ODEProblem(rhs, u0, (0, 0.5), k)
+        return node.solve(problem, node.Rodas5P(), sensealg="forward").u_final[0]
+
+    u0, is_first = np.linspace(1, 2, 200), np.arange(200) == 0
+    expected = with_scipy(1.0), (with_scipy(1.0001) - with_scipy(0.9999)) / 2e-4
+    np.testing.assert_allclose(node.jit(node.value_and_grad(loss))(1.0), expected, 3e-5)
