@@ -28,7 +28,8 @@ from neuralode.tracing.tracer import Operand, Tracer, lift
 if TYPE_CHECKING:
     from neuralode.solvers.integrate.loop import Integrator
 
-SHORT_LEG, LONG_LEG = 20, 60  # explicit turns; the second while the load is low
+# Turns. They are the same at any load, since the members of an ensemble wait for one another.
+EXPLICIT_LEG = 30
 ONE_STEP_LEG, MULTISTEP_LEG = 6, 20  # a multistep method needs time to raise its order
 POOR_LEGS = 2  # in a row, after which the stiff method is given up
 PATIENCE = 4.0  # explicit steps at full load before a trial, times the price of a stiff step
@@ -60,7 +61,7 @@ class Alternation:
     def run(self, state: LoopState) -> LoopState:
         fastest = self.stability.start()
         zero, is_running = fastest.rate, self.explicit.is_running
-        start = _Between(state, fastest, zero + 1, zero, zero + PATIENCE * self.price)
+        start = _Between(state, fastest, zero, zero, zero + PATIENCE * self.price)
 
         def both(at: _Between) -> _Between:
             at = while_loop(
@@ -72,10 +73,8 @@ class Alternation:
         return while_loop(lambda at: is_running(at.state), both, start).state
 
     def _explicit_leg(self, at: _Between) -> _Between:
-        turns = tnp.where(at.load < MATTERS_FROM, LONG_LEG, SHORT_LEG)
-        at = self._leg(self.explicit, at, turns)
-        weight = tnp.minimum(at.load, 1.0) ** 3
-        return at._replace(evidence=at.evidence + turns.astype(weight.dtype) * weight)
+        at = self._leg(self.explicit, at, EXPLICIT_LEG)
+        return at._replace(evidence=at.evidence + EXPLICIT_LEG * tnp.minimum(at.load, 1.0) ** 3)
 
     def _unstalled(self, state: LoopState) -> LoopState:
         """Stiffness may set in so abruptly that the explicit steps fail before their leg ends."""
@@ -142,7 +141,7 @@ class Alternation:
             solver_state=own, proposal=proposal, tangent=tangent, fresh=lift(True)
         )
 
-    def _leg(self, loop: "Integrator", at: _Between, turns: Operand) -> _Between:
+    def _leg(self, loop: "Integrator", at: _Between, turns: int) -> _Between:
         before, last = at.state, at.state.turns + turns
         state = loop.run_while(lambda s: loop.is_running(s) & (s.turns < last), before)
         u, t, stretch, since = stop_gradient((state.u, state.t, state.stretch, before.t))

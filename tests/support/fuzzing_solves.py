@@ -234,7 +234,7 @@ def scipys(case, x):
 
 def restless():
     """These problems are not stiff, so make Auto change its method every few steps all the same."""
-    legs = {"SHORT_LEG": 7, "LONG_LEG": 7, "ONE_STEP_LEG": 3, "MULTISTEP_LEG": 8}
+    legs = {"EXPLICIT_LEG": 7, "ONE_STEP_LEG": 3, "MULTISTEP_LEG": 8}
     return mock.patch.multiple(alternating, PATIENCE=1e-30, PUTTING_OFF=1.0, **legs)
 
 

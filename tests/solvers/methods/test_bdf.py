@@ -48,7 +48,7 @@ def test_van_der_pol(solver, xp):
     solution = node.solve(problem, solver, saveat=[2000], rtol=1e-9, atol=1e-12)
     expected = [1.706167732170469, -8.928097010248125e-4]
     np.testing.assert_allclose(node.cpu(solution.u[0]), expected, rtol=1e-7)
-    assert solution.stats.naccept < 5000
+    assert solution.stats.naccept < 6000
 
 
 @each_solver
