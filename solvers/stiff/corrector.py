@@ -61,7 +61,7 @@ class _Kind(Enum):
     CORRECTION, TANGENT, COTANGENT = range(3)
 
 
-class _Operands(NamedTuple):
+class _Terms(NamedTuple):
     given: Tracer
     base: Tracer
     gamma: Tracer
@@ -85,12 +85,12 @@ class _Equation:
     effort: Effort
     matrix: IterationMatrix | None  # if it runs eagerly; in a graph its refs are operands
 
-    def operands(self, args: Sequence[Tracer]) -> _Operands:
+    def operands(self, args: Sequence[Tracer]) -> _Terms:
         given, base, gamma, rtol, atol, *rest = args
         within = Tolerance(rtol, atol)
-        return _Operands(given, base, gamma, within, rest[: self.count], rest[self.count :])
+        return _Terms(given, base, gamma, within, rest[: self.count], rest[self.count :])
 
-    def slope(self, at: _Operands, u: Tracer) -> Tracer:
+    def slope(self, at: _Terms, u: Tracer) -> Tracer:
         if isinstance(self.f, Graph):
             return Tracer(interpret(self.f, [x.value for x in (*at.theta, u)])[0])
         return self.f(at.theta, u)
@@ -98,24 +98,24 @@ class _Equation:
     def _mass_times(self, x: Tracer) -> Tracer:
         return x if self.mass is None else self.mass.times(x.reshape(-1)).reshape(x.shape)
 
-    def left_side(self, at: _Operands, x: Tracer) -> Tracer:
+    def left_side(self, at: _Terms, x: Tracer) -> Tracer:
         """A x or Aᵀ x."""
         with Tape(reverse=self.kind is _Kind.COTANGENT) as tape:
             u = tape.watch(at.base)
             image = self._mass_times(u) - at.gamma * self.slope(at, u)
         return tape.pull(image, x, u) if self.kind is _Kind.COTANGENT else tape.push(u, x, image)
 
-    def residual(self, at: _Operands, x: Tracer) -> Tracer:
+    def residual(self, at: _Terms, x: Tracer) -> Tracer:
         if self.kind is _Kind.CORRECTION:
             return self._mass_times(x + at.given) - at.gamma * self.slope(at, at.base + x)
         return self.left_side(at, x) - at.given
 
-    def point(self, at: _Operands, x: Tracer) -> Tracer:
+    def point(self, at: _Terms, x: Tracer) -> Tracer:
         """Where A is the Jacobian of the residual, or its transpose."""
         return at.base + x if self.kind is _Kind.CORRECTION else at.base
 
     def inverted(
-        self, at: _Operands, x: Tracer, b: Tracer, transposed: bool, beside: Tracer | None = None
+        self, at: _Terms, x: Tracer, b: Tracer, transposed: bool, beside: Tracer | None = None
     ) -> Tracer:
         """`b` divided by the Jacobian of the residual. It need only be accurate `beside` that."""
         flips = transposed != (self.kind is _Kind.COTANGENT)
@@ -124,13 +124,13 @@ class _Equation:
         found, _ = linear.iterated(at, tnp.zeros_like(b) if beside is None else beside)
         return _KnownRoot(linear)(found, *at.flat())[0]
 
-    def iterated(self, at: _Operands, beside: Tracer) -> list[Tracer]:
+    def iterated(self, at: _Terms, beside: Tracer) -> list[Tracer]:
         """x, with no derivatives, and how many iterations it took."""
         beside, fixed = stop_gradient((beside, at._replace(refs=())))
         return _Iteration(self)(beside, *fixed.flat(), *at.refs)
 
 
-class _Progress(NamedTuple):
+class _Chord(NamedTuple):
     found: Iterated
     residual: Tracer
     size: Tracer  # of the last change
@@ -182,7 +182,7 @@ class _Iteration(_OfEquation):
         )
         return [tnp.where(found.converged, found.x, np.nan), found.iterations]
 
-    def _allowed(self, at: _Operands, value: Tracer) -> Tracer:
+    def _allowed(self, at: _Terms, value: Tracer) -> Tracer:
         """The error in each element of the state, or of its tangent, that has this `value`."""
         if self.equation.kind is _Kind.CORRECTION:
             return at.within.allowed(tnp.maximum(abs(at.base), abs(value)))
@@ -193,14 +193,14 @@ class _Iteration(_OfEquation):
         return tnp.minimum(rtol, 1e-3) * (size + floor) + float(np.finfo(size.dtype).tiny)
 
     def _correct(
-        self, matrix: IterationMatrix, at: _Operands, beside: Tracer, x: Tracer, is_fresh: Tracer
+        self, matrix: IterationMatrix, at: _Terms, beside: Tracer, x: Tracer, is_fresh: Tracer
     ) -> Iterated:
         """The chord method, which stops once its rate of convergence vouches for the result."""
         equation, eps = self.equation, float(np.finfo(x.dtype).eps)
         is_linear = equation.kind is _Kind.TANGENT
         error, most, _ = (TANGENT_ERROR, LINEAR_ITERATIONS, 1) if is_linear else equation.effort
 
-        def turn(last: _Progress) -> _Progress:
+        def turn(last: _Chord) -> _Chord:
             residual = equation.residual(at, last.found.x)
             change = matrix.damping(at.gamma) * matrix.solve(residual)
             x, count = last.found.x - change, last.found.iterations + 1
@@ -220,13 +220,13 @@ class _Iteration(_OfEquation):
             may_arrive = (count < most) & (left * rate**spare <= target)
             goes_on = tnp.where(is_first, size < np.inf, may_arrive)
             is_close = is_close | (is_fresh & ~goes_on & (size <= PASSABLE))
-            return _Progress(Iterated(x, count, is_close), residual, size, goes_on & ~is_close)
+            return _Chord(Iterated(x, count, is_close), residual, size, goes_on & ~is_close)
 
         first = Iterated(x, counter(), lift(False))
-        start = _Progress(first, tnp.zeros_like(x), tnp.ones_like(at.gamma), lift(True))
+        start = _Chord(first, tnp.zeros_like(x), tnp.ones_like(at.gamma), lift(True))
         return while_loop(lambda s: s.goes_on, turn, start).found
 
-    def _descend(self, matrix: IterationMatrix, at: _Operands, is_fresh: Tracer) -> Iterated:
+    def _descend(self, matrix: IterationMatrix, at: _Terms, is_fresh: Tracer) -> Iterated:
         """Orthomin(1). Its test is of the residual, which is what reaches a gradient."""
         units, scale = _units(at), tnp.max(abs(at.given))
         b, zeros = at.given / scale, tnp.zeros_like(at.given)
@@ -259,7 +259,7 @@ class _Iteration(_OfEquation):
         return found._replace(x=scale * found.x)
 
 
-def _units(at: _Operands) -> Tracer:
+def _units(at: _Terms) -> Tracer:
     """The sizes of the state's elements as the tolerances see them, the largest being 1."""
     allowed = at.within.allowed(abs(at.base))
     return tnp.maximum(allowed / tnp.max(allowed), float(np.finfo(allowed.dtype).tiny) ** 0.25)
@@ -349,6 +349,6 @@ class Corrector(NamedTuple):
             None if staging else matrix,
         )
         refs = [Tracer(ref.handle) for ref in matrix.refs] if staging else []
-        at = _Operands(given, base, gamma, self.within, theta, refs)
+        at = _Terms(given, base, gamma, self.within, theta, refs)
         x, count = (tnp.zeros_like(base), counter()) if f.replays else equation.iterated(at, base)
         return _KnownRoot(equation)(f.keep(x), *at.flat())[0], count
