@@ -28,7 +28,7 @@ from neuralode.compiler.loops.lowering import Builder, lower
 from neuralode.compiler.loops.memory import Memory, Needs, allocate, in_total
 from neuralode.compiler.loops.serial import isolate_scalar_loops
 from neuralode.compiler.loops.sharing import share_loops
-from neuralode.compiler.loops.teams import GRID_BLOCK, GRID_THREADS, WARP, Team, cpu_team, gpu_team
+from neuralode.compiler.loops.teams import GRID_BLOCK, GRID_THREADS, WARP, Team, cpu_team, gpu_team, is_for_cusolver
 from neuralode.compiler.runtime import cache as disk
 from neuralode.tracing.ir import Graph, Op, type_of
 from neuralode.tracing.primitives.composites import LAPACK
@@ -94,9 +94,11 @@ def generate_kernels(prepared: Lowerable, gpu: shapes.Abilities) -> tuple[list[s
 
 def _is_large(op: Op) -> bool:
     """Whether a composite operation deserves a kernel of its own."""
+    if op.primitive is LAPACK:
+        return is_for_cusolver(op)
     sizes = [type_of(x).size for x in (*op.args, *op.outs)]
     trivial = min(op.params.get("lengths", [2])) == 1 or min(sizes) <= 1
-    return max(sizes) >= shapes.LEAST_COMPOSITE and not trivial and op.primitive is not LAPACK
+    return max(sizes) >= shapes.LEAST_COMPOSITE and not trivial
 
 
 def _stacks(program: ir.Program, graph: Graph) -> list[HeapOutput]:

@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from neuralode.autodiff import activations
 from neuralode.compiler import building
@@ -21,7 +22,7 @@ from neuralode.compiler.codegen import nests
 from neuralode.compiler.cpu import composites, products, transposing
 from neuralode.compiler.cpu import lowering as cpu_lowering
 from neuralode.compiler.kernels import lowering, rows, shapes, steps
-from neuralode.compiler.loops import pairs
+from neuralode.compiler.loops import pairs, teams
 from neuralode.compiler.runtime import cpu, gpu_meter, running
 from neuralode.compiler.runtime.executable import Executable
 from neuralode.tracing.primitives.composites import FFT, spectrum_shape
@@ -48,6 +49,7 @@ def everything_large():
     with (
         mock.patch.multiple(shapes, **least, MANY_ROWS=8),
         mock.patch.multiple(lowering, RECOMPUTED_SIZE=32, SEGMENT_TERMS=4),
+        mock.patch.dict(teams.LEAST_FOR_CUSOLVER, dict.fromkeys(teams.LEAST_FOR_CUSOLVER, 10)),
         mock.patch.object(pairs, "RECOMPUTED_GAIN", 4),
         mock.patch.object(rows, "LEAST_ROWS", 5),
         mock.patch.multiple(activations, LEAST_TERMS=1, LEAST_WORK=1, LEAST_TRANSFORM=1),
@@ -92,7 +94,7 @@ class EmulatedWorkspace(cpu._CpuWorkspace):
 
 class EmulatedKernels(Executable):
     """The schedule of many kernels. They run in a random order that their graph allows, so that a
-    missing edge shows, and NumPy stands in for cuFFT."""
+    missing edge shows, and NumPy and SciPy stand in for cuFFT and cuSOLVER."""
 
     def __init__(self, prepared, fast_bytes=160 * 1024, flags=()):
         self.sources, plan = building.generate_kernels(
@@ -131,6 +133,8 @@ class EmulatedKernels(Executable):
             gpu_meter.count_launch()
             if isinstance(action, steps.Fourier):
                 return transform(action, array)
+            if isinstance(action, steps.DenseCall):
+                return dense_routine(action, array)
             main = self.plan.memory.main
             scratch = address(("frame", main.frame)), address(("heap", main.heap))
             values = [io.value, *scratch, capacity.value, status.value]
@@ -157,6 +161,37 @@ def transform(action, array):
         back = FFT.evaluate(target, lengths, False, True) / np.prod(lengths)
         assert not np.abs(back - source).max() > 1e-3 * np.abs(source).max()
         source[...] = np.nan
+
+
+def dense_routine(action, array):
+    """Leaves what cuSOLVER or cuBLAS would, in matrices that lie by columns."""
+    name, dtype, (m, *numbers), (*places, status) = action
+    n, info = (*numbers, m)[0], array(status, (), np.int32)
+
+    def matrix(k, *shape):
+        return array(places[k], shape[::-1], dtype).T
+
+    a = matrix(0, m, m if name == "trsm" else n)
+    routine = (get_blas_funcs if name == "trsm" else get_lapack_funcs)(name, [a])
+    assert name not in ("syevd", "gesvd") or np.isfinite(a).all()
+    if name == "trsm":
+        x, (lower, unit, transposed) = matrix(1, m, n), numbers[1:]
+        x[...] = routine(1, a, x, lower=lower, diag=unit, trans_a=transposed)
+    elif name == "getrf":
+        a[...], pivots, info[...] = routine(a)
+        array(places[1], (n,), np.int32)[...] = pivots + 1
+    elif name == "potrf":
+        a[...], info[...] = routine(a, lower=True, clean=False)
+    elif name == "geqrf":
+        a[...], matrix(1, n)[...], _, info[...] = routine(a)
+    elif name == "orgqr":
+        a[...], _, info[...] = routine(a, matrix(1, numbers[1]))
+    elif name == "syevd":
+        matrix(1, n)[...], a[...], info[...] = routine(a, lower=True)
+    else:
+        u, values, vt = matrix(1, m, n), matrix(2, n), matrix(3, n, n)
+        u[...], values[...], vt[...], info[...] = routine(a, full_matrices=False)
+        a[...] = np.nan
 
 
 def shuffled(nodes, rng):

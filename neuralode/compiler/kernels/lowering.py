@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.compiler.kernels import dense, shapes
 from neuralode.compiler.kernels import rows as row_loops
-from neuralode.compiler.kernels import shapes
 from neuralode.compiler.loops import ir, pairs
 from neuralode.compiler.loops.arrays import Array, clamp, dense_strides, integer, moved, view
 from neuralode.compiler.loops.ir import Apply, Buffer, Expr, Load, SegmentSum
@@ -15,7 +15,7 @@ from neuralode.compiler.loops.lowering import Builder, Shared
 from neuralode.compiler.loops.teams import Team
 from neuralode.tracing.ir import INT32, INT64, Graph, Shape, Type, Var
 from neuralode.tracing.primitives import arrays
-from neuralode.tracing.primitives.composites import FFT
+from neuralode.tracing.primitives.composites import FFT, DenseRoutine
 
 RECOMPUTED_SIZE = 2**18  # a smaller array stays in the cache
 RECOMPUTED_WEIGHT = 2000
@@ -105,6 +105,9 @@ class KernelBuilder(pairs.PairBuilder):
     def _rows(self, args: list[Array], **params: Any) -> list[Array]:
         ready = [self.copied(x) if x.expr.reduction or _has_segment(x.expr) else x for x in args]
         return row_loops.lower(self, ready, **params)
+
+    def _lapack(self, args: list[Array], routine: DenseRoutine) -> list[Array]:
+        return dense.lower(self, routine, args)
 
     def _parts(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> int:
         return shapes.parts(ir.Reduce(kind, extents, body), shape)

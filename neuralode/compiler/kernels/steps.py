@@ -1,6 +1,7 @@
 """What the host needs to run a program of many kernels: its steps, and which may overlap."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 # ("frame", bytes), ("heap", bytes for each row of capacity), ("io", position) or ("number", value)
@@ -29,6 +30,21 @@ class Fourier(NamedTuple):
     dtype: str
 
 
+class DenseCall(NamedTuple):
+    """A call of cuSOLVER or cuBLAS. The last of its `arrays` is for LAPACK's `info`."""
+
+    name: str
+    dtype: str
+    numbers: list[int]
+    arrays: list[Argument]
+
+
+class Joined(NamedTuple):
+    """Nodes that the host starts as one."""
+
+    launch: Callable[[int], None]  # on a stream
+
+
 class Conditional(NamedTuple):
     """A loop if it `repeats`, else a branch."""
 
@@ -38,7 +54,8 @@ class Conditional(NamedTuple):
     otherwise: list["Node"]
 
 
-Action: TypeAlias = Launch | Fourier | Conditional
+Step: TypeAlias = Launch | Fourier | DenseCall | Joined
+Action: TypeAlias = Step | Conditional
 
 
 class Node(NamedTuple):
@@ -55,7 +72,7 @@ def address(argument: Argument, io: Sequence[int], frame: int, heap: int, capaci
 
 def in_order(
     nodes: Sequence[Node],
-    perform: Callable[[Launch | Fourier], None],
+    perform: Callable[[Step], None],
     is_set: Callable[[Argument], bool],
 ) -> None:
     """Run the nodes one at a time."""
@@ -69,10 +86,36 @@ def in_order(
                 in_order(action.then, perform, is_set)
 
 
+def joined(
+    nodes: Sequence[Node], fits: Callable[[Step], bool], join: Callable[[list[Node]], Joined]
+) -> list[Node]:
+    """For `in_order`: the nodes, with each run of those in which every step `fits` as one."""
+
+    def all_fit(node: Node) -> bool:
+        if isinstance(action := node.action, Conditional):
+            return all(map(all_fit, action.then + action.otherwise))
+        return fits(action)
+
+    actions: list[Action] = []
+    start = 0
+    for is_whole, group in groupby(nodes, all_fit):
+        run = [Node(x, [k - start for k in after if k >= start]) for x, after in group]
+        start += len(run)
+        for action in [join(run)] if is_whole else [node.action for node in run]:
+            if isinstance(action, Conditional):
+                then, otherwise = (joined(x, fits, join) for x in (action.then, action.otherwise))
+                actions.append(action._replace(then=then, otherwise=otherwise))
+            else:
+                actions.append(action)
+    return [Node(action, []) for action in actions]
+
+
 def from_json(nodes: list[Any]) -> list[Node]:
     """The nodes whose tuples JSON has turned into lists."""
 
     def action(fields: list[Any]) -> Action:
+        if isinstance(fields[0], str):
+            return DenseCall(*fields)
         if len(fields) == len(Conditional._fields):
             return Conditional(fields[0], fields[1], *map(from_json, fields[2:]))
         return Launch(*fields) if len(fields) == len(Launch._fields) else Fourier(*fields)

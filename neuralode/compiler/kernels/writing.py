@@ -40,7 +40,7 @@ class Written(NamedTuple):
 
 @cache
 def _header(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text()
+    return resources.files(f"{__package__}.headers").joinpath(name).read_text()
 
 
 def write(statement: Kernel | ir.Routine, gpu: shapes.Abilities) -> Written:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from neuralode.tracing.ir import FLOAT32, FLOAT64, Graph, Op, Shape, type_of
+from neuralode.tracing.primitives.composites import LAPACK
 from neuralode.tracing.primitives.control import MAP, WHILE
 
 WARP = 32
@@ -18,8 +19,11 @@ LEAST_FOR_KERNELS = {
     "scatter_add": 2**13,
     "": 2**20,
 }
+# The columns of a matrix from which a call of the library beats the generated loops.
+LEAST_FOR_CUSOLVER = {"getrf": 64, "trsm": 64, "potrf": 64, "geqrf": 64, "syevd": 64, "gesdd": 64}
 BLOCK_SHARE = 2**14  # the elements that one block gets through while a kernel is launched
 TRANSFORM_COST = 32  # a block has no cuFFT: it makes many passes, which are slow to compile too
+FACTORING_COST = 4  # for each element: a block's loops against a call of cuSOLVER
 GRID_THREADS = 2**17  # about as many as a large GPU runs at once; only used to split work
 
 
@@ -141,13 +145,24 @@ def cpu_team(graph: Graph, vector_bytes: int) -> Team:
     return Team("vector", vector_bytes // (4 if totals[FLOAT32] > totals[FLOAT64] else 8))
 
 
+def is_for_cusolver(op: Op) -> bool:
+    if op.primitive is not LAPACK:
+        return False
+    return op.args[0].shape[1] >= LEAST_FOR_CUSOLVER[op.params["routine"].name]
+
+
+def _for_cusolver(graph: Graph) -> list[Op]:
+    """In a loop or not: a factorisation's generated form is a long loop itself."""
+    return [op for op, _ in _operations(graph, into_maps=False) if is_for_cusolver(op)]
+
+
 def fills_a_gpu(graph: Graph) -> bool:
     """Whether some operation gains more from a kernel of its own than the launches cost."""
     for op, size, work in _hot_work(graph, into_maps=False):
         least = LEAST_FOR_KERNELS.get(op.primitive.name, LEAST_FOR_KERNELS[""])
         if (size if op.primitive.name in ("fft", "scatter_add") else work) >= least:
             return True
-    return False
+    return bool(_for_cusolver(graph))
 
 
 def outgrows_a_block(body: Graph, members: int) -> bool:
@@ -156,6 +171,7 @@ def outgrows_a_block(body: Graph, members: int) -> bool:
         TRANSFORM_COST * size if op.primitive.name == "fft" else max(size, work // 16)
         for op, size, work in _hot_work(body, into_maps=False)
     ]
+    costs += [FACTORING_COST * type_of(op.args[0]).size for op in _for_cusolver(body)]
     return fills_a_gpu(body) and max(costs) >= BLOCK_SHARE * min(members, GRID_THREADS // 512)
 
 

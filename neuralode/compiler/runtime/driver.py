@@ -10,6 +10,8 @@ from typing import NamedTuple
 CONDITIONALS_SINCE = 12080  # the first driver whose graphs have branches with an `else`
 _OUT_OF_MEMORY, _MAX_DYNAMIC_SHARED_BYTES, _CONDITIONAL_NODE, _RELAXED = 2, 8, 13, 2
 _NOT_READY = 600
+_COPY_NODE, _DEVICE_MEMORY = 1, 2
+_PLAIN_NODES = (0, 2, 5)  # a kernel, a fill, and nothing
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # its two ports, and its type
 
 
@@ -181,6 +183,33 @@ class CudaGraph:
         parameters.context = _made("cuCtxGetCurrent")
         node = self._add("cuGraphAddNode", after, byref(parameters))
         return node, [CudaGraph(c_void_p(parameters.bodies[k])) for k in range(bodies)]
+
+
+def can_be_captured(stream: int, work: Callable[[], None]) -> bool:
+    """Whether what `work` queues on an idle stream may stand in a graph's loops and branches."""
+    queue, graph, count = c_void_p(stream), c_void_p(), c_size_t()
+    _call("cuStreamBeginCapture_v2", queue, _RELAXED)
+    try:
+        work()
+    except RuntimeError:  # it waited for the stream, or else will fail again outside a capture
+        return False
+    finally:
+        failed = _library().cuStreamEndCapture(queue, byref(graph))
+        if not failed:
+            _own(owner := CudaGraph(graph), "cuGraphDestroy", graph)
+    if failed:
+        return False
+    _call("cuGraphGetNodes", owner.handle, None, byref(count))
+    _call("cuGraphGetNodes", owner.handle, nodes := (c_void_p * count.value)(), byref(count))
+    return all(_stays_on_the_gpu(c_void_p(node)) for node in nodes)
+
+
+def _stays_on_the_gpu(node: c_void_p) -> bool:
+    _call("cuGraphNodeGetType", node, byref(kind := c_int()))
+    if kind.value != _COPY_NODE:
+        return kind.value in _PLAIN_NODES
+    _call("cuGraphMemcpyNodeGetParams", node, copy := (c_int * 50)())
+    return copy[8] == copy[30] == _DEVICE_MEMORY  # the kinds of its source and its target
 
 
 class ReadyGraph:

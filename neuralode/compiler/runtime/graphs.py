@@ -12,8 +12,8 @@ from neuralode.compiler import building
 from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.kernels import steps
 from neuralode.compiler.kernels.shapes import Abilities
-from neuralode.compiler.kernels.steps import Argument, Conditional, Fourier, Launch
-from neuralode.compiler.runtime import driver, gpu_meter, nvrtc
+from neuralode.compiler.kernels.steps import Argument, Conditional, DenseCall, Fourier, Joined, Launch
+from neuralode.compiler.runtime import cusolver, driver, gpu_meter, nvrtc
 from neuralode.compiler.runtime.driver import CudaGraph, KernelCall
 from neuralode.compiler.runtime.gpu_memory import GpuExecutable, GpuWorkspace, packed
 from neuralode.tracing import devices
@@ -73,6 +73,7 @@ class _GraphWorkspace(GpuWorkspace):
         super().__init__(program, program.plan.blocks)
         self.kernels, self.whole, self.overlaps = program.kernels, program.whole, program.overlaps
         self.plans: dict[str, Any] = {}
+        self.captures: dict[str, bool] = {}
         given, small = program.types[: program.first_output], self.arena.offsets
         offsets, size = packed([t._replace(ref=k is not None) for t, k in zip(given, small)])
         self.large = self.cupy.cuda.alloc(size + self.output_bytes)
@@ -86,7 +87,7 @@ class _GraphWorkspace(GpuWorkspace):
         self._copy_in(len(program.input_types), self.plan.constants)
 
     def grow(self, capacity: int) -> None:
-        self.ready: driver.ReadyGraph | None = None
+        self.ready: list[steps.Node] | None = None
         super().grow(capacity)
 
     def _copy_in(self, first: int, values: Sequence[Value]) -> None:
@@ -105,23 +106,37 @@ class _GraphWorkspace(GpuWorkspace):
         self.output = self.cupy.cuda.alloc(self.output_bytes)
 
     def enqueue(self) -> None:
-        if self.whole and self.ready is None:
-            self._add(graph := CudaGraph(), self.plan.nodes or [])
-            self.ready = driver.ReadyGraph(graph)
-        if self.ready is not None:
-            self.ready.launch(self.stream.ptr)
-        else:
-            steps.in_order(self.plan.nodes or [], self._perform, self._is_set)
+        if self.ready is None:
+            self.ready = steps.joined(self.plan.nodes or [], self._fits_a_graph, self._as_graph)
+        steps.in_order(self.ready, self._perform, self._is_set)
         self.output.copy_from_device_async(self.fixed_output, self.output_bytes, self.stream)
 
-    def _perform(self, action: Launch | Fourier) -> None:
+    def _fits_a_graph(self, step: steps.Step) -> bool:
+        """The host makes the other steps itself, and runs the loops and branches around them."""
+        if not self.whole or not isinstance(step, DenseCall):
+            return self.whole
+        if step.name in cusolver.WAIT_FOR_THE_GPU:
+            return False
+        if (key := str(step[:3])) not in self.captures:  # it depends on the library's version
+            work = self._planned(step)
+            with self.cupy.cuda.Stream(non_blocking=True) as stream:
+                self.captures[key] = driver.can_be_captured(stream.ptr, work)
+        return self.captures[key]
+
+    def _as_graph(self, nodes: list[steps.Node]) -> Joined:
+        self._add(graph := CudaGraph(), nodes)
+        return Joined(driver.ReadyGraph(graph).launch)
+
+    def _perform(self, step: steps.Step) -> None:
+        if isinstance(step, Joined):
+            return step.launch(self.stream.ptr)
         gpu_meter.count_launch()
-        if isinstance(action, Launch):
-            self._call(action).launch(self.stream.ptr)
-        else:
-            self._planned(action)()
+        if isinstance(step, Launch):
+            return self._call(step).launch(self.stream.ptr)
+        return self._planned(step)()
 
     def _is_set(self, flag: Argument) -> bool:
+        gpu_meter.count_launch()
         gpu_meter.wait(self.stream)
         return bool(self._array(flag, (), np.dtype(bool)))
 
@@ -144,7 +159,16 @@ class _GraphWorkspace(GpuWorkspace):
             self.kernels[launch.kernel], blocks, launch.threads, launch.fast, arguments
         )
 
-    def _planned(self, fourier: Fourier) -> Callable[[], None]:
+    def _planned(self, step: Fourier | DenseCall) -> Callable[[], None]:
+        """What queues a library's work on the current stream."""
+        if isinstance(step, Fourier):
+            return self._transform(step)
+        if (key := str(step[:3])) not in self.plans:
+            self.plans[key] = cusolver.DensePlan(step.name, np.dtype(step.dtype), step.numbers)
+        plan, addresses = self.plans[key], list(map(self._address, step.arrays))
+        return lambda: plan.enqueue(addresses, self.cupy.cuda.get_current_stream().ptr)
+
+    def _transform(self, fourier: Fourier) -> Callable[[], None]:
         lengths, real = tuple(fourier.lengths), np.dtype(fourier.dtype)
         pairs = np.result_type(real, np.complex64)
         sides = [
@@ -160,10 +184,10 @@ class _GraphWorkspace(GpuWorkspace):
             self.plans[key] = _plan(source, lengths, kind)
         return partial(self.plans[key].fft, source, target, 1 if fourier.inverse else -1)
 
-    def _add_transform(
-        self, graph: CudaGraph, after: list[c_void_p], fourier: Fourier
+    def _add_captured(
+        self, graph: CudaGraph, after: list[c_void_p], step: Fourier | DenseCall
     ) -> list[c_void_p]:
-        work = self._planned(fourier)  # planning allocates, which a capture forbids
+        work = self._planned(step)  # planning allocates, which a capture forbids
         with self.cupy.cuda.Stream(non_blocking=True) as stream:
             return graph.add_captured(after, stream.ptr, work)
 
@@ -174,10 +198,11 @@ class _GraphWorkspace(GpuWorkspace):
             after = [node for k in earlier for node in added[k]]
             if isinstance(action, Launch):
                 added.append([graph.add_kernel(after, self._call(action), self.overlaps)])
-            elif isinstance(action, Fourier):
-                added.append(self._add_transform(graph, after, action))
-            else:
+            elif isinstance(action, Conditional):
                 added.append([self._add_conditional(graph, after, action)])
+            else:
+                assert not isinstance(action, Joined)
+                added.append(self._add_captured(graph, after, action))
         awaited = {k for node in nodes for k in node.after}
         return [node for k, own in enumerate(added) if k not in awaited for node in own]
 

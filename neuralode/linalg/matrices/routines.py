@@ -16,6 +16,8 @@ from neuralode.linalg import dense_lu, lapack
 from neuralode.linalg.matrices import generated
 from neuralode.tracing.devices import any_on_device
 from neuralode.tracing.ir import Graph, Type, Value, type_of
+from neuralode.tracing.numpy_api.indexing import gather_rows
+from neuralode.tracing.primitives import arrays
 from neuralode.tracing.primitives.composites import LAPACK, DenseRoutine
 from neuralode.tracing.primitives.control import call
 from neuralode.tracing.tracer import Tracer
@@ -36,7 +38,7 @@ class _TwoForms(DenseRoutine):
 
     def evaluate(self, *args: Value) -> list[Value]:
         if any_on_device(args):
-            return run(self.graph(*map(type_of, args)), args)
+            return run(_alone(self, *map(type_of, args)), args)
         with on_one_thread():
             return list(self.on_host(*map(np.asarray, args)))
 
@@ -52,6 +54,12 @@ class _TwoForms(DenseRoutine):
 @lru_cache(maxsize=256)
 def _graph(routine: _TwoForms, *types: Type) -> Graph:
     return stage_closed(lambda *xs: [x.value for x in routine.staged(*map(Tracer, xs))], types)
+
+
+@lru_cache(maxsize=256)
+def _alone(routine: _TwoForms, *types: Type) -> Graph:
+    """The whole operation, whose form the compiler chooses."""
+    return stage_closed(lambda *xs: bind(LAPACK, *xs, routine=routine), types)
 
 
 def _failed(like: np.ndarray, *shapes: tuple[int, ...]) -> list[np.ndarray]:
@@ -86,6 +94,16 @@ class Trsm(_TwoForms):
         from scipy.linalg import get_blas_funcs
 
         return [get_blas_funcs("trsm", args)(1, *args, lower=self.lower, diag=self.unit)]
+
+
+def substitute(packed: Tracer, order: Tracer, b: Tracer, transposed: bool) -> Tracer:
+    """The columns x with `a @ x = b` or `a.T @ x = b`, from the factors of `Getrf`."""
+    if not transposed:
+        (y,) = Trsm(lower=True, unit=True)(packed, gather_rows(b, order))
+        return Trsm(lower=False)(packed, y)[0]
+    (y,) = Trsm(lower=True)(packed.T, b)
+    (y,) = Trsm(lower=False, unit=True)(packed.T, y)
+    return Tracer(arrays.scatter_add(y.value, order.value, len(b)))
 
 
 @dataclass(frozen=True)

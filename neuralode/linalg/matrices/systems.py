@@ -22,8 +22,7 @@ from neuralode.linalg.matrices.common import (
 )
 from neuralode.tracing import tnp
 from neuralode.tracing.numpy_api.arithmetic import make_complex, where
-from neuralode.tracing.numpy_api.indexing import gather_rows
-from neuralode.tracing.primitives import arrays, control
+from neuralode.tracing.primitives import control
 from neuralode.tracing.promotion import promote
 from neuralode.tracing.tracer import ArrayLike, Tracer, implements, lift
 
@@ -54,14 +53,7 @@ class LinearSolve(MatrixRule):
             substitute = routines.Trsm(lower=(self.form == "lower") != self.transposed)
             return [*substitute(a.T if self.transposed else a, b), (a.diagonal() == 0).any()]
         packed, order, _ = routines.Getrf()(a)
-        if self.transposed:
-            (y,) = routines.Trsm(lower=True)(packed.T, b)
-            (y,) = routines.Trsm(lower=False, unit=True)(packed.T, y)
-            x = Tracer(arrays.scatter_add(y.value, order.value, len(b)))
-        else:
-            (y,) = routines.Trsm(lower=True, unit=True)(packed, gather_rows(b, order))
-            (x,) = routines.Trsm(lower=False)(packed, y)
-        return [x, _has_lost_pivot(packed)]
+        return [routines.substitute(packed, order, b, self.transposed), _has_lost_pivot(packed)]
 
     def backward(
         self, active: Sequence[bool], residuals: Sequence[Tracer], cotangents: Sequence[Tracer]

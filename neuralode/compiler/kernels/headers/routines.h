@@ -37,6 +37,19 @@ INLINE void segments(const i64 *keys, i32 *order, i32 *starts, i32 n, i32 rows) 
   if (i <= rows) starts[i] = count_below(keys, n, i << 32);
 }
 
+/* From LAPACK's exchanges of rows, counted from 1: where each row came from, and their parity. */
+template <class T> INLINE void permutation(const i32 *pivots, i64 *order, T *sign, i32 n) {
+  if (item() >= n) return;
+  i32 row = (i32)item(), odd = 0;
+  for (i32 k = n - 1; k >= 0; k--) {
+    const i32 pivot = pivots[k] > k && pivots[k] <= n ? pivots[k] - 1 : k; /* NaN may leave none */
+    row = row == k ? pivot : row == pivot ? k : row;
+    odd ^= pivot != k;
+  }
+  order[item()] = row;
+  if (item() == 0) *sign = odd ? -1 : 1;
+}
+
 /* Keep of a half spectrum's first and last planes the part that a real signal can have. */
 template <class T> INLINE void symmetrise(T *spectrum, i32 batch, i32 n0, i32 n1, i32 length) {
   const i64 i = item() / 2, plane = (i64)n0 * n1, at = i % plane;
