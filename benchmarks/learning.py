@@ -11,10 +11,8 @@ neuralode fits them in every call. The last lines give diffrax's times over neur
 
 import argparse
 import os
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +21,7 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from race import time_calls
 from scipy.interpolate import CubicSpline
 
 import neuralode as node
@@ -31,8 +30,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import latent_ode
 import neural_cde
 import normalising_flow
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 class Model(NamedTuple):
@@ -138,18 +135,10 @@ def flat(gradient):
 
 
 def measure(call, weights, put, get, seconds=2.0):
-    """The median warm call, the first call, and the first call's gradient."""
-    inputs = [put(jax.tree.map(lambda x, i=i: x * (1 + 1e-5 * i), weights)) for i in range(16)]
-    start = time.perf_counter()
-    gradient = call(inputs[0])
-    first = time.perf_counter() - start
-    gradient, times = flat(get(gradient)), []
-    end = time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call(inputs[(len(times) + 1) % 16])
-        times.append(time.perf_counter() - start)
-    return statistics.median(times), first, gradient
+    def scaled(factor):
+        return put(jax.tree.map(lambda x: x * factor, weights))
+
+    return time_calls(call, scaled, lambda gradient: flat(get(gradient)), seconds)
 
 
 def time_neuralode(model, gpu):

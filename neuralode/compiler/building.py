@@ -21,6 +21,7 @@ from neuralode.compiler.graph.tiling import tile_rows
 from neuralode.compiler.kernels import planning, shapes, steps
 from neuralode.compiler.kernels.lowering import KernelBuilder
 from neuralode.compiler.kernels.rows import with_chains
+from neuralode.compiler.kernels.tiles import with_tiles
 from neuralode.compiler.loops import ir, products
 from neuralode.compiler.loops.barriers import order_by_phase, place_barriers
 from neuralode.compiler.loops.fusion import fuse
@@ -28,7 +29,15 @@ from neuralode.compiler.loops.lowering import Builder, lower
 from neuralode.compiler.loops.memory import Memory, Needs, allocate, in_total
 from neuralode.compiler.loops.serial import isolate_scalar_loops
 from neuralode.compiler.loops.sharing import share_loops
-from neuralode.compiler.loops.teams import GRID_BLOCK, GRID_THREADS, WARP, Team, cpu_team, gpu_team, is_for_cusolver
+from neuralode.compiler.loops.teams import (
+    GRID_BLOCK,
+    GRID_THREADS,
+    WARP,
+    Team,
+    cpu_team,
+    gpu_team,
+    is_for_cusolver,
+)
 from neuralode.compiler.runtime import cache as disk
 from neuralode.tracing.ir import Graph, Op, type_of
 from neuralode.tracing.primitives.composites import LAPACK
@@ -86,7 +95,8 @@ def generate(
 def generate_kernels(prepared: Lowerable, gpu: shapes.Abilities) -> tuple[list[str], LaunchPlan]:
     """The source of each kernel, for the schedule that launches many."""
     graph, team = expand(prepared.graph, _is_large), Team("kernels", threads=GRID_BLOCK)
-    program = lower(with_chains(graph, gpu.fast_bytes), team, prepared.reported, KernelBuilder)
+    graph = with_chains(with_tiles(graph), gpu.fast_bytes)
+    program = lower(graph, team, prepared.reported, KernelBuilder)
     sources, nodes, memory = planning.plan(program, gpu)
     blocks = GRID_THREADS // GRID_BLOCK
     return sources, LaunchPlan(memory, program.constants, _stacks(program, graph), 0, blocks, nodes)

@@ -32,12 +32,14 @@ class _Calls:
         self.builder, self.dtype = builder, dtype
 
     def getrf(self, a: Array) -> list[Array]:
-        n, packed = a.shape[0], self._by_columns(a)
+        """cuSOLVER takes a pivot of NaN for zero, so what is not finite is looked for first."""
+        a = self.builder.stored(a)
+        n, packed, is_finite = a.shape[0], self._by_columns(a), self._is_finite(a)
         pivots, order, sign = self._new(n, dtype=INT32), self._new(n, dtype=INT64), self._new()
         self._call("getrf", [packed, pivots], [n])
         arrays = [_load(x) for x in (pivots, order, sign)]
         self.builder.block.append(ir.Routine("permutation", arrays, arrays[1:], [n], n))
-        return [packed, order, sign]
+        return [self._where(is_finite, packed, np.nan), order, sign]
 
     def trsm(self, a: Array, b: Array, lower: bool, unit: bool) -> list[Array]:
         # Whichever way the triangle lies, it is copied without transposing.
@@ -71,8 +73,7 @@ class _Calls:
         """What is left of `a`, and the `results`. A matrix that is not finite, on which an
         iteration may never end, is replaced by zeros and gives NaN."""
         a = self.builder.stored(a)
-        zeros = Array(Apply("subtract", [a.expr, a.expr], self.dtype), a.shape)
-        is_finite = self._is_zero(self.builder.reduce(zeros, (0, 1), "sum"))
+        is_finite = self._is_finite(a)
         arrays = [self._by_columns(self._where(is_finite, a, 0)), *results]
         has_converged = self._is_zero(self._call(name, arrays, a.shape))
         is_sound = self.builder.scalar(Apply("logical_and", [is_finite, has_converged], BOOL))
@@ -97,6 +98,10 @@ class _Calls:
         self.builder.store(_load(target), source)
         return place
 
+    def _is_finite(self, a: Array) -> Expr:
+        zeros = Array(Apply("subtract", [a.expr, a.expr], self.dtype), a.shape)
+        return self._is_zero(self.builder.reduce(zeros, (0, 1), "sum"))
+
     def _is_zero(self, x: Array) -> Expr:
         operands = [self.builder.scalar(x.expr), integer(0, x.expr.dtype)]
         return self.builder.scalar(Apply("equal", operands, BOOL))
@@ -107,4 +112,6 @@ class _Calls:
 
     def _triangle(self, x: Array, lower: bool) -> Array:
         row, column = (Coordinate(0, ((axis, 1),)) for axis in range(2))
-        return self._where(Apply("less_equal", [column, row] if lower else [row, column], BOOL), x, 0)
+        return self._where(
+            Apply("less_equal", [column, row] if lower else [row, column], BOOL), x, 0
+        )

@@ -5,7 +5,15 @@ from collections.abc import Iterable
 
 from neuralode.compiler.kernels import grouping, writing
 from neuralode.compiler.kernels.shapes import Abilities
-from neuralode.compiler.kernels.steps import Action, Argument, Conditional, DenseCall, Fourier, Launch, Node
+from neuralode.compiler.kernels.steps import (
+    Action,
+    Argument,
+    Conditional,
+    DenseCall,
+    Fourier,
+    Launch,
+    Node,
+)
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.ir import Block, Buffer, Load, Statement
 from neuralode.compiler.loops.memory import Memory, Needs, allocate
@@ -64,7 +72,10 @@ class _Planner:
             return Fourier(source, target, *form, statement.source.dtype.name)
         if isinstance(statement, ir.LapackCall):
             written.add(("library", 0, 1))
-            arrays, dtype = [_argument(x.buffer) for x in statement.arrays], statement.arrays[0].dtype
+            arrays, dtype = (
+                [_argument(x.buffer) for x in statement.arrays],
+                statement.arrays[0].dtype,
+            )
             return DenseCall(statement.name, dtype.name, statement.numbers, arrays)
         assert isinstance(statement, (grouping.Kernel, ir.Routine))
         text = writing.write(statement, self.gpu)

@@ -20,10 +20,11 @@ LEAST_FOR_KERNELS = {
     "": 2**20,
 }
 # The columns of a matrix from which a call of the library beats the generated loops.
-LEAST_FOR_CUSOLVER = {"getrf": 64, "trsm": 64, "potrf": 64, "geqrf": 64, "syevd": 64, "gesdd": 64}
+LEAST_FOR_CUSOLVER = {"getrf": 64, "trsm": 64, "potrf": 64, "geqrf": 64, "syevd": 32, "gesdd": 64}
 BLOCK_SHARE = 2**14  # the elements that one block gets through while a kernel is launched
 TRANSFORM_COST = 32  # a block has no cuFFT: it makes many passes, which are slow to compile too
 FACTORING_COST = 4  # for each element: a block's loops against a call of cuSOLVER
+LONG_MEMBER, FEW_MEMBERS = 3000, 128  # operations, and about a GPU's multiprocessors
 GRID_THREADS = 2**17  # about as many as a large GPU runs at once; only used to split work
 
 
@@ -163,6 +164,19 @@ def fills_a_gpu(graph: Graph) -> bool:
         if (size if op.primitive.name in ("fft", "scatter_add") else work) >= least:
             return True
     return bool(_for_cusolver(graph))
+
+
+def has_few_long_members(graph: Graph) -> bool:
+    """Whether all its loops are in maps that compile sooner as kernels of their own.
+
+    With few members, such a kernel need not save registers for a second block.
+    """
+    ops = [op for op, _ in _operations(graph, into_maps=False)]
+    maps = [op for op in ops if op.primitive is MAP]
+    length = sum(1 for op in maps for _ in _operations(op.params["body"], into_maps=True))
+    if length < LONG_MEMBER or any(op.primitive is WHILE for op in ops):
+        return False
+    return all(op.args[-1].shape[0] <= FEW_MEMBERS for op in maps)
 
 
 def outgrows_a_block(body: Graph, members: int) -> bool:

@@ -12,7 +12,14 @@ from neuralode.compiler import building
 from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.kernels import steps
 from neuralode.compiler.kernels.shapes import Abilities
-from neuralode.compiler.kernels.steps import Argument, Conditional, DenseCall, Fourier, Joined, Launch
+from neuralode.compiler.kernels.steps import (
+    Argument,
+    Conditional,
+    DenseCall,
+    Fourier,
+    Joined,
+    Launch,
+)
 from neuralode.compiler.runtime import cusolver, driver, gpu_meter, nvrtc
 from neuralode.compiler.runtime.driver import CudaGraph, KernelCall
 from neuralode.compiler.runtime.gpu_memory import GpuExecutable, GpuWorkspace, packed
@@ -20,6 +27,8 @@ from neuralode.tracing import devices
 from neuralode.tracing.ir import Value
 from neuralode.tracing.primitives.composites import spectrum_shape
 
+GATHERED_BYTES = 2**16  # smaller arguments are copied by one kernel, a block for each
+SETS_CONDITION, GATHERS = -1, -2  # the numbers of these two kernels
 SET_CONDITION = f"""
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
 extern "C" __global__ void run0(
@@ -33,6 +42,16 @@ extern "C" __global__ void run0(
       status[{gpu_meter.LIMIT}];
   cudaGraphSetConditional(condition, *flag && !is_spent);
 }}
+"""
+GATHERING = """
+struct alignas(16) Piece { long long halves[2]; };
+struct Copy { char *to; const char *from; long long bytes; };
+extern "C" __global__ void run0(const Copy *copies) {
+  const Copy own = copies[blockIdx.x];
+  const int pieces = (unsigned long long)own.from % 16 ? 0 : own.bytes / 16;
+  for (int k = threadIdx.x; k < pieces; k += 256) ((Piece *)own.to)[k] = ((Piece *)own.from)[k];
+  for (int k = 16 * pieces + threadIdx.x; k < own.bytes; k += 256) own.to[k] = own.from[k];
+}
 """
 
 
@@ -50,9 +69,9 @@ class GraphExecutable(GpuExecutable):
         # An older driver has no graph for the whole program, and the host launches each kernel.
         self.whole = driver.version() >= driver.CONDITIONALS_SINCE
         self.overlaps = gpu.generation >= 90  # see `await_inputs` in prelude.h
-        modules = list(nvrtc.modules(json.loads(listed)))
+        modules = [*nvrtc.modules(json.loads(listed)), (GATHERING, [GATHERS])]
         if self.whole:
-            modules.append((SET_CONDITION, [-1]))
+            modules.append((SET_CONDITION, [SETS_CONDITION]))
         binaries = nvrtc.build_each([source for source, _ in modules], gpu)
         devices.cupy().cuda.runtime.free(0)  # makes the device's context current in this thread
         self.modules = list(map(driver.LoadedModule, binaries))
@@ -84,20 +103,33 @@ class _GraphWorkspace(GpuWorkspace):
         ]
         self.addresses = [x.ptr for x in self.places] + self.output_addresses(self.fixed_output.ptr)
         self.arena.table[:] = self.addresses
+        # The kernel reads its list where it is, in the host's memory.
+        self.copies = self.cupy.cuda.alloc_pinned_memory(24 * len(given) + 8)
+        self.listed = np.frombuffer(self.copies, np.uint64, 3 * len(given))
         self._copy_in(len(program.input_types), self.plan.constants)
+        self.stream.synchronize()  # before the list is written again
 
     def grow(self, capacity: int) -> None:
         self.ready: list[steps.Node] | None = None
         super().grow(capacity)
 
     def _copy_in(self, first: int, values: Sequence[Value]) -> None:
-        pending = []
+        self.held, pending = [], []
+        listed: list[int] = []
         for value, view, place in zip(values, self.arena.views[first:], self.places[first:]):
             if view is None or isinstance(value, self.cupy.ndarray):
-                pending.append((place, self.contiguous(value)))
+                self.held.append(array := self.contiguous(value))
+                if array.nbytes <= GATHERED_BYTES:
+                    listed += place.ptr, array.data.ptr, array.nbytes
+                else:
+                    pending.append((place, array))
             else:
                 view[...] = value
         self.upload()
+        if listed:
+            self.listed[: len(listed)] = listed
+            gather = KernelCall(self.kernels[GATHERS], len(listed) // 3, 256, 0, [self.copies.ptr])
+            gather.launch(self.stream.ptr)
         for place, array in pending:
             place.copy_from_device_async(array.data, array.nbytes, self.stream)
 
@@ -212,7 +244,7 @@ class _GraphWorkspace(GpuWorkspace):
         condition = graph.new_condition()
         price = gpu_meter.KERNEL_WORK * (1 + len(action.then)) * action.repeats
         arguments = [condition, self._address(action.flag), self.status.data.ptr, price]
-        test = KernelCall(self.kernels[-1], 1, 1, 0, arguments)
+        test = KernelCall(self.kernels[SETS_CONDITION], 1, 1, 0, arguments)
         node, bodies = graph.add_conditional(
             [graph.add_kernel(after, test, self.overlaps)],
             condition,

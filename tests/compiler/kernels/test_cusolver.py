@@ -67,7 +67,7 @@ def assert_close(found, expected, tolerance):
 
 
 def assert_slope(gradient, f, a, tolerance):
-    along = normal(*a.shape, seed=1)
+    along = normal(*a.shape, seed=1) + np.eye(len(a))
     slope = (f(a + 1e-5 * along) - f(a - 1e-5 * along)) / 2e-5
     np.testing.assert_allclose(np.vdot(node.cpu(gradient), along), slope, rtol=tolerance)
 
@@ -93,15 +93,17 @@ def test_gradients_are_scipys_differences(dtype, size, xp):
 
 def test_failures_raise_and_nan_gives_nan(size, xp):
     def f(a, b, c):
-        return la.solve(a, a[0]), la.cholesky(b), la.eigvalsh(c), la.lstsq(c, c[0])[0], la.det(c)
+        others = la.eigvalsh(c), la.lstsq(c, c[0])[0], la.qr(c, "r"), la.det(c)
+        return la.solve(a, a[0]), la.cholesky(b), *others
 
     good, run = definite(normal(size, size)), compiled(f)
-    singular, unknown = good * (np.arange(size) != 3), np.full_like(good, np.nan)
+    singular = good * (np.arange(size) != 3)
     with pytest.raises(la.LinAlgError, match="Singular"):
         run(*map(xp.asarray, (singular, good, good)))
     with pytest.raises(la.LinAlgError, match="not positive definite"):
         run(*map(xp.asarray, (good, good - 2 * np.eye(size), good)))
-    assert all(np.isnan(x).any() for x in node.cpu(run(*[xp.asarray(unknown)] * 3)))
+    for unknown in good * np.nan, good + np.diag(np.where(np.arange(size) == 5, np.nan, 0)):
+        assert all(np.isnan(x).any() for x in node.cpu(run(*[xp.asarray(unknown)] * 3)))
     assert node.cpu(run(*map(xp.asarray, (good, good, singular))))[-1] == 0
     assert_close(run(*[xp.asarray(good)] * 3)[1:3], f(good, good, good)[1:3], 1e-11)
 
@@ -125,9 +127,11 @@ def check_a_solve(f, a, method, *solver):
         found = solve_ivp(lambda t, u: f(u, a, t), (0, 0.5), start, method, rtol=1e-11, atol=1e-12)
         return np.sum(found.y[:, -1] ** 2)
 
-    value, gradient = compiled(node.value_and_grad(loss))(node.gpu(a))
+    both = compiled(node.value_and_grad(loss))
+    value, gradient = both(node.gpu(a))
+    assert_close(gradient, both(a)[1], 1e-6)
     assert_close(value, reference(a), 1e-7)
-    assert_slope(gradient, reference, a, 1e-4)
+    assert_slope(gradient, reference, a, 1e-5)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,68 @@
+"""Narrow layers on few rows, as one kernel: a block takes a tile of rows through them all.
+
+A kernel for each layer would spend its time on being launched. Sums over the rows, such as the
+gradients of weights, stay outside: they are products, and the next stage does not wait for them.
+"""
+
+from functools import lru_cache
+
+from neuralode.compiler.graph.chains import MAX_ROW_SIZE, RowChain, first_chain, has_rows
+from neuralode.compiler.graph.tiling import _apply, _by_tiles
+from neuralode.compiler.kernels import rows as row_loops
+from neuralode.compiler.kernels import shapes
+from neuralode.compiler.loops.teams import work_of
+from neuralode.tracing.ir import Graph, Op, Value, Var
+from neuralode.tracing.primitives import arrays, control
+from neuralode.tracing.traces import stage_closed
+
+TILES = 256  # about two for each multiprocessor
+MOST_WORK = 2**26  # with more, the tensor cores of separate products are faster
+
+
+@lru_cache(maxsize=256)
+def with_tiles(graph: Graph) -> Graph:
+    """`graph` with each suitable chain as a map, in its loops and calls too."""
+    ops = [
+        op
+        if op.primitive is control.MAP or not any(op.subgraphs())
+        else Op(op.primitive, op.args, {k: with_tiles(g) for k, g in op.params.items()}, op.outs)
+        for op in graph.ops
+    ]
+    graph = Graph(graph.inputs, ops, graph.outputs)
+    leading = {op.outs[0].shape[:1] for op in ops if op.primitive is arrays.CONTRACT}
+    for (rows,) in sorted(leading - {()}, reverse=True):
+        if (tile := _tile(rows)) and (chain := _without_sums(first_chain(ops, (rows,)))):
+            return with_tiles(_mapped(graph, chain, tile))
+    return graph
+
+
+def _tile(rows: int) -> int:
+    """Its rows, or 0 if no number suits. Rows that were left over would need kernels too."""
+    if not MAX_ROW_SIZE < rows < row_loops.LEAST_ROWS:
+        return 0
+    best = -(-rows // TILES)
+    sizes = [n for n in range(-(-best // 3), 2 * best + 1) if rows % n == 0]
+    return min(sizes, key=lambda n: abs(n - best), default=0)
+
+
+def _without_sums(chain: RowChain | None) -> RowChain | None:
+    """The rest of the chain, if that is still worth a kernel."""
+    if chain is None:
+        return None
+    sums = [op for op in chain.ops if not has_rows(op.outs[0].shape, chain.rows)]
+    rest = [op for op in chain.ops if has_rows(op.outs[0].shape, chain.rows)]
+    chain = chain._replace(ops=rest, after=sums + chain.after)
+    work = [work_of(op)[1] for op in chain.products]
+    pays = len(work) >= 2 and max(work) > shapes.SMALL_WORK and sum(work) <= MOST_WORK
+    return chain if pays and chain.inputs()[1] else None
+
+
+def _mapped(graph: Graph, chain: RowChain, tile: int) -> Graph:
+    def tiled(*args: Value) -> list[Value]:
+        values = dict(zip(graph.inputs, args))
+        _apply(chain.before, values)
+        values |= _by_tiles(chain, values, graph.outputs, tile, flat=False)
+        _apply(chain.after, values)
+        return [values[x] if type(x) is Var else x for x in graph.outputs]
+
+    return stage_closed(tiled, graph.input_types)
