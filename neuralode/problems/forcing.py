@@ -21,6 +21,7 @@ from neuralode.tracing.traces import current
 
 KINDS = ("constant", "linear", "cubic")
 _REDUCTIONS = 6  # each squares a coupling that starts at 1/2, so that 2**-64 is left
+_COUNTED = 32  # for so few pieces, one comparison of all is less code than a search, and as fast
 _listening = threading.local()
 
 
@@ -138,6 +139,8 @@ class Interpolated:
     def _piece(self, t: Tracer) -> Tracer:
         """The number of the piece that holds `t`, or of the nearest."""
         last = len(self.times) - (1 if self.kind == "constant" else 2)
+        if not t.shape and 2 < last <= _COUNTED:
+            return counter((self.times[1 : last + 1] <= t).sum())
         index = counter(np.zeros(t.shape))
         for power in reversed(range(last.bit_length())):  # a binary search, unrolled
             further = tnp.minimum(index + 2**power, last)

@@ -163,7 +163,7 @@ def test_compiled_values_and_gradients_of_large_matrices(xp):
 
 @each_backend("native", "emulator", "gpu", "gpu-kernels")
 def test_generated_forms(backend):
-    """The CPU gets them for small matrices, and the GPU in place of LAPACK too."""
+    """The CPU gets them for small matrices, and the GPU for middling ones too."""
     a = normal(5, 5) if backend == "native" else normal(9, 9)
     assert_close(run(backend, core, [a.astype(np.float32)]), core(a), 1e-4)
 

@@ -10,13 +10,13 @@ from neuralode.compiler.graph.chains import MAX_ROW_SIZE, RowChain, first_chain,
 from neuralode.compiler.graph.tiling import _apply, _by_tiles
 from neuralode.compiler.kernels import rows as row_loops
 from neuralode.compiler.kernels import shapes
-from neuralode.compiler.loops.teams import work_of
+from neuralode.compiler.loops.teams import BLOCK_WORK, work_of
 from neuralode.tracing.ir import Graph, Op, Value, Var
 from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.traces import stage_closed
 
 TILES = 256  # about two for each multiprocessor
-MOST_WORK = 2**26  # with more, the tensor cores of separate products are faster
+MOST_WORK = 2**23  # of one product: with more, its own kernel is faster, on tensor cores
 
 
 @lru_cache(maxsize=256)
@@ -29,11 +29,29 @@ def with_tiles(graph: Graph) -> Graph:
         for op in graph.ops
     ]
     graph = Graph(graph.inputs, ops, graph.outputs)
+    chain = _suitable_chain(ops)
+    return graph if chain is None else with_tiles(_mapped(graph, chain))
+
+
+def gains_from_tiles(graph: Graph, looped: bool = False) -> bool:
+    """Whether a loop has a chain that is too large for one block of a single kernel."""
+    chain = _suitable_chain(graph.ops) if looped else None
+    if chain is not None and max(work_of(op)[1] for op in chain.products) > BLOCK_WORK:
+        return True
+    return any(
+        gains_from_tiles(inner, looped or op.primitive is control.WHILE)
+        for op in graph.ops
+        if op.primitive is not control.MAP
+        for inner in op.subgraphs()
+    )
+
+
+def _suitable_chain(ops: list[Op]) -> RowChain | None:
     leading = {op.outs[0].shape[:1] for op in ops if op.primitive is arrays.CONTRACT}
-    for (rows,) in sorted(leading - {()}, reverse=True):
-        if (tile := _tile(rows)) and (chain := _without_sums(first_chain(ops, (rows,)))):
-            return with_tiles(_mapped(graph, chain, tile))
-    return graph
+    for rows in sorted(leading - {()}, reverse=True):
+        if _tile(*rows) and (chain := _without_sums(first_chain(ops, rows))):
+            return chain
+    return None
 
 
 def _tile(rows: int) -> int:
@@ -53,15 +71,15 @@ def _without_sums(chain: RowChain | None) -> RowChain | None:
     rest = [op for op in chain.ops if has_rows(op.outs[0].shape, chain.rows)]
     chain = chain._replace(ops=rest, after=sums + chain.after)
     work = [work_of(op)[1] for op in chain.products]
-    pays = len(work) >= 2 and max(work) > shapes.SMALL_WORK and sum(work) <= MOST_WORK
+    pays = len(work) >= 2 and shapes.SMALL_WORK < max(work) <= MOST_WORK
     return chain if pays and chain.inputs()[1] else None
 
 
-def _mapped(graph: Graph, chain: RowChain, tile: int) -> Graph:
+def _mapped(graph: Graph, chain: RowChain) -> Graph:
     def tiled(*args: Value) -> list[Value]:
         values = dict(zip(graph.inputs, args))
         _apply(chain.before, values)
-        values |= _by_tiles(chain, values, graph.outputs, tile, flat=False)
+        values |= _by_tiles(chain, values, graph.outputs, _tile(*chain.rows), flat=False)
         _apply(chain.after, values)
         return [values[x] if type(x) is Var else x for x in graph.outputs]
 

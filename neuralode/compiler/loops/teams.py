@@ -21,6 +21,7 @@ LEAST_FOR_KERNELS = {
 }
 # The columns of a matrix from which a call of the library beats the generated loops.
 LEAST_FOR_CUSOLVER = {"getrf": 64, "trsm": 64, "potrf": 64, "geqrf": 64, "syevd": 32, "gesdd": 64}
+BLOCK_WORK = 2**16  # the most multiplications of an operation in a program of one block
 BLOCK_SHARE = 2**14  # the elements that one block gets through while a kernel is launched
 TRANSFORM_COST = 32  # a block has no cuFFT: it makes many passes, which are slow to compile too
 FACTORING_COST = 4  # for each element: a block's loops against a call of cuSOLVER
@@ -43,6 +44,7 @@ class Team:
     threads: int = 1
     member: bool = False  # it runs the body of a map
     by_rows: bool = False  # a GPU block whose arrays have a row for each thread, or such a thread
+    pads: bool = False  # a GPU block that spreads the columns of its matrices over the banks
 
     @property
     def on_gpu(self) -> bool:
@@ -80,6 +82,8 @@ class Team:
             # Neighbouring threads get neighbouring addresses, and columns different banks.
             order.append(order.pop(0))
             extents[0] += ROW_PADDING
+        elif self.pads and len(shape) == 2 and shape[0] > 16 and shape[1] % 16 == 0:
+            extents[1] += ROW_PADDING
         strides, size = [0] * len(shape), 1
         for axis in reversed(order):
             strides[axis] = size if shape[axis] != 1 else 0
@@ -194,7 +198,7 @@ def gpu_team(graph: Graph) -> Team:
     size, work = _largest(graph)
     once = max((work_of(op)[1] for op, _ in _operations(graph, into_maps=False)), default=0)
     has_map = any(op.primitive is MAP for op, _ in _operations(graph, into_maps=False))
-    if has_map or size > 8192 or work > 2**16 or once > 2**21:
+    if has_map or size > 8192 or work > BLOCK_WORK or once > 2**21:
         return Team("grid", threads=GRID_BLOCK)
     return Team("block", threads=_block_threads(size))
 
@@ -213,6 +217,6 @@ def member_team(outer: Team, body: Graph, members: int) -> Team:
         # As few threads as fill the GPU and leave each a share that fits in shared memory.
         share = max(size // 32, min(size, GRID_THREADS // max(members, 1)))
         threads = next((n for n in (8, 16, WARP) if share < 2 * n), outer.threads)
-        return Team("block", 1, threads, True)
+        return Team("block", 1, threads, True, pads=outer.kind == "kernels")
     side_by_side = size <= 256 and work <= 16384 and members >= max(2, outer.lanes // 2)
     return Team("lanes" if side_by_side else "vector", outer.lanes, member=True)

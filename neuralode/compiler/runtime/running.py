@@ -5,6 +5,7 @@ from functools import cache, lru_cache, partial
 
 from neuralode.compiler.graph.passes import Lowerable, prepare, simplify, with_maps_as_loops
 from neuralode.compiler.graph.pruning import has_activations
+from neuralode.compiler.kernels.tiles import gains_from_tiles
 from neuralode.compiler.loops.teams import fills_a_gpu, has_few_long_members, outgrows_a_block
 from neuralode.compiler.progress import compiling, warn_if_unrolled
 from neuralode.compiler.runtime.cpu import CpuExecutable
@@ -45,7 +46,8 @@ def executable(graph: Graph, device: int, recompute: bool = False) -> Executable
 
 def _for_gpu(prepared: Lowerable, device: int) -> Executable:
     prepared = large_members_in_turn(prepared)
-    is_many = fills_a_gpu(prepared.graph) or has_few_long_members(prepared.graph)
+    graph = prepared.graph
+    is_many = fills_a_gpu(graph) or gains_from_tiles(graph) or has_few_long_members(graph)
     return (GraphExecutable if is_many else CudaExecutable)(prepared, device)
 
 

@@ -1,6 +1,6 @@
 """Each dense routine in its two forms, LAPACK's and the generated one, and the choice between them.
 
-None has a derivative. Apply them inside a `Rule`.
+On the GPU, cuSOLVER takes LAPACK's place. None has a derivative. Apply them inside a `Rule`.
 """
 
 from collections.abc import Sequence
