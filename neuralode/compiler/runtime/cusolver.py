@@ -95,7 +95,8 @@ class DensePlan:
         if self.name == "trsm":
             self.handle("SetWorkspace", work, c_size_t(BLAS_BYTES))
             return self._substitute(*arrays)
-        last = {"getrf": [arrays[-1]], "gesvd": [self.room, None]}.get(self.name, [self.room])
+        last: list[object] = [arrays[-1] if self.name == "getrf" else self.room]
+        last += [None] * (self.name == "gesvd")  # for what has not converged
         return self.handle(self.letter + self.name, *self._arguments(arrays), work, *last, info)
 
     def _substitute(self, triangle: c_void_p, x: c_void_p) -> None:
