@@ -151,9 +151,8 @@ def cpu_team(graph: Graph, vector_bytes: int) -> Team:
 
 
 def is_for_cusolver(op: Op) -> bool:
-    if op.primitive is not LAPACK:
-        return False
-    return op.args[0].shape[1] >= LEAST_FOR_CUSOLVER[op.params["routine"].name]
+    least = LEAST_FOR_CUSOLVER.get(op.params["routine"].name) if op.primitive is LAPACK else None
+    return least is not None and op.args[0].shape[1] >= least
 
 
 def _for_cusolver(graph: Graph) -> list[Op]:
