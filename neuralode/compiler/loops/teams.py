@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from neuralode.tracing.ir import FLOAT32, FLOAT64, Graph, Op, Shape, type_of
+from neuralode.tracing.primitives.composites import LAPACK
 from neuralode.tracing.primitives.control import MAP, WHILE
 
 WARP = 32
@@ -18,8 +19,13 @@ LEAST_FOR_KERNELS = {
     "scatter_add": 2**13,
     "": 2**20,
 }
+# The columns of a matrix from which a call of the library beats the generated loops.
+LEAST_FOR_CUSOLVER = {"getrf": 64, "trsm": 64, "potrf": 64, "geqrf": 64, "syevd": 32, "gesdd": 64}
+BLOCK_WORK = 2**16  # the most multiplications of an operation in a program of one block
 BLOCK_SHARE = 2**14  # the elements that one block gets through while a kernel is launched
 TRANSFORM_COST = 32  # a block has no cuFFT: it makes many passes, which are slow to compile too
+FACTORING_COST = 4  # for each element: a block's loops against a call of cuSOLVER
+LONG_MEMBER, FEW_MEMBERS = 3000, 128  # operations, and about a GPU's multiprocessors
 GRID_THREADS = 2**17  # about as many as a large GPU runs at once; only used to split work
 
 
@@ -38,6 +44,7 @@ class Team:
     threads: int = 1
     member: bool = False  # it runs the body of a map
     by_rows: bool = False  # a GPU block whose arrays have a row for each thread, or such a thread
+    pads: bool = False  # a GPU block that spreads the columns of its matrices over the banks
 
     @property
     def on_gpu(self) -> bool:
@@ -75,6 +82,8 @@ class Team:
             # Neighbouring threads get neighbouring addresses, and columns different banks.
             order.append(order.pop(0))
             extents[0] += ROW_PADDING
+        elif self.pads and len(shape) == 2 and shape[0] > 16 and shape[1] % 16 == 0:
+            extents[1] += ROW_PADDING
         strides, size = [0] * len(shape), 1
         for axis in reversed(order):
             strides[axis] = size if shape[axis] != 1 else 0
@@ -144,13 +153,36 @@ def cpu_team(graph: Graph, vector_bytes: int) -> Team:
     return Team("vector", vector_bytes // (4 if is_single else 8))
 
 
+def is_for_cusolver(op: Op) -> bool:
+    least = LEAST_FOR_CUSOLVER.get(op.params["routine"].name) if op.primitive is LAPACK else None
+    return least is not None and op.args[0].shape[1] >= least
+
+
+def _for_cusolver(graph: Graph) -> list[Op]:
+    """In a loop or not: a factorisation's generated form is a long loop itself."""
+    return [op for op, _ in _operations(graph, into_maps=False) if is_for_cusolver(op)]
+
+
 def fills_a_gpu(graph: Graph) -> bool:
     """Whether some operation gains more from a kernel of its own than the launches cost."""
     for op, size, work in _hot_work(graph, into_maps=False):
         least = LEAST_FOR_KERNELS.get(op.primitive.name, LEAST_FOR_KERNELS[""])
         if (size if op.primitive.name in ("fft", "scatter_add") else work) >= least:
             return True
-    return False
+    return bool(_for_cusolver(graph))
+
+
+def has_few_long_members(graph: Graph) -> bool:
+    """Whether all its loops are in maps that compile sooner as kernels of their own.
+
+    With few members, such a kernel need not save registers for a second block.
+    """
+    ops = [op for op, _ in _operations(graph, into_maps=False)]
+    maps = [op for op in ops if op.primitive is MAP]
+    length = sum(1 for op in maps for _ in _operations(op.params["body"], into_maps=True))
+    if length < LONG_MEMBER or any(op.primitive is WHILE for op in ops):
+        return False
+    return all(op.args[-1].shape[0] <= FEW_MEMBERS for op in maps)
 
 
 def outgrows_a_block(body: Graph, members: int) -> bool:
@@ -159,6 +191,7 @@ def outgrows_a_block(body: Graph, members: int) -> bool:
         TRANSFORM_COST * size if op.primitive.name == "fft" else max(size, work // 16)
         for op, size, work in _hot_work(body, into_maps=False)
     ]
+    costs += [FACTORING_COST * type_of(op.args[0]).size for op in _for_cusolver(body)]
     return fills_a_gpu(body) and max(costs) >= BLOCK_SHARE * min(members, GRID_THREADS // 512)
 
 
@@ -167,7 +200,7 @@ def gpu_team(graph: Graph) -> Team:
     size, work = _largest(graph)
     once = max((work_of(op)[1] for op, _ in _operations(graph, into_maps=False)), default=0)
     has_map = any(op.primitive is MAP for op, _ in _operations(graph, into_maps=False))
-    if has_map or size > 8192 or work > 2**16 or once > 2**21:
+    if has_map or size > 8192 or work > BLOCK_WORK or once > 2**21:
         return Team("grid", threads=GRID_BLOCK)
     return Team("block", threads=_block_threads(size))
 
@@ -186,6 +219,6 @@ def member_team(outer: Team, body: Graph, members: int) -> Team:
         # As few threads as fill the GPU and leave each a share that fits in shared memory.
         share = max(size // 32, min(size, GRID_THREADS // max(members, 1)))
         threads = next((n for n in (8, 16, WARP) if share < 2 * n), outer.threads)
-        return Team("block", 1, threads, True)
+        return Team("block", 1, threads, True, pads=outer.kind == "kernels")
     side_by_side = size <= 256 and work <= 16384 and members >= max(2, outer.lanes // 2)
     return Team("lanes" if side_by_side else "vector", outer.lanes, member=True)
