@@ -6,8 +6,8 @@ import os as _os
 if not _os.path.isdir(_os.path.join(__path__[0], "solvers")):
     __path__.append(_os.path.dirname(__path__[0]))
 
+from neuralode import compat, pde, plotting
 from neuralode import linalg as _linalg  # noqa: F401  (lets np.linalg be traced)
-from neuralode import pde, plotting
 from neuralode.adjoints.backsolve import BacksolveAdjoint
 from neuralode.adjoints.base import FiniteDiffVJP, TapeVJP, VectorizedVJP
 from neuralode.adjoints.discrete import DiscreteAdjoint
@@ -138,6 +138,7 @@ __all__ = [
     "bootstrap",
     "check_gradient",
     "compare_fits",
+    "compat",
     "cond",
     "cpu",
     "custom_vjp",

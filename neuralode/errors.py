@@ -123,10 +123,6 @@ class EagerRequested(NeedsValues):
     """An option asks for eager execution, inside something that is being compiled."""
 
 
-class NeedsEagerSteps(EagerRequested):
-    """The user's functions can be traced, but the loop around them cannot be compiled."""
-
-
 class NewPath(RuntimeError):
     """Compiled code has met a path through `f` that it lacks, and has to be traced again."""
 

@@ -28,7 +28,6 @@ class Structure(ABC):
 
     size: int  # rows
     count: int  # products that `assemble` takes
-    eager = False
 
     @abstractmethod
     def assemble(self, push: Product, pull: Product) -> Tracer:

@@ -38,7 +38,7 @@ class Driver:
 
     def __init__(self, problem: NormalisedProblem, mode: Mode, prepare: Prepare) -> None:
         self.problem, self.span, self.backend = problem, problem.span, mode.backend
-        self.plan, inputs, self.f = plan_solve(problem, prepare, self.backend is not None)
+        self.plan, inputs, self.f = plan_solve(problem, prepare)
         self.end_moves = is_watched(self.span.given[1]) or "tspan" in problem.moving
         mode.announce()
         self.on_gpu = any_on_gpu((inputs.u0, inputs.theta))

@@ -6,7 +6,6 @@ from contextlib import suppress
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.errors import NeedsEagerSteps
 from neuralode.problems.definitions import Event
 from neuralode.problems.failures import inside_a_solve, may_warn
 from neuralode.problems.functions.traced import (
@@ -46,9 +45,7 @@ MOST_FORESEEN = 1024  # firings up to a terminal one that get room unasked
 LARGEST_UNSEEN = 100  # unknowns, beyond which even an eager f is traced once, for its sparsity
 
 
-def plan_solve(
-    problem: NormalisedProblem, prepare: Prepare, compiled: bool
-) -> tuple[Plan, Inputs, Prepared]:
+def plan_solve(problem: NormalisedProblem, prepare: Prepare) -> tuple[Plan, Inputs, Prepared]:
     """The plan, its inputs, which have no save times, and `f` as it was prepared.
 
     `prepare` traces or wraps a function.
@@ -74,7 +71,7 @@ def plan_solve(
     solver = _with_mass_matrix(solver, problem.mass_matrix, problem.u0)
     problem.sensealg.check(solver)
     if isinstance(solver, ImplicitSolver):
-        solver = fitted(solver, f, rhs, found.theta, problem.member, compiled)
+        solver = fitted(solver, f, rhs, found.theta, problem.member)
     inputs = found.inputs()
     compensated = solver.gives_change and _rounding_may_tell(problem, inputs)
     # Where it costs nothing to speak of, one program serves with and without an atol of the user's.
@@ -219,22 +216,10 @@ def _with_mass_matrix(solver: Solver, matrix: object, u0: Tracer) -> Solver:
 
 
 def fitted(
-    solver: ImplicitSolver,
-    f: FunctionSpec,
-    rhs: Placed,
-    theta: Sequence[Tracer],
-    member: bool,
-    compiled: bool,
+    solver: ImplicitSolver, f: FunctionSpec, rhs: Placed, theta: Sequence[Tracer], member: bool
 ) -> ImplicitSolver:
     """The method, with the structure of this Jacobian."""
     graph, theta = _graph_of(
         f, rhs.function, theta[rhs.start : rhs.stop], f.u.size > LARGEST_UNSEEN
     )
-    solver = solver.for_problem(graph, theta, to_real(f.u), member)
-    if compiled and solver.structure and solver.structure.eager:
-        raise NeedsEagerSteps(
-            f"The Jacobian of these {f.u.size:,} unknowns is sparse but no narrow band. It "
-            "is factored by SuperLU, which compiled code cannot call.",
-            "Pass compile=False to accept this. docs/stiff.md says what hides a band.",
-        )
-    return solver
+    return solver.for_problem(graph, theta, to_real(f.u), member)

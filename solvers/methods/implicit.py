@@ -66,7 +66,7 @@ def mass_of(solver: Solver) -> Mass | None:
 def jacobian_structure(
     graph: Graph, theta: Sequence[Tracer], shape: Shape, mass: Mass | None, member: bool
 ) -> Structure:
-    """That for the Jacobian of `graph` in its input after theta, with a diagonal and any `mass`."""
+    """That for the Jacobian of `graph` in its input after theta, and for `mass` or the identity."""
     if (size := int(np.prod(shape))) <= ALWAYS_DENSE:
         return DenseStructure(size)
     return _structure_of(graph, tuple(map(_known, theta)), shape, mass, member)
@@ -98,8 +98,9 @@ def _structure_of(
     pattern = jacobian_pattern(graph, len(known), contents)
     if pattern is None:
         return DenseStructure(size)
-    pattern = pattern + identity(size, bool, "csr")
-    return analyse(pattern if mass is None else pattern + (mass.matrix != 0), shape, member)
+    if mass is None:
+        return analyse(pattern + identity(size, bool, "csr"), shape, member)
+    return analyse(pattern + (mass.matrix != 0), shape, member).failsafe
 
 
 @lru_cache(maxsize=32)

@@ -208,3 +208,21 @@ def test_a_compiled_state_of_rest_has_its_implicit_derivative(name, xp):
     np.testing.assert_allclose(reacting(x, 0.1), 0, atol=1e-10)
     jacobian = 1.0 * grid(24, 24).toarray() - np.diag(5 + 3 * x.ravel() ** 2)
     assert slope == pytest.approx(np.linalg.solve(jacobian, -np.ones(576))[12 * 25], rel=1e-8)
+
+
+@pytest.mark.long
+def test_a_dae_whose_constraints_leave_zeros_on_the_diagonal(xp):
+    """u' = v, with each cell's v = -(3 - Δ) u stated in the row of the opposite cell."""
+    n = 20
+    mode = np.cos(2 * np.pi * np.arange(n) / n)[:, None] * np.ones(n)
+
+    def f(x, p, t):
+        u, v = x
+        around = sum(np.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1))
+        return np.stack([v, (v + 7 * u - around)[::-1, ::-1]])
+
+    rate, mass = 5 - 2 * np.cos(2 * np.pi / n), sparse.diags(np.repeat([1.0, 0.0], n * n))
+    start = xp.asarray(np.stack([mode, 0 * mode]))
+    problem = node.ODEProblem(f, start, (0, 0.5), mass_matrix=mass)
+    found = node.solve(problem, node.BDF(), initialize=True, rtol=1e-7, compile=True).u_final
+    np.testing.assert_allclose(node.cpu(found[0]), mode * np.exp(-0.5 * rate), atol=1e-5)

@@ -287,7 +287,7 @@ def _structure(graph: Graph, theta: list[Tracer], x: Tracer) -> Structure:
     from scipy.sparse import csr_array
 
     mass = Mass(csr_array((x.size, x.size)), x.size)
-    return jacobian_structure(graph, theta, x.shape, mass, current().staging).failsafe
+    return jacobian_structure(graph, theta, x.shape, mass, current().staging)
 
 
 def _leaves_nan(op: Op) -> bool:

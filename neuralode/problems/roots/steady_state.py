@@ -115,9 +115,7 @@ def _rest(given: ODEProblem, options: Options, mode: Mode, prepare: Prepare, mem
     method = driver.plan.solver
     if not isinstance(method, ImplicitSolver):
         f = FunctionSpec("f", problem.f, problem.p, problem.u0, tree=problem.tree)
-        method = fitted(
-            Rodas5P(), f, driver.plan.rhs, driver.inputs.theta, member, current().staging
-        )
+        method = fitted(Rodas5P(), f, driver.plan.rhs, driver.inputs.theta, member)
     with np.errstate(all="ignore"):
         settling = _Settling(driver, method)
         leg = settling.approach()
