@@ -2,6 +2,7 @@
 
 import functools
 import random
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --long")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs CuPy and a CUDA device")
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"Skipped {count}: {reason}")
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
