@@ -3,8 +3,8 @@
     python noise.py [--gpu] [MODEL ...]
 
 All take the same Euler-Maruyama steps in float32, with a new seed at each call. diffrax gets the
-faster of two set-ups: a virtual Brownian tree with checkpoints, and a path that is drawn as it
-goes. The scan gets the faster of two: all its noise drawn beforehand, or each step's in the step.
+faster of two set-ups: a virtual Brownian tree, or a table of the path drawn beforehand; it keeps
+every step. The scan has two as well: all its noise drawn beforehand, or each step's in the step.
 The libraries draw different paths, so a row's error, against the scan, is that of sampling.
 """
 
@@ -105,14 +105,16 @@ def diffrax_jobs(model, gpu):
     def member(p, u0, key, is_tree):
         if is_tree:
             path = diffrax.VirtualBrownianTree(0.0, END, DT / 2, u0.shape, key)
-            adjoint = diffrax.RecursiveCheckpointAdjoint(STEPS)
         else:
-            path, adjoint = diffrax.UnsafeBrownianPath(u0.shape, key), diffrax.DirectAdjoint()
+            rises = DT**0.5 * jax.random.normal(key, (STEPS + 1, *u0.shape))
+            path = diffrax.LinearInterpolation(
+                jnp.linspace(0, END, STEPS + 1), rises.cumsum(axis=0)
+            )
         terms = diffrax.MultiTerm(
             diffrax.ODETerm(lambda t, u, p: model.f(jnp, u, p)),
             diffrax.ControlTerm(lambda t, u, p: DiagonalLinearOperator(model.g(jnp, u, p)), path),
         )
-        options = {"adjoint": adjoint, "max_steps": STEPS}
+        options = {"adjoint": diffrax.RecursiveCheckpointAdjoint(STEPS), "max_steps": STEPS}
         return diffrax.diffeqsolve(terms, diffrax.Euler(), 0.0, END, DT, u0, p, **options).ys[0]
 
     for is_tree in (True, False):

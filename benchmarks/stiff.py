@@ -96,11 +96,11 @@ def scaling(sizes, put):
     gradient, p, times = node.jit(node.grad(loss, has_aux=True)), put(net.init(0)), []
     for cells in sizes:
         c0 = put(np.zeros(cells))
-        (_, steps), elapsed = timed(lambda c0=c0: gradient(p, c0))
+        first = timed(lambda c0=c0: gradient(p, c0), 0)[1] / 1e3
+        (_, steps), elapsed = timed(lambda c0=c0: gradient(p, c0), 2)
         times.append(elapsed)
-        print(
-            f"gradient  {cells:6} cells {elapsed:9.2f} ms {elapsed / times[0]:6.1f}x  {steps} steps"
-        )
+        print(f"gradient  {cells:6} cells {elapsed:9.2f} ms {elapsed / times[0]:6.1f}x  ", end="")
+        print(f"{steps} steps, first call {first:.1f} s")
 
 
 class Model(NamedTuple):

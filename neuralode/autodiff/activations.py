@@ -35,6 +35,8 @@ class Activations(NamedTuple):
 
 def _is_costly(op: Op) -> bool:
     name, shapes = op.primitive.name, [x.shape for x in (*op.args, *op.outs)]
+    if not op.outs or op.outs[0].dtype.kind != "f":
+        return False
     if name == "fft":
         return prod(shapes[-1]) >= LEAST_TRANSFORM
     if name == "contract":

@@ -462,7 +462,7 @@ class LineTransform(Statement):
 
 @dataclass(eq=False)
 class LapackCall(Statement):
-    """A function of cpu/lapack.h, which may read and change any of its whole `arrays`."""
+    """A routine of cpu/lapack.h or kernels/dense.py, which may change any of its whole `arrays`."""
 
     name: str
     arrays: list[Load]
