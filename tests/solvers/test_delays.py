@@ -10,6 +10,7 @@ from scipy.special import lambertw
 
 import neuralode as node
 from neuralode import DDEProblem, EnsembleProblem, solve
+from support.backends import each_backend, run
 from support.marks import long
 
 TIGHT = {"rtol": 1e-9, "atol": 1e-11}
@@ -276,3 +277,10 @@ def test_a_long_solve_outgrows_its_first_room():
 def test_mistakes_are_named(attempt, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attempt()
+
+
+@pytest.mark.long
+@each_backend("emulator", "kernels", "gpu", "gpu-kernels")
+def test_each_schedule_of_the_gpu(backend):
+    gradient = node.grad(lambda p: solve(linear(), p=p).u_final)
+    assert run(backend, gradient, [np.ones(2)]) == pytest.approx([0.7799479167, 1.072916667])

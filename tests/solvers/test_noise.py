@@ -337,3 +337,15 @@ def test_compiled_code_needs_a_seed_and_may_draw_it_afresh():
         node.jit(frozen)(RATES)
     with pytest.warns(node.EagerWarning, match="no seed"):
         node.jit(lambda p: solve(geometric(), p=p, dt=0.5, compile="auto").u_final)(RATES)
+
+
+@each_backend("emulator", "gpu", "gpu-kernels")
+def test_each_schedule_of_the_gpu_follows_the_same_paths(backend):
+    def total(p):
+        options = {"dt": 0.25, "seed": 9, "tstops": [0.6], "compile": compile}
+        return np.sum(solve(many(geometric(np.ones(3)), 2), p=p, **options).u_final)
+
+    compile = False
+    expected = node.grad(total)(RATES)
+    compile = True
+    assert run(backend, node.grad(total), [RATES]) == pytest.approx(expected, rel=1e-12)
