@@ -8,7 +8,6 @@ import numpy as np
 
 from neuralode.errors import CompileError, EagerWarning, NoCompiler, TraceError, user_stacklevel
 from neuralode.problems.definitions import ODEProblem
-from neuralode.problems.failures import Circumstances
 from neuralode.problems.solution import Solution
 from neuralode.problems.solve import solve
 from neuralode.problems.values import Settled, any_on_gpu, in_precision, numbers
@@ -103,7 +102,7 @@ def solved_at(
     solution = solve(problem, solver, saveat=times, throw=False, **options)
     code = contents(solution._status)
     if code is not None and status.failed(code) and code not in SHARED_FAILURES:
-        raise solution.error(Circumstances(False, bool(options.get("events"))))
+        raise solution.error()
     return solution
 
 

@@ -24,7 +24,8 @@ from neuralode.problems.values import (
 )
 from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Log, Outcome
-from neuralode.solvers.integrate.system import Inputs, Stretch, System, Trigger, carried
+from neuralode.solvers.integrate.plan import Inputs, Trigger
+from neuralode.solvers.integrate.system import Stretch, System, carried
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import ROOT, current

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, SupportsFloat, SupportsInt
+from typing import Any, SupportsFloat, SupportsInt
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from neuralode.problems.times import require
 from neuralode.problems.values import settled
 from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Outcome
-from neuralode.solvers.integrate.system import Plan
+from neuralode.solvers.integrate.plan import Plan
 
 MANY_SINGLE_STEPS = 2**13  # whose roundings can add up to 5e-4 of a float32 state
 
@@ -74,22 +74,16 @@ def _advice(code: int) -> str:
     return _STIFF if code >= status.STIFF else _ADVICE[int(status.cause(np.array(code)))]
 
 
-class Circumstances(NamedTuple):
-    """What is known of a solve beforehand that bears on the advice."""
-
-    explicit_adaptive: bool
-    has_events: bool
-
-    def advice(self, code: int, steps: int, progress: float) -> str:
-        """`progress` is the part of the span that was covered."""
-        if status.cause(np.array(code)) != status.MAX_ITERS:
-            return _advice(code)
-        text = f"It reached maxiters after {steps:,} steps and {progress:.2%} of the span."
-        if self.explicit_adaptive and code >= status.STIFF:
-            return f"{text} {_STIFF}"
-        if self.has_events:
-            text += " Firings count too, so an event may be firing endlessly."
-        return text + " If it is only long, raise maxiters or loosen the tolerances."
+def advice_for(code: int, steps: int, progress: float, has_events: bool) -> str:
+    """For a solve that has covered this part, `progress`, of its span."""
+    if status.cause(np.array(code)) != status.MAX_ITERS:
+        return _advice(code)
+    text = f"It reached maxiters after {steps:,} steps and {progress:.2%} of the span."
+    if code >= status.STIFF:
+        return f"{text} {_STIFF}"
+    if has_events:
+        text += " Firings count too, so an event may be firing endlessly."
+    return text + " If it is only long, raise maxiters or loosen the tolerances."
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from neuralode.problems.kinds.stochastic import Stochastic
 from neuralode.problems.normalising import NormalisedProblem, NormalisedTimedEvent
 from neuralode.problems.times import END, SINGLE_EPSILON
 from neuralode.problems.values import Settled, any_on_gpu, is_known, settled, to_real
-from neuralode.solvers.integrate.system import (
+from neuralode.solvers.integrate.plan import (
     Delays,
     Inputs,
     Noise,

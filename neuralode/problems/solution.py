@@ -8,7 +8,7 @@ import numpy as np
 
 from neuralode.arguments import called
 from neuralode.errors import NeedsValues
-from neuralode.problems.failures import Circumstances, SolverError
+from neuralode.problems.failures import SolverError, advice_for
 from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Log
 from neuralode.tracing.devices import on_one_device, to_host
@@ -195,7 +195,7 @@ class Solution:
             return f"Solution({len(code)} members, {status.failed(code).sum()} failed)"
         return f"Solution({self.retcode}, t_final={self.t_final:.6g}, {self.stats})"
 
-    def error(self, circumstances: Circumstances) -> SolverError:
+    def error(self) -> SolverError:
         """The error that tells of this solution's failure."""
         facts = (self._status, self.t_final, self._t0, self._t1, *self._counts[:2])
         columns = [np.ravel(_on_host(x)) for x in facts]
@@ -210,7 +210,7 @@ class Solution:
                 f"the others are returned. Member {members[0]}"
             )
         cause = int(status.cause(code))
-        advice = circumstances.advice(code, accepted + rejected, (t - t0) / (t1 - t0 or 1))
+        advice = advice_for(code, accepted + rejected, (t - t0) / (t1 - t0 or 1), bool(self._logs))
         if cause == status.CHATTERING:
             advice += "\n  " + self._switch_lines.split("\n")[code - cause]
         if culprit := status.culprit(code):
@@ -243,10 +243,9 @@ class SolveFailure:
     """Raises for a failed solution, given its packed values. It can stand in a graph."""
 
     layout: Layout
-    circumstances: Circumstances
     ends_loops = True
 
     def __call__(self, *values: Value) -> None:
         with running_in(ROOT):
             solution = export(unpack(self.layout, values), on_device(values))
-        raise solution.error(self.circumstances)
+        raise solution.error()

@@ -16,7 +16,7 @@ from neuralode.problems.definitions import EnsembleProblem, Event, Problem, SDEP
 from neuralode.problems.dense_solutions import DenseSolution, Steps, keep_steps
 from neuralode.problems.driver import Driver
 from neuralode.problems.ensembles import Members, solve_members, warn_of_misreadings
-from neuralode.problems.failures import Circumstances, SolverError, guard_derivatives
+from neuralode.problems.failures import SolverError, guard_derivatives
 from neuralode.problems.functions.eager import finding_captures
 from neuralode.problems.functions.traced import Prepare, prepare_traced
 from neuralode.problems.kinds.stochastic import as_seed
@@ -26,7 +26,6 @@ from neuralode.problems.solution import Solution, SolveFailure
 from neuralode.problems.values import Settled
 from neuralode.solvers import status
 from neuralode.solvers.interface import Solver
-from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.solvers.methods.stochastic import EulerMaruyama, StochasticSolver
 from neuralode.tracing import trees
 from neuralode.tracing.adapting.failures import is_awaited
@@ -234,9 +233,6 @@ def _delivered(
     dense: DenseSolution | None = None,
 ) -> Solution:
     """The solution as the user gets it, unless it failed and that is to raise."""
-    circumstances = Circumstances(
-        options.adaptive and not isinstance(options.solver, ImplicitSolver), bool(options.events)
-    )
     whole = solution if dense is None else replace(solution, _steps=dense)
     if options.throw and current().staging:
         values, layout = pack(solution)
@@ -246,8 +242,8 @@ def _delivered(
                 "An `except` waits for a SolverError, which compiled code raises too late.",
                 "Pass throw=False, and choose with np.where(sol.success, ..., ...).",
             )
-        report(failed, SolveFailure(layout, circumstances), *map(Tracer, values))
+        report(failed, SolveFailure(layout), *map(Tracer, values))
     elif options.throw and status.failed(solution._status.known()).any():
         values, layout = pack(whole)
-        SolveFailure(layout, circumstances)(*[Tracer(value).known() for value in values])
+        SolveFailure(layout)(*[Tracer(value).known() for value in values])
     return export(whole, gpu)

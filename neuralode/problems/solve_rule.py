@@ -15,9 +15,10 @@ from neuralode.problems.failures import GradientFailure, JumpUnderNoise, UnheldJ
 from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Log, Outcome, Recorder
 from neuralode.solvers.integrate.loop import Doubts, Integrator
-from neuralode.solvers.integrate.sentry import Sighting
-from neuralode.solvers.integrate.system import Plan, System
+from neuralode.solvers.integrate.plan import Plan
+from neuralode.solvers.integrate.system import System
 from neuralode.solvers.sensitivity.tangent_control import TangentControl
+from neuralode.solvers.switches.sentry import Sighting
 from neuralode.tracing import tnp, trees
 from neuralode.tracing.primitives.control import report
 from neuralode.tracing.primitives.custom import Rule, Runner

@@ -11,7 +11,7 @@ import numpy as np
 
 from neuralode.errors import NeedsValues, TraceError
 from neuralode.problems.values import Settled, as_times, is_known, is_watched, numbers, settled
-from neuralode.solvers.integrate.system import Schedule
+from neuralode.solvers.integrate.plan import Schedule
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import for_loop, report, while_loop
 from neuralode.tracing.primitives.custom import Rule

@@ -8,9 +8,10 @@ import numpy as np
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers import status
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.plan import Placed, Trigger
 from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.step_control import TIME_ROUNDING
-from neuralode.solvers.integrate.system import Placed, Stretch, System, Trigger, Velocity, carried
+from neuralode.solvers.integrate.system import Stretch, System, Velocity, carried
 from neuralode.solvers.interface import VectorField
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import while_loop

@@ -20,7 +20,6 @@ from neuralode.solvers.integrate.events import (
 from neuralode.solvers.integrate.keeping import Recording
 from neuralode.solvers.integrate.restarts import Restarts
 from neuralode.solvers.integrate.selecting import choose
-from neuralode.solvers.integrate.sentry import Sighting, look_for_jump
 from neuralode.solvers.integrate.state import LoopState
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import Stretch, System
@@ -34,6 +33,7 @@ from neuralode.solvers.stiff.stalling import marked_if_stiff
 from neuralode.solvers.summation import compensated
 from neuralode.solvers.switches.crossing import Lookout, Vigil
 from neuralode.solvers.switches.holding import applied
+from neuralode.solvers.switches.sentry import Sighting, look_for_jump
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import Stack, counter, row

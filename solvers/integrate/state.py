@@ -10,12 +10,13 @@ from neuralode.autodiff.transforms import stop_gradient
 from neuralode.solvers.integrate.events import (
     Agenda,
 )
-from neuralode.solvers.integrate.sentry import Sighting
-from neuralode.solvers.integrate.system import Inputs, Stretch
+from neuralode.solvers.integrate.plan import Inputs
+from neuralode.solvers.integrate.system import Stretch
 from neuralode.solvers.interface import Proposal
 from neuralode.solvers.noise.brownian import Walk
 from neuralode.solvers.sensitivity.tangent_control import TangentState
 from neuralode.solvers.switches.crossing import Vigil
+from neuralode.solvers.switches.sentry import Sighting
 from neuralode.solvers.switches.timed import Horizon
 from neuralode.tracing import tnp
 from neuralode.tracing.tracer import Operand, Tracer

@@ -12,7 +12,7 @@ from neuralode.problems.functions.traced import (
     require_no_memory,
     trace_either_way,
 )
-from neuralode.solvers.integrate.system import Culprit, Guard, UserFunction
+from neuralode.solvers.integrate.plan import Culprit, Guard, UserFunction
 from neuralode.solvers.switches.holding import Switches, applied, reading_graph
 from neuralode.tracing import memory, tnp
 from neuralode.tracing.adapting.rehearsal import silenced

@@ -18,7 +18,7 @@ from neuralode.problems.kinds.delayed import Delayed
 from neuralode.problems.kinds.stochastic import diffusion
 from neuralode.problems.tree_states import StateTree, shown
 from neuralode.problems.values import from_real, in_precision, to_real
-from neuralode.solvers.integrate.system import Culprit, Guard, UserFunction
+from neuralode.solvers.integrate.plan import Culprit, Guard, UserFunction
 from neuralode.solvers.switches.finding import find_switches
 from neuralode.solvers.switches.holding import Switches, applied
 from neuralode.tracing import memory, paths, tnp, trees

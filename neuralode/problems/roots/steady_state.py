@@ -31,7 +31,8 @@ from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Outcome
 from neuralode.solvers.integrate.jacobian import jacobian
 from neuralode.solvers.integrate.mass import compressed
-from neuralode.solvers.integrate.system import Inputs, System
+from neuralode.solvers.integrate.plan import Inputs
+from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import Solver, VectorField
 from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.solvers.methods.rodas5p import Rodas5P
