@@ -37,8 +37,9 @@ class BacksolveAdjoint(ContinuousAdjoint, name="backsolve"):
 
     def check(self, solver: Solver) -> None:
         if isinstance(solver, ImplicitSolver):
+            name = type(solver).__name__
             raise ValueError(
-                f"BacksolveAdjoint is unstable for the stiff problems that {solver!r} is for: run "
+                f"BacksolveAdjoint is unstable for the stiff problems that {name}() is for: run "
                 "backward, their fast decay is fast growth. Use GaussAdjoint() instead."
             )
         if not solver.one_step:

@@ -35,15 +35,17 @@ class SolverError(RuntimeError):
 
 _ADVICE = {
     status.DT_TOO_SMALL: "The step fell below what the time can resolve. The solution may blow up "
-    "here. If f jumps here, add the time to tstops.",
+    "here, or a small component may have gone negative within atol: then lower that. If f jumps "
+    "here, add the time to tstops.",
     status.UNSTABLE: "The state or f became NaN or infinite. Check that the state stays where f is "
     "defined, and with fixed steps try a smaller dt. find_nan names the operation.",
     status.BAD_STATE: "u0 holds NaN or infinity.",
     status.BAD_SLOPE: "f returned NaN or infinity at the start, f(u0, p, t0). Check p, and look "
     "inside f with compile=False or find_nan.",
     status.INCONSISTENT: "The state does not satisfy the algebraic equations of the singular "
-    "mass_matrix, or they do not determine it (the index is above 1). initialize=True solves them "
-    "at the start, from a u0 that is near enough; where they jump, add "
+    "mass_matrix, or they do not determine it (the index is above 1), or their slope is infinite "
+    "there, as that of a root is at zero. initialize=True solves them at the start, "
+    "from a u0 that is near enough; where they jump, add "
     "TimedEvent(times, lambda u, p, t: u), which solves them again.",
     status.ENDLESS_EVENT: "An event fires endlessly: its firings come closer together than time "
     "can resolve, as when a bouncing ball comes to rest. End the solve before that, with a "

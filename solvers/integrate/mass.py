@@ -22,6 +22,11 @@ MAX_ANALYSED = 4096  # rows, for finding algebraic equations that are not rows o
 def _as_sparse(matrix: Any, size: int) -> "csr_array":
     from scipy.sparse import csr_array, issparse
 
+    if callable(matrix):
+        raise TypeError(
+            "mass_matrix must be a constant matrix, not a function. Divide f by the part that "
+            "varies, or use np.linalg.solve inside f."
+        )
     if is_sparse(matrix):
         given: Any = matrix
         matrix = given if issparse(given) else given.get()  # CuPy's

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neuralode.autodiff.transforms import stop_gradient
 from neuralode.linalg.factored import Factored
 from neuralode.solvers.integrate.jacobian import jacobian
 from neuralode.solvers.integrate.mass import compressed
@@ -17,6 +18,8 @@ from neuralode.solvers.methods.explicit import Row, combine
 from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.tracing import tnp
 from neuralode.tracing.tracer import Tracer
+
+FADED = 0.01  # of the stiffness at the start of a step
 
 
 class RosenbrockTableau(NamedTuple):
@@ -96,6 +99,15 @@ class Rosenbrock(ImplicitSolver[Tracer], FSALSolver):
         speed = rate * combine(exponents * 0.5 ** (exponents - 1) @ tableau.powers, k)
         at_end, halfway = combine(tableau.e, k), system.solve(middle - self.mass_times(speed))
         error = tnp.where(abs(halfway) > abs(at_end), halfway, at_end)
+        # That damping is false where the stiffness has faded within the step, and is then undone.
+        end, e = stop_gradient((u1, error))
+        image = self.mass_times(e) * (rate / tableau.gamma) - f.jvp(
+            end, t + h, e.reshape(u.shape)
+        ).reshape(-1)
+        left = abs(stop_gradient(system.solve(stop_gradient(image)) / e))
+        error = error / tnp.where(
+            left < FADED, tnp.maximum(left, float(np.finfo(u.dtype).tiny)), 1.0
+        )
         return Step(u1, slope, error.reshape(u.shape), k, change)
 
     def dense(

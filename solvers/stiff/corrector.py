@@ -27,7 +27,7 @@ from neuralode.solvers.norms import Tolerance, all_finite, rms
 from neuralode.solvers.stiff.iteration_matrix import Iterated, IterationMatrix
 from neuralode.tracing import tnp
 from neuralode.tracing.ir import Graph, Value, type_of
-from neuralode.tracing.primitives.control import while_loop
+from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.custom import Rule
 from neuralode.tracing.primitives.refs import Ref
 from neuralode.tracing.primitives.stacks import counter
@@ -95,19 +95,25 @@ class _Equation:
             return Tracer(interpret(self.f, [x.value for x in (*at.theta, u)])[0])
         return self.f(at.theta, u)
 
-    def _mass_times(self, x: Tracer) -> Tracer:
-        return x if self.mass is None else self.mass.times(x.reshape(-1)).reshape(x.shape)
+    def mass_times(self, x: Tracer, transposed: bool = False) -> Tracer:
+        if self.mass is None:
+            return x
+        return (
+            (self.mass.transposed if transposed else self.mass)
+            .times(x.reshape(-1))
+            .reshape(x.shape)
+        )
 
     def left_side(self, at: _Terms, x: Tracer) -> Tracer:
         """A x or Aᵀ x."""
         with Tape(reverse=self.kind is _Kind.COTANGENT) as tape:
             u = tape.watch(at.base)
-            image = self._mass_times(u) - at.gamma * self.slope(at, u)
+            image = self.mass_times(u) - at.gamma * self.slope(at, u)
         return tape.pull(image, x, u) if self.kind is _Kind.COTANGENT else tape.push(u, x, image)
 
     def residual(self, at: _Terms, x: Tracer) -> Tracer:
         if self.kind is _Kind.CORRECTION:
-            return self._mass_times(x + at.given) - at.gamma * self.slope(at, at.base + x)
+            return self.mass_times(x + at.given) - at.gamma * self.slope(at, at.base + x)
         return self.left_side(at, x) - at.given
 
     def point(self, at: _Terms, x: Tracer) -> Tracer:
@@ -140,6 +146,7 @@ class _Chord(NamedTuple):
 class _Descent(NamedTuple):
     found: Iterated
     residual: Tracer
+    whole: Tracer  # the residual, divided by the old factors
     direction: Tracer
     image: Tracer  # Aᵀ times the direction, of unit norm
 
@@ -227,7 +234,8 @@ class _Iteration(_OfEquation):
         return while_loop(lambda s: s.goes_on, turn, start).found
 
     def _descend(self, matrix: IterationMatrix, at: _Terms, is_fresh: Tracer) -> Iterated:
-        """Orthomin(1). Its test is of the residual, which is what reaches a gradient."""
+        """Orthomin(1). The residual is what reaches a gradient, and must be small. It also joins
+        the next step's cotangent, so it must stay small once that step has divided it."""
         units, scale = _units(at), tnp.max(abs(at.given))
         b, zeros = at.given / scale, tnp.zeros_like(at.given)
         # Both norms, since a tangent may or may not be in proportion to the state.
@@ -238,8 +246,7 @@ class _Iteration(_OfEquation):
             return tnp.sum(weights * x * y)
 
         def turn(last: _Descent) -> _Descent:
-            whole = matrix.solve(last.residual, transposed=True)
-            image = self.equation.left_side(at, whole)
+            image = self.equation.left_side(at, whole := last.whole)
             along = dot(image, last.image)
             image, direction = image - along * last.image, whole - along * last.direction
             norm = tnp.sqrt(dot(image, image))
@@ -247,14 +254,20 @@ class _Iteration(_OfEquation):
             length = dot(last.residual, image)
             x = tnp.where(is_fresh, whole, last.found.x + length * direction)
             residual = last.residual - length * image
-            is_close = is_fresh | (dot(residual, residual) <= COTANGENT_RESIDUAL**2)
-            found = Iterated(x, last.found.iterations + 1, is_close)
-            return _Descent(found, residual, direction, image)
+            rest = cond(is_fresh, lambda: zeros, lambda: matrix.solve(residual, transposed=True))
+            passed_on = self.equation.mass_times(rest, transposed=True)
+            left = tnp.maximum(dot(residual, residual), dot(passed_on, passed_on))
+            found = Iterated(
+                x, last.found.iterations + 1, is_fresh | (left <= COTANGENT_RESIDUAL**2)
+            )
+            return _Descent(found, residual, rest, direction, image)
 
         found = while_loop(
             lambda s: ~s.found.converged & (s.found.iterations < LINEAR_ITERATIONS),
             turn,
-            _Descent(Iterated(zeros, counter(), lift(False)), b, zeros, zeros),
+            _Descent(
+                Iterated(zeros, counter(), lift(False)), b, matrix.solve(b, True), zeros, zeros
+            ),
         ).found
         return found._replace(x=scale * found.x)
 

@@ -218,3 +218,17 @@ def test_what_has_no_meaning_is_refused(solver):
         node.solve(problem, solver, dt=0.1, adaptive=False)
     with pytest.raises(ValueError, match="unstable"):
         node.solve(problem, solver, sensealg="backsolve")
+
+
+def test_the_reverse_pass_is_stable_when_components_differ_in_scale():
+    def end(p):
+        problem = node.ODEProblem(
+            lambda u, p, t: [u[1], p[0] * (p[1] - u[0]) - u[1]],
+            *(np.stack([0.0, p[0] * p[1]]), (0, 3), p),
+            mass_matrix=np.diag([1, 0]),
+        )
+        return node.solve(problem, node.BDF()).u_final[0]
+
+    gradient = node.jit(node.grad(end))
+    found = [gradient(np.array([k, 1.0]))[1] for k in np.logspace(1, 7, 61)]
+    assert found == pytest.approx(np.ones(61), rel=1e-4)

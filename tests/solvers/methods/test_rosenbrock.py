@@ -178,3 +178,9 @@ def test_a_function_that_cannot_be_traced_gets_a_jacobian_by_differences():
         found = node.solve(node.ODEProblem(rhs, [2.0], (0, 1)), node.Rodas5P()).u_final
     expected = solve_ivp(lambda t, u: rhs(u, None, t), (0, 1), [2.0], "Radau", rtol=1e-10).y[:, -1]
     np.testing.assert_allclose(found, expected, rtol=2e-6)
+
+
+def test_a_fast_rate_that_fades_is_not_stepped_over():
+    problem = node.ODEProblem(lambda u, p, t: 0.01 - 1e12 * np.exp(-t) * (u - 1), 1.0, (0, 100))
+    exact = 1 + 0.01 * (100 - np.log(1e12) - np.euler_gamma)
+    assert node.solve(problem, node.Rodas5P()).u_final == pytest.approx(exact, rel=1e-5)
