@@ -80,6 +80,6 @@ def _check_jacobian(jac: Any, call: "IvpCall", t0: object, y0: np.ndarray) -> No
     if holds_arrays(trees.leaves((call.t_span, call.y0, args))):
         return
     if callable(jac):
-        jac = WithArgs(jac, args)(y0 + 0.0, as_p(args), t0)
+        jac = WithArgs(jac, args).unchecked(y0 + 0.0, as_p(args), t0)
     if (shape := np.shape(jac)) != (y0.size, y0.size):
         raise ValueError(f"`jac` must have shape {(y0.size, y0.size)}, but has shape {shape}.")

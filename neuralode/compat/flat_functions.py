@@ -6,6 +6,7 @@ agree with its value on what it captured and on the random numbers that it drew.
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +15,7 @@ import numpy as np
 from neuralode.autodiff.forward import Mask, filled, is_float, spread
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import fresh
-from neuralode.compiler.jit import _trace as trace_for_jit
+from neuralode.compiler.jit import checked_trace
 from neuralode.compiler.modes import Backend, built_or_eager
 from neuralode.compiler.runtime.running import CPU, device_of
 from neuralode.errors import NeedsValues, NewPath, TraceError, defined_at
@@ -57,7 +58,7 @@ def _on_a_tape(f: Callable[..., object], watched: Mask) -> Callable[..., object]
 
     @functools.wraps(f, updated=())
     def taped(*args: object, **kwargs: object) -> object:
-        values, layout = pack((args, kwargs), keeps=(bool,))
+        values, layout = pack((args, kwargs), keeps=(bool, int))
         with Tape(reverse=False) as tape:
             args, kwargs = unpack(layout, _watch(tape, values, watched))
             result = fresh(adapt(f)(*args, **kwargs))
@@ -88,7 +89,7 @@ class TracedCall:
 
     def trace(self) -> None:
         with Draws() as draws:
-            self.graph, self._captured, self.result = trace_for_jit(*self._given, draws)
+            self.graph, self._captured, self.result = checked_trace(*self._given, draws)
         drawn = draws.fresh(self._captured)
         self._places, self.draws = [place for place, _ in drawn], [draw for _, draw in drawn]
         self.output_types = self.graph.output_types
@@ -119,11 +120,17 @@ class EagerCall:
         found = layout, list(map(type_of, results))
         if not hasattr(self, "result"):
             self.result, self.output_types = found
-        elif before.drawn() or found != (self.result, self.output_types):
+        elif before.drawn():
             raise TraceError(
-                "The function runs eagerly and has to be called again, but it draws random "
-                "numbers, or the shapes of its results change.",
-                "Pass the numbers as an argument, and return arrays of fixed shapes.",
+                "The function runs eagerly and has to be called again, but draws random numbers.",
+                "Pass the numbers as an argument.",
+                defined_at(self._f).strip(),
+            )
+        elif found != (self.result, self.output_types):
+            raise TraceError(
+                "The shapes of the function's results depend on the values of its arguments.",
+                "Return fixed shapes. A size must arrive as a Python int: under jax.jit, name it "
+                "in static_argnums.",
                 defined_at(self._f).strip(),
             )
         return results
@@ -283,12 +290,52 @@ def _ones(type: Type) -> Value:
     return np.broadcast_to(np.ones((), type.dtype), type.shape)
 
 
+class Packed(NamedTuple):
+    """The arguments of a call, as a framework's real arrays."""
+
+    arrays: list[Any]
+    layout: Layout
+    types: tuple[Type, ...]
+    watched: Mask
+    examples: Callable[[], list[Value] | None]
+
+
+def _key(layout: Layout, types: tuple[Type, ...], watched: Mask) -> Hashable:
+    key = layout, tuple(map(type, layout.slots)), types, watched
+    try:
+        hash(key)
+    except TypeError:
+        raise TypeError(
+            "An argument is neither numeric nor hashable. Pass arrays, numbers or trees of "
+            "them, and let the function capture the rest."
+        ) from None
+    return key
+
+
 class Specialisations:
     """The flat forms of a function, one for each kind of arguments."""
 
     def __init__(self, f: Callable[..., object]) -> None:
         self._f = f
         self._traced: dict[Hashable, FlatFunction | None] = {}  # None: it runs eagerly
+        self._needs_integers: set[Hashable] = set()
+
+    def for_call(
+        self, arguments: trees.Tree, packed: Callable[[trees.Tree, tuple[type, ...]], Packed]
+    ) -> tuple[FlatFunction, Packed]:
+        """Integers are inputs, so that a count does not compile anew, unless `f` needs their
+        values, as for a shape. `packed` leaves the leaves of the given types in the layout."""
+        given = packed(arguments, (bool,))
+        if any(x.dtype.kind == "i" and not x.shape for x in given.types):
+            if (key := _key(*given[1:4])) not in self._needs_integers:
+                with suppress(Exception):  # any other obstacle is met again below
+                    return self.get(*given[1:], strict=True), given
+                self._needs_integers.add(key)
+            plain = trees.map_leaves(
+                lambda x: int(x) if isinstance(x, np.integer) else x, arguments
+            )
+            given = packed(plain, (bool, int))
+        return self.get(*given[1:]), given
 
     def get(
         self,
@@ -296,16 +343,10 @@ class Specialisations:
         types: tuple[Type, ...],
         watched: Mask,
         examples: Callable[[], list[Value] | None] = lambda: None,
+        strict: bool = False,
     ) -> FlatFunction:
         """The graph is checked against plain Python at the `examples`, or else at ones."""
-        key = layout, tuple(map(type, layout.slots)), types, watched
-        try:
-            is_new = key not in self._traced
-        except TypeError:
-            raise TypeError(
-                "An argument is neither numeric nor hashable. Pass arrays, numbers or trees of "
-                "them, and let the function capture the rest."
-            ) from None
+        key = _key(layout, types, watched)
 
         def flat(call: TracedCall | EagerCall) -> FlatFunction:
             def watching(active: Mask) -> FlatFunction:
@@ -323,8 +364,8 @@ class Specialisations:
         def traced() -> FlatFunction | None:
             return flat(TracedCall(self._f, layout, examples() or list(map(_ones, types)), watched))
 
-        if is_new:
-            self._traced[key] = built_or_eager(traced, None, strict=False)
+        if key not in self._traced:
+            self._traced[key] = built_or_eager(traced, None, strict)
         return self._traced[key] or flat(EagerCall(self._f, layout))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import compress
 from typing import Any
 
@@ -15,11 +15,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from neuralode.autodiff.forward import is_float, spread
-from neuralode.compat.flat_functions import FlatFunction, Specialisations, unpacked_parts
+from neuralode.compat.flat_functions import FlatFunction, Packed, Specialisations, unpacked_parts
 from neuralode.errors import TraceError, defined_at
 from neuralode.tracing import devices, trees
 from neuralode.tracing.ir import DTYPES, Type, Value
 from neuralode.tracing.packing import Layout, Slot, is_numeric
+from neuralode.tracing.tracer import Tracer
 
 _CALL = Primitive("neuralode")
 _CALL.multiple_results = True
@@ -140,31 +141,41 @@ def _real_parts(x: Array) -> list[Array]:
     return [part if part.dtype in DTYPES else part.astype(wider) for part in parts]
 
 
-def _packed(arguments: trees.Tree) -> tuple[list[Array], Layout]:
+def _packed(arguments: trees.Tree, keeps: tuple[type, ...]) -> Packed:
     leaves, structure = trees.flatten(arguments)
     arrays, slots = [], []
     for leaf in leaves:
-        if isinstance(leaf, Array) or (is_numeric(leaf) and type(leaf) is not bool):
-            x = jnp.asarray(leaf)
-            arrays += (parts := _real_parts(x))
+        if isinstance(leaf, Array) or (is_numeric(leaf) and type(leaf) not in keeps):
+            # `jax.jit` would hide the value of a plain number too.
+            with nullcontext() if isinstance(leaf, Array) else jax.ensure_compile_time_eval():
+                arrays += (parts := _real_parts(x := jnp.asarray(leaf)))
             leaf = Slot(len(parts), jax.typeof(x).weak_type and not x.ndim)
         slots.append(leaf)
-    return arrays, Layout(structure, tuple(slots))
+    layout, types = Layout(structure, tuple(slots)), tuple([Type(x.shape, x.dtype) for x in arrays])
+    return Packed(arrays, layout, types, (False,) * len(types), lambda: _examples(arrays))
 
 
-def _examples(arrays: Sequence[Array]) -> list[Value] | None:
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
-    return None if is_traced else list(map(np.asarray, arrays))
+def _examples(arrays: Sequence[Array]) -> list[Value]:
+    return [
+        np.ones(x.shape, x.dtype) if isinstance(x, jax.core.Tracer) else np.asarray(x)
+        for x in arrays
+    ]
+
+
+def hint(error: Exception) -> str | None:
+    """For the mistakes of one who takes `f` for JAX code."""
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        return "The function captures an array that JAX is tracing. Pass that as an argument."
+    if "JAX" in str(error) and Tracer.__module__ in str(error):
+        return "Inside to_jax the arrays are NumPy's: write np.tanh(x) for jnp.tanh(x)."
+    return None
 
 
 def converted(f: Callable[..., object]) -> Callable[..., object]:
     known, eager = Specialisations(f), dict[object, FlatFunction]()
 
-    @functools.wraps(f, updated=())
     def on_arrays(*args: object, **kwargs: object) -> object:
-        arrays, layout = _packed((args, kwargs))
-        types = tuple([Type(x.shape, x.dtype) for x in arrays])
-        function = known.get(layout, types, (False,) * len(types), lambda: _examples(arrays))
+        function, (arrays, layout, types, *_) = known.for_call((args, kwargs), _packed)
         if function.call.draws:
             raise TraceError(
                 "The function draws random numbers, but JAX takes it for a pure one.",
@@ -173,7 +184,7 @@ def converted(f: Callable[..., object]) -> Callable[..., object]:
             )
         if function.call.is_eager:  # JAX needs the shapes of the results, so it has to run first
             if (layout, types) not in eager:
-                function(_examples(arrays) or [np.ones(x.shape, x.dtype) for x in types])
+                function(_examples(arrays))
             function = eager.setdefault((layout, types), function)
         return unpacked_parts(function.call.result, _bind(function, *arrays), jax.lax.complex)
 

@@ -1,6 +1,6 @@
 """A function of arrays as an operation of PyTorch's autograd."""
 
-import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from neuralode.autodiff.forward import Mask, spread
-from neuralode.compat.flat_functions import FlatFunction, Specialisations, exported, unpacked_parts
+from neuralode.compat.flat_functions import (
+    FlatFunction,
+    Packed,
+    Specialisations,
+    exported,
+    unpacked_parts,
+)
 from neuralode.compat.splitting import Pull, SplitGradient
 from neuralode.tracing import devices, trees
 from neuralode.tracing.ir import DTYPES, Type, Value
@@ -66,6 +72,8 @@ class _Application:
         self.function, self.active = function, active
         self.shortcut: Pull | None = None  # for a pullback: what the forward pass has left of it
         self.rest: Pull | None = None
+        # Autograd turns gradients off in `forward`, where a captured Parameter would pass unseen.
+        self.refuses_captures = function.call.is_eager and torch.is_grad_enabled()
 
     def run(self, values: Sequence[Value]) -> list[Value]:
         if self.shortcut is not None:
@@ -81,7 +89,7 @@ class _Operation(torch.autograd.Function):
 
     @staticmethod
     def forward(application: _Application, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with _as_arrays(tensors) as values:
+        with _as_arrays(tensors) as values, torch.set_grad_enabled(application.refuses_captures):
             return tuple(map(_as_tensor, application.run(values)))
 
     @staticmethod
@@ -142,7 +150,7 @@ def _real_parts(x: Tensor) -> list[Tensor]:
     return [part if part.dtype in _NUMPY_DTYPES else part.to(wider) for part in parts]
 
 
-def _packed(arguments: trees.Tree) -> tuple[list[Tensor], Layout]:
+def _packed(arguments: trees.Tree, keeps: tuple[type, ...]) -> Packed:
     leaves, structure = trees.flatten(arguments)
     if any(isinstance(x, torch.nn.Module) for x in leaves):
         leaves, structure = trees.flatten(trees.map_leaves(_as_tree, arguments))
@@ -151,11 +159,14 @@ def _packed(arguments: trees.Tree) -> tuple[list[Tensor], Layout]:
         if isinstance(leaf, Tensor):
             tensors += (parts := _real_parts(leaf))
             leaf = Slot(len(parts), False)
-        elif is_numeric(leaf) and type(leaf) is not bool:
+        elif is_numeric(leaf) and type(leaf) not in keeps:
             values, (_, (leaf,)) = pack(leaf)
             tensors += [_as_tensor(x) for x in exported(values, gpu=False)]
         slots.append(leaf)
-    return tensors, Layout(structure, tuple(slots))
+    layout = Layout(structure, tuple(slots))
+    types = tuple([Type(tuple(x.shape), _NUMPY_DTYPES[x.dtype]) for x in tensors])
+    active = tuple([x.requires_grad and torch.is_grad_enabled() for x in tensors])
+    return Packed(tensors, layout, types, active, lambda: _examples(tensors))
 
 
 def _examples(tensors: Sequence[Tensor]) -> list[Value] | None:
@@ -165,20 +176,32 @@ def _examples(tensors: Sequence[Tensor]) -> list[Value] | None:
         return None
 
 
+def hint(error: Exception) -> str | None:
+    """For the mistakes of one who takes `f` for PyTorch code."""
+    text = str(error)
+    if "Tensor that requires grad" in text:
+        return (
+            "The function captures a tensor that needs a gradient, such as a Parameter. Pass that "
+            "as an argument, or its module, since what is captured is frozen."
+        )
+    if re.search("'(dict|list)' object (is not callable|has no attribute)", text):
+        return (
+            "A Module arrives as a dict of its parameters by name. Write its forward pass in "
+            'NumPy, as in x @ p["weight"].T + p["bias"].'
+        )
+    if re.search(r"Tensor.*\b(Tracer|ndarray)\b|An array has no attribute", text, re.DOTALL):
+        return (
+            "Inside to_torch the arrays are NumPy's: write np.tanh(x) for torch.tanh(x). Call a "
+            "Module outside, or pass it as an argument and use its parameters."
+        )
+    return None
+
+
 def converted(f: Callable[..., object]) -> Callable[..., object]:
     known = Specialisations(f)
 
-    @functools.wraps(f, updated=())
     def on_tensors(*args: object, **kwargs: object) -> object:
-        tensors, layout = _packed((args, kwargs))
-        types = tuple([Type(tuple(x.shape), _NUMPY_DTYPES[x.dtype]) for x in tensors])
-        active = tuple([x.requires_grad and torch.is_grad_enabled() for x in tensors])
-        try:
-            function = known.get(layout, types, active, lambda: _examples(tensors))
-        except RuntimeError as error:
-            if "requires grad" in str(error):
-                error.add_note("The function captures a Parameter. Pass that as an argument.")
-            raise
+        function, (tensors, _, _, active, _) = known.for_call((args, kwargs), _packed)
         drawn = [_as_tensor(draw.again()) for draw in function.call.draws]
         application = _Application(function, active + (False,) * len(drawn))
         results = _Operation.apply(application, *tensors, *drawn)

@@ -1,23 +1,30 @@
 """`solve_ivp`: SciPy's arguments as those of `solve`."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from neuralode.compat.effects import Surroundings
 from neuralode.compat.scipy_style import (
     NEAREST,
     WithArgs,
     as_p,
+    as_sensealg,
+    call_past_a_failure,
     contents,
     in_double,
+    is_transformed,
     one_rtol,
     ours_or_scipys,
     solved_at,
 )
 from neuralode.compiler.modes import check_compile_option
+from neuralode.errors import user_stacklevel
 from neuralode.problems.definitions import Event, ODEProblem
+from neuralode.problems.failures import may_warn
 from neuralode.problems.times import InvalidValue
 from neuralode.problems.values import as_times
 from neuralode.solvers.interface import Solver
@@ -72,13 +79,17 @@ def solve_ivp(
     """`scipy.integrate.solve_ivp`, compiled, and differentiable in `y0`, `args` and the times.
 
     `method` may also be one of our solvers, and `options` may hold `sensealg`, `maxiters` and
-    `compile`, as for `solve`. A call that cannot be compiled is answered by SciPy, with a warning.
+    `compile`, as for `solve`, or the default adjoint's `autojacvec`. A call that cannot be compiled
+    is answered by SciPy, with a warning.
     """
     import scipy.integrate
 
     from neuralode.compat.checking import check_ivp
 
     ours = {name: options.pop(name) for name in _OUR_OPTIONS if name in options}
+    if "autojacvec" in options and "sensealg" in ours:
+        raise ValueError("Pass autojacvec to the sensealg, as in GaussAdjoint(autojacvec=...).")
+    ours |= as_sensealg(options.pop("autojacvec", None))
     check_compile_option(compile := ours.pop("compile", "auto"))
     method = method() if isinstance(method, type) and issubclass(method, Solver) else method
     name = next((x for x in NEAREST if method is getattr(scipy.integrate, x)), method)
@@ -86,9 +97,10 @@ def solve_ivp(
     check_ivp(call, options)
     is_ours_alone = bool(ours) or compile != "auto" or isinstance(method, Solver)
     return ours_or_scipys(
-        lambda strict: _solve(call, options, compile=strict or compile, **ours),
+        lambda around: _solve(call, options, around, compile=bool(around) or compile, **ours),
         None if is_ours_alone else lambda: scipy.integrate.solve_ivp(*call, **options),
         (t_span, y0, t_eval, args),
+        (fun, events, args),
     )
 
 
@@ -102,7 +114,7 @@ def _solver(method: object, options: dict[str, object]) -> Solver:
     return NEAREST[method]()
 
 
-def _solve(call: IvpCall, options: dict[str, Any], **ours: Any) -> Any:
+def _solve(call: IvpCall, options: dict[str, Any], around: Surroundings | None, **ours: Any) -> Any:
     from neuralode.compat.results import Firings, ivp_result, standing_result
 
     solver, args = _solver(call.method, options), () if call.args is None else tuple(call.args)
@@ -115,9 +127,9 @@ def _solve(call: IvpCall, options: dict[str, Any], **ours: Any) -> Any:
     if is_endless:
         t1 = as_times(FAR if end == np.inf else -FAR, "t_span")
         first_step = FIRST_OF_ENDLESS * (1 + abs(t0)) if first_step is None else first_step
-    f = WithArgs(call.fun, args, takes_columns=call.vectorized)
+    f = WithArgs(call.fun, args, takes_columns=call.vectorized, surroundings=around)
     problem = ODEProblem(f, y0, (t0, t1), as_p(args))
-    events = [_event(WithArgs(g, args)) for g in call.listed_events]
+    events = [_event(WithArgs(g, args, surroundings=around)) for g in call.listed_events]
     at_start = [_fires_at_start(problem, event) for event in events]
     for k, (event, fires) in enumerate(zip(events, at_start)):
         if fires is True and event.terminal == 1:
@@ -132,10 +144,26 @@ def _solve(call: IvpCall, options: dict[str, Any], **ours: Any) -> Any:
     ours |= {"rtol": one_rtol(options.get("rtol", 1e-3)), "atol": options.get("atol", 1e-6)}
     ours |= {"dt": first_step, "dtmax": options.get("max_step"), "events": events}
     solution = dense = solved_at(problem, solver, times, **ours)
+    if around:
+        call_past_a_failure(problem, solution)
     if call.dense_output and times is not None:
         dense = solved_at(problem, solver, None, **ours)
     firings = [Firings(int(x.terminal), fires) for x, fires in zip(events, at_start)]
-    return ivp_result(call, problem, solver, times, solution, dense, firings, is_endless)
+    result = ivp_result(call, problem, solver, times, solution, dense, firings, is_endless)
+    if is_transformed((call.t_span, call.y0, call.t_eval, args)) and may_warn():
+        report(result.status < 0, _warn_of_failure, solution.t_final)
+    return result
+
+
+def _warn_of_failure(t: SupportsFloat) -> None:
+    """What leaves a transform is seldom the whole result, so nobody may see its `status`."""
+    warnings.warn(
+        f"solve_ivp failed at t = {float(t):.9g}. Its y ends there, or is NaN from there on, and "
+        "a derivative of that end means nothing. The solution may blow up, or fun be undefined: "
+        "call it with plain arrays, and read the result's message.",
+        RuntimeWarning,
+        stacklevel=user_stacklevel(),
+    )
 
 
 def _event(g: WithArgs) -> Event:

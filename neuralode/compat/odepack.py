@@ -7,10 +7,13 @@ from typing import Any, SupportsFloat, SupportsInt
 import numpy as np
 from numpy.typing import ArrayLike
 
+from neuralode.compat.effects import Surroundings
 from neuralode.compat.scipy_style import (
     NEAREST,
     WithArgs,
     as_p,
+    as_sensealg,
+    call_past_a_failure,
     contents,
     factorisations,
     in_double,
@@ -64,21 +67,24 @@ def odeint(
     mxords: int = 5,
     printmessg: int = 0,
     tfirst: bool = False,
+    *,
+    autojacvec: object = None,
 ) -> Any:
     """`scipy.integrate.odeint`, compiled, and differentiable in `y0`, `args` and `t`.
 
     A failure warns, and leaves NaN in the rows that were not reached. A call that cannot be
-    compiled is answered by SciPy, with a warning.
+    compiled is answered by SciPy, with a warning. `autojacvec` is that of `DiscreteAdjoint`.
     """
     given = dict(locals())
+    sensealg = as_sensealg(given.pop("autojacvec"))
 
-    def ours(strict: bool) -> object:
+    def ours(around: Surroundings | None) -> object:
         start, times = _checked(y0, t, args)
         if hmin:
             raise ValueError("Our solvers have no hmin. Leave it out.")
-        f, p = WithArgs(func, args, bool(tfirst)), as_p(args)
+        f, p = WithArgs(func, args, bool(tfirst), surroundings=around), as_p(args)
         if Dfun is not None and len(times) and not holds_arrays(trees.leaves((y0, t, args))):
-            found = WithArgs(Dfun, args, bool(tfirst))(export(start), p, float(times[0]))
+            found = WithArgs(Dfun, args, bool(tfirst)).unchecked(export(start), p, float(times[0]))
             _check_jacobian(found, len(start), 0 if col_deriv else 1)
         if len(times) < 2 or not start.size:
             y = export(start + np.zeros((len(times), 1)), on_device(start.parts))
@@ -91,10 +97,13 @@ def odeint(
             "dtmax": hmax or None,
             "tstops": None if tcrit is None else as_times(tcrit, "tcrit").reshape(-1),
             "maxiters": mxstep * intervals or max(STEPS_FOR_EACH_TIME * intervals, FEWEST_STEPS),
-            "compile": strict or "auto",
+            "compile": bool(around) or "auto",
+            **sensealg,
         }
         problem, solver = ODEProblem(f, start, (times[0], times[-1]), p), NEAREST["LSODA"]()
         solution = solved_at(problem, solver, times, **options)
+        if around:
+            call_past_a_failure(problem, solution)
         code, y = lift(solution._status), solution.u[: len(times)]
         report(status.failed(code) | bool(printmessg), _warn, code, solution.t_final)
         if not full_output:
@@ -106,7 +115,7 @@ def odeint(
 
         return odeint(**given)
 
-    return ours_or_scipys(ours, scipys, (y0, t, args))
+    return ours_or_scipys(ours, None if sensealg else scipys, (y0, t, args), (func, Dfun, args))
 
 
 def _checked(y0: object, t: object, args: object) -> tuple[Tracer, Tracer]:

@@ -2,10 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 
+from neuralode.adjoints.discrete import DiscreteAdjoint
+from neuralode.compat.effects import Surroundings, WritesToState, read_only
 from neuralode.errors import CompileError, EagerWarning, NoCompiler, TraceError, user_stacklevel
 from neuralode.problems.definitions import ODEProblem
 from neuralode.problems.failures import Circumstances
@@ -22,7 +25,7 @@ from neuralode.solvers.methods.rosenbrock import Rosenbrock
 from neuralode.solvers.methods.vern7 import Vern7
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt
-from neuralode.tracing.adapting.rehearsal import solved
+from neuralode.tracing.adapting.rehearsal import silenced, solved
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import FLOAT64
 from neuralode.tracing.tracer import Tracer, lift
@@ -48,13 +51,26 @@ def _has_tracers(tree: trees.Tree) -> bool:
     return Tracer in map(type, trees.leaves(tree))
 
 
+def is_transformed(given: trees.Tree) -> bool:
+    """Whether a call with these arguments is inside a derivative, `jit` or the like."""
+    return current() is not ROOT or _has_tracers(given)
+
+
+def as_sensealg(autojacvec: Any) -> dict[str, object]:
+    """The option of `solve` that this one, which messages advise, stands for."""
+    return {} if autojacvec is None else {"sensealg": DiscreteAdjoint(autojacvec=autojacvec)}
+
+
 def as_p(args: Sequence[object]) -> list[object]:
     """Only the traced ones go through `p`. The rest reach the function as the user's objects."""
     return [x if _has_tracers(x) else None for x in args]
 
 
 class WithArgs:
-    """`func(t, y, *args)` or `func(y, t, *args)`, as a function of (u, p, t)."""
+    """`func(t, y, *args)` or `func(y, t, *args)`, as a function of (u, p, t).
+
+    It refuses to write to `y`, and to change any `surroundings` while it is traced.
+    """
 
     def __init__(
         self,
@@ -62,11 +78,22 @@ class WithArgs:
         args: Sequence[object],
         time_first: bool = True,
         takes_columns: bool = False,
+        surroundings: Surroundings | None = None,
     ) -> None:
         self.func, self.args = func, args  # `func` is where messages look for the user's line
         self.time_first, self.takes_columns = time_first, takes_columns
+        self.surroundings = surroundings
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return WithArgs, (self.func, self.args, self.time_first, self.takes_columns)
 
     def __call__(self, u: Any, p: Sequence[object], t: object) -> Any:
+        around = self.surroundings if current().staging else None
+        watch = around.unchanged(self.func, id(self)) if around and around.session.is_open else None
+        with watch or nullcontext(), read_only(u, self.func):
+            return self.unchecked(u, p, t)
+
+    def unchecked(self, u: Any, p: Sequence[object], t: object) -> Any:
         args = [own if traced is None else traced for own, traced in zip(self.args, p)]
         y = u[:, None] if self.takes_columns else u
         result = adapt(self.func)(*((t, y) if self.time_first else (y, t)), *args)
@@ -107,25 +134,48 @@ def solved_at(
     return solution
 
 
+def call_past_a_failure(problem: ODEProblem, solution: Solution) -> None:
+    """Let `f` raise on plain numbers where compiled code has met a NaN, as `math.sqrt` does.
+
+    Only then is SciPy worth asking: at a NaN it fails as we do, slowly, or never returns.
+    """
+    code = int(solution._status)
+    if not status.failed(np.array(code)) or code == status.MAX_ITERS:
+        return
+    t, y = float(solution.t_final), np.array(solution.u_final)
+    span = float(problem.tspan[1] - problem.tspan[0])
+    steps = np.sign(span) * max(abs(t), min(abs(span), 1)) * np.logspace(-15, -3, 7)
+    with np.errstate(all="ignore"), silenced():
+        slope = np.asarray(problem.f(y.copy(), problem.p, t)).reshape(y.shape)
+        for h in steps if np.isfinite(slope).all() else ():
+            problem.f(y + h * slope, problem.p, t + float(h))
+
+
 def ours_or_scipys(
-    ours: Callable[[bool], R], scipys: Callable[[], R] | None, given: trees.Tree
+    ours: Callable[[Surroundings | None], R],
+    scipys: Callable[[], R] | None,
+    given: trees.Tree,
+    functions: object,
 ) -> R:
     """Our answer, or with a warning SciPy's own to a call that does not compile.
 
     That is far quicker than our eager steps, and whatever it raises is what the caller expects. It
-    has no derivatives and no GPU, so there the usual rules of `solve` hold. `ours` is told whether
-    it must compile or raise.
+    has no derivatives and no GPU, so there the usual rules of `solve` hold. If `ours` is given the
+    surroundings of the `functions` and their arguments, it must compile or raise.
     """
 
     def run() -> R:
-        if scipys is None or current() is not ROOT or _has_tracers(given) or any_on_gpu(given):
-            return ours(False)
+        if scipys is None or is_transformed(given) or any_on_gpu(given):
+            return ours(None)
+        surroundings = Surroundings(functions)
         try:
-            return ours(True)
+            with surroundings.session:
+                return ours(surroundings)
         except Exception as error:
             if isinstance(error, (CompileError, MemoryError)) and type(error) is not NoCompiler:
                 raise
             reason = _reason(error)
+        surroundings.restore()
         result = scipys()
         text = f"This call cannot be compiled, so SciPy's own solver has answered it. {reason}"
         warnings.warn(text, EagerWarning, stacklevel=user_stacklevel())
@@ -135,10 +185,10 @@ def ours_or_scipys(
 
 
 def _reason(error: Exception) -> str:
-    """Without the remedy, which may name options of `solve`."""
-    if isinstance(error, TraceError):
+    """Without a remedy that may name options of `solve`."""
+    if isinstance(error, TraceError) and not isinstance(error, WritesToState):
         return f"{error.cause}\n  {error.line}".strip()
-    return f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, TraceError) else f"{type(error).__name__}: {error}"
 
 
 def factorisations(solver: Solver, solution: Solution) -> tuple[int, int]:

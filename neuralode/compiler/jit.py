@@ -38,7 +38,7 @@ def _pack_arguments(arguments: trees.Tree) -> tuple[list[Value], Layout]:
     return leaves, Layout(structure, (_REAL,) * len(leaves))
 
 
-def _trace(f: Callable[..., R], values: list[Value], layout: Layout, draws: Draws) -> Traced:
+def checked_trace(f: Callable[..., R], values: list[Value], layout: Layout, draws: Draws) -> Traced:
     """The graph of `f`, provided that it means what `f` does."""
 
     def trace(start: Callable[[], None]) -> Traced:
@@ -66,7 +66,7 @@ class _Specialised(Generic[R]):
         self, f: Callable[..., R], values: list[Value], layout: Layout, device: int
     ) -> None:
         with Draws() as draws:
-            graph, self.captured, self.result = _trace(f, values, layout, draws)
+            graph, self.captured, self.result = checked_trace(f, values, layout, draws)
         self.draws = draws.fresh(self.captured)
         self.device = device = device_of(self.captured) if device == CPU else device
         if device != CPU:

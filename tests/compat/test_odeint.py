@@ -25,7 +25,7 @@ def test_the_signatures_are_scipys(name):
     ours, theirs = (
         inspect.signature(getattr(x, name)).parameters for x in (compat, scipy.integrate)
     )
-    assert [(x.name, x.kind, x.default) for x in ours.values()] == [
+    assert [(x.name, x.kind, x.default) for x in ours.values() if x.name != "autojacvec"] == [
         (x.name, x.kind, x.default) for x in theirs.values()
     ]
 
@@ -88,6 +88,16 @@ def test_what_cannot_be_compiled_gets_scipys_answer(func, options):
     with pytest.warns(node.EagerWarning, match="SciPy's own solver"):
         found = odeint(func, 1, TIMES, **options)
     assert found.tolist() == scipy.integrate.odeint(func, 1, TIMES, **options).tolist()
+
+
+def test_untraceable_code_is_differentiated_as_the_error_advises():
+    def loss(a, **options):
+        return odeint(lambda y, t, a: scipy.special.jv(0, a), 1, [0, 1], (a,), **options)[1, 0]
+
+    with pytest.raises(node.TraceError, match='autojacvec="finite_diff"'):
+        node.grad(loss)(0.7)
+    found = node.grad(lambda a: loss(a, autojacvec="finite_diff"))(0.7)
+    assert found == pytest.approx(-scipy.special.jv(1, 0.7), rel=1e-5)
 
 
 @pytest.mark.long

@@ -1,8 +1,10 @@
 """solve_ivp, against SciPy's and against closed forms."""
 
+import math
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +117,28 @@ def test_a_failure_returns_what_was_reached():
     assert (found.status, found.t.tolist(), found.y.tolist()) == (-1, [0], [[1], [0]])
 
 
+@pytest.mark.parametrize(
+    "transform", [node.jit, node.grad, *long(lambda f: node.jit(node.grad(f)))]
+)
+def test_a_failure_under_a_transform_warns(transform):
+    def end(k):
+        return solve_ivp(lambda t, y, k: k * y * y, (0, 2), [1], args=(k,)).y[0, -1]
+
+    transformed = transform(end)
+    with warnings.catch_warnings(action="error"):
+        transformed(0.1)
+    with pytest.warns(RuntimeWarning, match=r"solve_ivp failed at t = (0\.99|1\b)") as caught:
+        transformed(1.0)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("y0", [1, 0, -1])
+def test_a_function_that_raises_on_plain_numbers_does_so(y0):
+    with pytest.raises(ValueError, match=r"math domain|nonnegative"):
+        solve_ivp(lambda t, y: [-math.sqrt(y[0]) - 1], (0, 3), [y0])
+    assert solve_ivp(lambda t, y: [-np.sqrt(y[0]) - 1], (0, 3), [y0]).status == -1
+
+
 def test_step_limits_and_tolerances_for_each_component():
     options = {"first_step": 0.01, "max_step": 0.5, "compile": False, "vectorized": True}
     found = solve_ivp(lambda t, y: np.vstack([-y[0], 0 * y[1]]), (2, 0), [1, 1], **options)
@@ -177,11 +201,14 @@ def test_what_cannot_be_compiled_gets_scipys_answer(fun, options, reason):
     assert found.y.tolist() == scipy.integrate.solve_ivp(fun, (0, 1), [1], **options).y.tolist()
 
 
-def test_untraceable_code_is_differentiated_by_differences():
+@pytest.mark.parametrize(
+    "options",
+    [{"autojacvec": "finite_diff"}, {"sensealg": node.DiscreteAdjoint(autojacvec="finite_diff")}],
+)
+def test_untraceable_code_is_differentiated_by_differences(options):
     def loss(a):
-        options = {"sensealg": node.DiscreteAdjoint(autojacvec="finite_diff"), "t_eval": [1]}
         return solve_ivp(
-            lambda t, y, a: scipy.special.jv(0, a), (0, 1), [1], args=(a,), **options
+            lambda t, y, a: scipy.special.jv(0, a), (0, 1), [1], t_eval=[1], args=(a,), **options
         ).y[0, 0]
 
     assert node.grad(loss)(0.7) == pytest.approx(-scipy.special.jv(1, 0.7), rel=1e-5)
@@ -241,7 +268,8 @@ def test_a_whole_result_leaves_jit_and_vmap():
     def solved(k):
         return solve_ivp(spring, (0, 2), [1, 0], t_eval=TIMES, args=(k,), **TIGHT)
 
-    found = node.jit(node.vmap(solved))(np.array([4.0, -1e6]))
+    with pytest.warns(RuntimeWarning, match="solve_ivp failed"):
+        found = node.jit(node.vmap(solved))(np.array([4.0, -1e6]))
     assert found.status.tolist() == [0, -1] and found.success.tolist() == [True, False]
     assert_allclose(found.y[0, 0], np.cos(2 * TIMES), atol=1e-6)
 

@@ -1,13 +1,14 @@
 """to_jax, against JAX's checks by finite differences and against closed forms."""
 
 import os
+import pickle
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import neuralode as node
-from neuralode.compat import to_jax
+from neuralode.compat import solve_ivp, to_jax
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # CuPy needs memory too
 jax = pytest.importorskip("jax")
@@ -102,7 +103,31 @@ def test_code_that_needs_values_runs_eagerly():
         assert jax.jit(jax.grad(f))(jnp.array([2.0, -1.0])).tolist() == [12, 0]
 
 
+def test_an_integer_may_be_a_shape():
+    f = to_jax(lambda x, n: np.tile(x, n).reshape(n, -1) ** 2)
+    for n in (2, np.int64(3)):
+        assert jax.jit(lambda x, n=n: f(x, n))(jnp.ones(2)).shape == (n, 2)
+    assert jax.jit(jax.grad(lambda x: f(x, 3).sum()))(jnp.ones(2)).tolist() == [6, 6]
+    with pytest.warns(node.EagerWarning), pytest.raises(Exception, match="static_argnums"):
+        jax.jit(f)(jnp.ones(2), 2).block_until_ready()
+
+
+def test_a_failed_solve_ivp_warns():
+    f = to_jax(lambda k: solve_ivp(lambda t, y: k * y * y, (0, 2), [1]).y[0, -1])
+    with pytest.warns(RuntimeWarning, match="solve_ivp failed"):
+        jax.jit(jax.grad(f))(1.0).block_until_ready()
+
+
+def test_it_can_be_pickled():
+    assert pickle.loads(pickle.dumps(spring)) is spring
+    assert pickle.loads(pickle.dumps(to_jax(np.square)))(3.0) == 9
+
+
 def test_mistakes_raise():
+    with pytest.raises(TypeError, match=r"write np\.tanh"):
+        to_jax(lambda x: jnp.tanh(x))(1.0)
+    with pytest.raises(TypeError, match="Pass that as an argument"):
+        jax.grad(lambda k: to_jax(lambda x: x * k)(1.0))(1.0)
     point = jnp.array([1.0, 0.0]), jnp.array(np.nan)
     with pytest.raises(node.SolverError):
         spring(*point)

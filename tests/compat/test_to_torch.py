@@ -1,11 +1,15 @@
 """to_torch, against PyTorch's checks by finite differences and against closed forms."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
 import neuralode as node
 from neuralode import work
-from neuralode.compat import splitting, to_torch
+from neuralode.compat import solve_ivp, splitting, to_torch
+from neuralode.compiler.runtime.running import executable
 
 torch = pytest.importorskip("torch")
 assert_close = torch.testing.assert_close
@@ -153,9 +157,62 @@ def test_mistakes_raise(tensor):
     u0 += 1
     with pytest.raises(RuntimeError, match="inplace"):
         end.backward()
-    captured = torch.nn.Parameter(torch.ones(2))
-    with pytest.raises(Exception, match="Pass that as an argument"):
-        to_torch(lambda x: x * captured)(u0)
+
+
+LAYER = torch.nn.Linear(2, 2)
+
+
+@pytest.mark.parametrize(
+    ("f", "hint"),
+    [
+        (lambda m, x: m(x), "dict of its parameters"),
+        (lambda m, x: m.weight @ x, "dict of its parameters"),
+        (lambda m, x: torch.tanh(x), r"write np\.tanh"),
+        (lambda m, x: LAYER(x), "Call a Module outside"),
+        (lambda m, x: x * LAYER.bias, "Pass that as an argument"),
+        (
+            lambda m, x: (
+                node.solve(node.ODEProblem(lambda u, p, t: LAYER.bias * u, x, (0, 1))).u_final
+            ),
+            "Pass that as an argument",
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::neuralode.errors.EagerWarning")
+def test_pytorch_code_inside_gets_a_hint(f, hint):
+    with pytest.raises(Exception, match=hint):
+        to_torch(f)(LAYER, torch.ones(2))
+
+
+def test_an_integer_is_a_constant_only_if_its_value_is_needed(tensor):
+    f, x = to_torch(lambda x, n: np.tile(x, n).reshape(n, -1) ** 2), tensor([1.0, 2.0])
+    for n in (2, 3):
+        assert torch.autograd.grad(f(x, n).sum(), x)[0].tolist() == [2 * n, 4 * n]
+    scaled = to_torch(lambda x, n: n * x)
+    scaled(x, 2)
+    before = executable.cache_info().misses
+    assert scaled(x, 3).tolist() == [3, 6] and executable.cache_info().misses == before
+
+
+def test_a_failed_solve_ivp_warns(tensor):
+    f = to_torch(lambda k: solve_ivp(lambda t, y: k * y * y, (0, 2), [1]).y[0, -1])
+    with pytest.warns(RuntimeWarning, match="solve_ivp failed"):
+        f(tensor(1.0))
+
+
+class Scaling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.f, self.spring = to_torch(self.scaled), spring
+
+    @staticmethod
+    def scaled(x):
+        return 2 * x
+
+
+def test_a_module_that_holds_one_can_be_pickled(tensor):
+    for found in (pickle.loads(pickle.dumps(Scaling())), copy.deepcopy(Scaling())):
+        assert found.f(tensor(3.0)) == 6 and found.spring is spring
 
 
 @pytest.mark.gpu
