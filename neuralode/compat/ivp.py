@@ -13,7 +13,7 @@ from neuralode.compat.scipy_style import (
     WithArgs,
     as_p,
     as_sensealg,
-    call_past_a_failure,
+    call_past_a_nan,
     contents,
     in_double,
     is_transformed,
@@ -25,6 +25,7 @@ from neuralode.compiler.modes import check_compile_option
 from neuralode.errors import user_stacklevel
 from neuralode.problems.definitions import Event, ODEProblem
 from neuralode.problems.failures import may_warn
+from neuralode.problems.solution import Solution
 from neuralode.problems.times import InvalidValue
 from neuralode.problems.values import as_times
 from neuralode.solvers.interface import Solver
@@ -143,11 +144,14 @@ def _solve(call: IvpCall, options: dict[str, Any], around: Surroundings | None, 
     ours.setdefault("maxiters", MOST_OF_ENDLESS if is_endless else MOST_STEPS)
     ours |= {"rtol": one_rtol(options.get("rtol", 1e-3)), "atol": options.get("atol", 1e-6)}
     ours |= {"dt": first_step, "dtmax": options.get("max_step"), "events": events}
-    solution = dense = solved_at(problem, solver, times, **ours)
+    solution = solved_at(problem, solver, times, **ours)
+
+    def every_step() -> Solution:
+        return solution if times is None else solved_at(problem, solver, None, **ours)
+
     if around:
-        call_past_a_failure(problem, solution)
-    if call.dense_output and times is not None:
-        dense = solved_at(problem, solver, None, **ours)
+        call_past_a_nan(problem, solution, every_step)
+    dense = every_step() if call.dense_output else solution
     firings = [Firings(int(x.terminal), fires) for x, fires in zip(events, at_start)]
     result = ivp_result(call, problem, solver, times, solution, dense, firings, is_endless)
     if is_transformed((call.t_span, call.y0, call.t_eval, args)) and may_warn():

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, SupportsFloat, SupportsInt
 
 import numpy as np
@@ -13,7 +14,7 @@ from neuralode.compat.scipy_style import (
     WithArgs,
     as_p,
     as_sensealg,
-    call_past_a_failure,
+    call_past_a_nan,
     contents,
     factorisations,
     in_double,
@@ -102,13 +103,14 @@ def odeint(
         }
         problem, solver = ODEProblem(f, start, (times[0], times[-1]), p), NEAREST["LSODA"]()
         solution = solved_at(problem, solver, times, **options)
+        every_step = partial(solved_at, problem, solver, None, **options)
         if around:
-            call_past_a_failure(problem, solution)
+            call_past_a_nan(problem, solution, every_step)
         code, y = lift(solution._status), solution.u[: len(times)]
         report(status.failed(code) | bool(printmessg), _warn, code, solution.t_final)
         if not full_output:
             return y
-        return y, _counts(solved_at(problem, solver, None, **options), solver, times)
+        return y, _counts(every_step(), solver, times)
 
     def scipys() -> object:
         from scipy.integrate import odeint

@@ -134,15 +134,17 @@ def solved_at(
     return solution
 
 
-def call_past_a_failure(problem: ODEProblem, solution: Solution) -> None:
+def call_past_a_nan(problem: ODEProblem, solution: Solution, dense: Callable[[], Solution]) -> None:
     """Let `f` raise on plain numbers where compiled code has met a NaN, as `math.sqrt` does.
 
     Only then is SciPy worth asking: at a NaN it fails as we do, slowly, or never returns.
+    `dense` gives the same solution with every step.
     """
-    code = int(solution._status)
-    if not status.failed(np.array(code)) or code == status.MAX_ITERS:
+    if int(solution._status) not in (status.UNSTABLE, status.BAD_SLOPE):
         return
-    t, y = float(solution.t_final), np.array(solution.u_final)
+    reached = dense()
+    t, rows = float(reached.t_final), reached.u[reached.valid]
+    y = rows[-1] if len(rows) else np.asarray(contents(problem.u0))
     span = float(problem.tspan[1] - problem.tspan[0])
     steps = np.sign(span) * max(abs(t), min(abs(span), 1)) * np.logspace(-15, -3, 7)
     with np.errstate(all="ignore"), silenced():

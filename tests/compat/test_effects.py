@@ -13,7 +13,9 @@ SOLVES = {
     "solve_ivp": lambda m, f, *args: m.solve_ivp(f, (0, 2), [1, 0], args=args).y,
     "odeint": lambda m, f, *args: m.odeint(f, [1, 0], [0, 2], args, tfirst=True),
     "event": lambda m, f, *args: (
-        m.solve_ivp(lambda *_: [-1, 0], (0, 2), [1, 0], args=args, events=lambda *x: f(*x)[0]).y
+        m.solve_ivp(
+            lambda *_: [-1, 0], (0, 2), np.array([1.0, 0]), args=args, events=lambda *x: f(*x)[0]
+        ).y
     ),
 }
 

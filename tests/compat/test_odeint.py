@@ -1,6 +1,7 @@
 """odeint, against SciPy's and against closed forms."""
 
 import inspect
+import math
 
 import numpy as np
 import pytest
@@ -45,6 +46,12 @@ def test_a_failure_warns_and_leaves_nan():
     assert caught[0].filename == __file__ and found[0] == 1 and np.isnan(found[1])
     with pytest.warns(scipy.integrate.ODEintWarning, match="Integration successful"):
         odeint(decay, 1, [0, 1], (1.0,), printmessg=True)
+
+
+@pytest.mark.long
+def test_a_function_that_raises_on_plain_numbers_does_so():
+    with pytest.raises(ValueError, match=r"math domain|nonnegative"):
+        odeint(lambda y, t: -math.sqrt(y[0]) - 1, 1, [0, 3])
 
 
 @pytest.mark.long
