@@ -1,7 +1,8 @@
 """The documentation's examples run, and its links lead somewhere.
 
 A page's `python` blocks run in order, in one namespace and in an empty folder. One that cannot run
-is fenced as `text`, or follows the line `<!-- not run -->`.
+is fenced as `text`, or follows the line `<!-- not run -->`. The numbers in a comment beside a
+`print` are checked against what it prints.
 """
 
 import re
@@ -36,6 +37,12 @@ def anchors(page):
 @each_page
 def test_the_examples_run(page, tmp_path, monkeypatch):
     run(program(page), str(page), tmp_path, monkeypatch)
+
+
+def test_a_false_claim_fails(tmp_path, monkeypatch):
+    run(["print(2 / 3, [1, 2])  # 0.667, and about 2.1\n"], "page", tmp_path, monkeypatch)
+    with pytest.raises(AssertionError, match=r"is not 0\.666"):
+        run(["print(2 / 3)  # 0.666\n"], "page", tmp_path, monkeypatch)
 
 
 @each_page

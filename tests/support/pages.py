@@ -5,6 +5,7 @@ import linecache
 import re
 import sys
 import types
+from decimal import Decimal
 from unittest import mock
 
 from neuralode.adjoints.base import Sensealg
@@ -15,6 +16,20 @@ FENCE = re.compile(
     r"^(?P<skip> *<!-- not run -->\n+)?(?P<indent> *)```(?P<kind>\w*)\n(?P<code>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,
 )
+CLAIM = re.compile(r"^print\((?P<values>.*)\)  # (?P<claim>.*)")
+NUMBER = re.compile(r"(?<![\w.])-?\d+\.?\d*(?:e[-+]?\d+)?")
+
+
+def claimed(claim, *values):
+    """The numbers in the comment beside a `print` must be printed, in order and to their last
+    digit; after "about" or "near", to a tenth."""
+    text = " ".join(map(str, values))
+    printed, wanted = map(float, NUMBER.findall(text)), NUMBER.findall(claim)
+    for number in wanted:
+        slack = 0.51 * 10.0 ** Decimal(number).as_tuple().exponent
+        if re.search(r"\b(about|near)\b", claim):
+            slack = 0.1 * max(abs(float(number)), 0.3)
+        assert any(abs(x - float(number)) <= slack for x in printed), f"{text} is not {claim}"
 
 
 def program(page):
@@ -35,7 +50,9 @@ def run(lines, name, folder, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setitem(sys.modules, module.__name__, module)  # dataclasses look for their module
     monkeypatch.setitem(linecache.cache, name, (0, None, lines, name))
+    vars(module)["claimed"] = claimed
+    code = [CLAIM.sub(lambda x: f"claimed({x['claim']!r}, {x['values']})", line) for line in lines]
     with contextlib.ExitStack() as stack:
         for table in (HANDLERS, Primitive.registry, Sensealg.by_name):  # a page may add to these
             stack.enter_context(mock.patch.dict(table))
-        exec(compile("".join(lines), name, "exec"), vars(module))
+        exec(compile("".join(code), name, "exec"), vars(module))

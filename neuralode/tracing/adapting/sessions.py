@@ -97,8 +97,8 @@ class Session:
         for captured in self._captured.values():
             if captured.backup is not None:
                 captured.array[...] = captured.backup
-                if self.outer is not None:
-                    self.outer.undone += 1
+            if self.outer is not None and captured.written and not captured.contents.is_constant:
+                self.outer.undone += 1
 
     @property
     def hides_arrays(self) -> bool:
