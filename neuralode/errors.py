@@ -12,15 +12,17 @@ from traceback import walk_tb
 from types import FrameType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_OURS = [os.path.join(_HERE, name) for name in ("solvers", "adjoints")]  # perhaps links
-_FOLDERS = [_HERE, *map(os.path.realpath, _OURS), sysconfig.get_path("stdlib")]
-_NOT_THE_USERS = (*[folder + os.sep for folder in _FOLDERS], "<frozen")
+# These two lie inside the package, or else beside it, with or without links to them.
+_HOME = _HERE if os.path.isdir(os.path.join(_HERE, "solvers")) else os.path.dirname(_HERE)
+_OURS = [os.path.join(_HOME, name) for name in ("solvers", "adjoints")]
+_FOLDERS = [_HERE, *_OURS, *map(os.path.realpath, _OURS), sysconfig.get_path("stdlib")]
+_NOT_THE_USERS = (*[os.path.normcase(folder) + os.sep for folder in _FOLDERS], "<frozen")
 
 
 def is_users_file(path: str) -> bool:
     """Whether source at `path` belongs neither to us, to Python nor to an installed library."""
     installed = "site-packages" in path or "dist-packages" in path
-    return not (installed or path.startswith(_NOT_THE_USERS))
+    return not (installed or os.path.normcase(path).startswith(_NOT_THE_USERS))
 
 
 def _user_frame() -> FrameType | None:

@@ -26,8 +26,15 @@ class SciPy(Optimizer[Memory]):
     """
 
     def __init__(self, method: str = "L-BFGS-B", *, tol: float | None = None, **options: object):
+        from scipy import __version__ as version
+
         if not isinstance(method, str) or method.lower() not in _METHODS:
             raise ValueError(f"method is one of {', '.join(_METHODS)}, not {method!r}.")
+        if method.lower() == "cobyqa" and np.lib.NumpyVersion(version) < "1.14.0":
+            raise ValueError(
+                f"cobyqa came with SciPy 1.14, and this is {version}. Upgrade SciPy, or "
+                'use "cobyla".'
+            )
         if "maxiter" in options:
             raise TypeError("Give the limit to sciml_train, as maxiters.")
         self.method, self.tol, self.options = method.lower(), tol, options

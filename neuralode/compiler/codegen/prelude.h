@@ -94,7 +94,15 @@ INLINE bool is_spent_in_grid(i32 *status, i64 work) {
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
+#ifdef _WIN32
+#define CALLED __attribute__((noinline))
+#define EXPORTED __attribute__((dllexport))
+#define ONE_COPY __attribute__((selectany)) /* of data that several of a program's files define */
+#else
 #define CALLED __attribute__((noinline, visibility("hidden")))
+#define EXPORTED __attribute__((visibility("default")))
+#define ONE_COPY __attribute__((weak))
+#endif
 #define MATH(name) __builtin_##name
 #define INFINITE __builtin_inf()
 #define NOT_A_NUMBER __builtin_nan("")

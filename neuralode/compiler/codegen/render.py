@@ -27,7 +27,7 @@ FILE_BYTES, MAX_FILES = 40_000, 4
 
 @cache
 def _prelude() -> str:
-    return resources.files(__package__).joinpath("prelude.h").read_text()
+    return resources.files(__package__).joinpath("prelude.h").read_text("utf-8")
 
 
 def render(program: ir.Program, memory: dict[Team, Needs], register_bytes: int = 0) -> list[str]:
@@ -46,7 +46,7 @@ def render(program: ir.Program, memory: dict[Team, Needs], register_bytes: int =
         bounds = f"{team.threads}, {2 if crowded else 1}"
         header = f'extern "C" __global__ void __launch_bounds__({bounds}) run(CONTEXT)'
     else:
-        header = "void run(CONTEXT)"
+        header = "EXPORTED void run(CONTEXT)"
     with unit.definition(header, team) as writer:
         writer.block(program.main.body)
     shared = "\n".join([unit.start(team.on_gpu), *unit.declarations])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from math import prod
+from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +22,7 @@ ROUTINES = ("getrf", "trsm", "potrf", "geqrf", "orgqr", "syevd", "gesdd")
 BLOCK = 64  # columns of workspace, enough for LAPACK's blocked algorithms
 # A binary is cached, and addresses differ between processes. So this is filled in after loading.
 _TABLE = f"""enum {{ {", ".join(ROUTINES).upper()} }};
-__attribute__((weak)) void *lapack_routines[{2 * len(ROUTINES)}];"""
+EXPORTED ONE_COPY void *lapack_routines[{2 * len(ROUTINES)}] = {{0}};"""
 
 
 def lower(builder: ArrayBuilder, routine: DenseRoutine, args: Sequence[Array]) -> list[Array]:
@@ -112,10 +113,13 @@ def _thread_controls() -> tuple[Callable[[], int], Callable[[int], object]]:
     """What reads and sets the number of threads, if SciPy's LAPACK is OpenBLAS."""
     from scipy.linalg import cython_lapack
 
-    library = ctypes.CDLL(cython_lapack.__file__)  # a search in it goes on in what it links to
-    for prefix in ("scipy_openblas", "openblas"):
-        if hasattr(library, f"{prefix}_set_num_threads"):
-            return library[f"{prefix}_get_num_threads"], library[f"{prefix}_set_num_threads"]
+    # A search in a library goes on in those that it links to, except on Windows.
+    module = Path(cython_lapack.__file__)
+    for path in (module, *module.parents[2].glob("scipy.libs/*openblas*.dll")):
+        library = ctypes.CDLL(str(path))
+        for prefix in ("scipy_openblas", "openblas"):
+            if hasattr(library, f"{prefix}_set_num_threads"):
+                return library[f"{prefix}_get_num_threads"], library[f"{prefix}_set_num_threads"]
     return lambda: 1, lambda count: None
 
 

@@ -28,7 +28,7 @@ INLINE int adjacent_T(const i64 *at) {
 
 @cache
 def _header(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text()
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
 class Template:

@@ -85,7 +85,8 @@ def write(name: str, contents: bytes) -> None:
             file.write(_digest(name, contents) + contents)
         os.replace(draft, root / f"{name}.entry")
     except OSError as error:
-        _warn(f"The cache of compiled code in {root} cannot be written ({error.strerror})")
+        if read(name) is None:  # Windows replaces no file that another process is reading
+            _warn(f"The cache of compiled code in {root} cannot be written ({error.strerror})")
         if draft is not None:
             with contextlib.suppress(OSError):
                 os.unlink(draft)

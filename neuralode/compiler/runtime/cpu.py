@@ -1,7 +1,6 @@
 """Running generated C."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Sequence
 from importlib import resources
@@ -15,7 +14,7 @@ from neuralode.compiler.cpu import lapack
 from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.loops.memory import MARGIN
 from neuralode.compiler.runtime import cache as disk
-from neuralode.compiler.runtime import toolchain
+from neuralode.compiler.runtime import system, toolchain
 from neuralode.compiler.runtime.executable import STATUS_WORDS, Arena, Executable, aligned_bytes
 from neuralode.tracing.ir import Value
 
@@ -31,25 +30,28 @@ class _Launch(ctypes.Structure):
 
 _Launcher = Callable[[_Launch, work.Tally], int]
 _pool: list[tuple[_Launcher, int]] = []
+_pools: list[ctypes.CDLL] = []  # never unloaded, since their threads never end
+
+
+def pool_source() -> str:
+    return resources.files(__package__).joinpath("pool.c").read_text("utf-8")
 
 
 def _thread_pool() -> tuple[_Launcher, int]:
     """The pool's entry point, and its size."""
     if not _pool:
-        tools, source = (
-            toolchain.find(),
-            resources.files(__package__).joinpath("pool.c").read_text(),
-        )
+        tools, source = toolchain.find(), pool_source()
         key = toolchain.cache_key(tools, source)
         binary = disk.read(key)
         if binary is None:
             disk.write(key, binary := toolchain.build([source], tools))
         library, api = toolchain.load(binary), ctypes.pythonapi
         size = library.configure(
-            toolchain.thread_count(),
+            system.thread_count(),
             ctypes.c_void_p(threading.main_thread().ident),
             *(api.PyEval_SaveThread, api.PyEval_RestoreThread, api.PyErr_CheckSignals),
         )
+        _pools.append(library)
         # Called as Python's own functions are: with the GIL, and raising the error that it leaves.
         kind = ctypes.PYFUNCTYPE(ctypes.c_int, *map(ctypes.POINTER, (_Launch, work.Tally)))
         _pool.append((kind(("launch", library)), size))
@@ -80,7 +82,7 @@ class CpuExecutable(Executable):
             return super().__call__(values)
 
     def free_bytes(self) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2  # as a rule
+        return system.memory_bytes() // 2  # as a rule
 
     def new_workspace(self) -> "_CpuWorkspace":
         return _CpuWorkspace(self) if self.pool is None else _MeteredWorkspace(self, self.pool)

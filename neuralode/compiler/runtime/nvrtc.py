@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from neuralode.compiler.kernels.steps import LONG_UNROLLED
 from neuralode.compiler.runtime import cache as disk
-from neuralode.compiler.runtime.toolchain import thread_count
+from neuralode.compiler.runtime.system import thread_count
 from neuralode.errors import CompileError
 from neuralode.tracing import devices
 

@@ -3,17 +3,19 @@
 Generated code holds no resource, so it is left by longjmp. No signal handler is installed: Python's
 own notes a signal, and the main thread runs the user's handlers from here, as the interpreter would.
 */
-#include <pthread.h>
+#define __USE_MINGW_SETJMP_NON_SEH /* there is nothing to unwind */
 #include <setjmp.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <time.h>
+#include <stdint.h>
 
 #define MAX_THREADS 64
+#define STACK_BYTES (8 << 20) /* as on Linux: elsewhere a thread gets as little as 128 KiB */
 #define SPINS 4000 /* some tens of microseconds, which bridges the gap between two loops */
 
 #if defined(__x86_64__)
 #define RELAX() __builtin_ia32_pause()
+#elif defined(__aarch64__)
+#define RELAX() __asm__ volatile("isb" ::: "memory") /* most cores take no time over `yield` */
 #else
 #define RELAX() __asm__ volatile("" ::: "memory")
 #endif
@@ -23,6 +25,110 @@ own notes a signal, and the main thread runs the user's handlers from here, as t
 #define WAIT_NS 20000000
 
 typedef long long i64;
+static void serve(int thread);
+static void after_fork(void);
+
+#ifdef _WIN32
+
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+
+#define EXPORTED __declspec(dllexport)
+#define MARK setjmp
+#define LEAVE longjmp
+
+typedef CONDITION_VARIABLE Condition;
+static SRWLOCK mutex = SRWLOCK_INIT;
+static Condition posted = CONDITION_VARIABLE_INIT, left = CONDITION_VARIABLE_INIT;
+
+static void lock(void) { AcquireSRWLockExclusive(&mutex); }
+static void unlock(void) { ReleaseSRWLockExclusive(&mutex); }
+static void broadcast(Condition *condition) { WakeAllConditionVariable(condition); }
+static void await(Condition *condition) { SleepConditionVariableSRW(condition, &mutex, INFINITE, 0); }
+static uintptr_t this_thread(void) { return GetCurrentThreadId(); }
+static i64 nanoseconds(void) { return GetTickCount64() * 1000000; }
+static void prepare_for_forks(void) {}
+
+static void await_briefly(Condition *condition) {
+  SleepConditionVariableSRW(condition, &mutex, WAIT_NS / 1000000, 0);
+}
+
+static DWORD WINAPI enter(void *thread) {
+  serve((int)(intptr_t)thread);
+  return 0;
+}
+
+static int start_thread(int thread) {
+  const HANDLE handle = CreateThread(0, STACK_BYTES, enter, (void *)(intptr_t)thread,
+                                     STACK_SIZE_PARAM_IS_A_RESERVATION, 0);
+  if (handle) CloseHandle(handle);
+  return handle != 0;
+}
+
+#else
+
+#include <pthread.h>
+#include <signal.h>
+#include <time.h>
+
+#define EXPORTED __attribute__((visibility("default")))
+#define MARK _setjmp /* these leave the signal mask alone, which saves a system call */
+#define LEAVE _longjmp
+
+typedef pthread_cond_t Condition;
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Condition posted = PTHREAD_COND_INITIALIZER, left = PTHREAD_COND_INITIALIZER;
+
+static void lock(void) { pthread_mutex_lock(&mutex); }
+static void unlock(void) { pthread_mutex_unlock(&mutex); }
+static void broadcast(Condition *condition) { pthread_cond_broadcast(condition); }
+static void await(Condition *condition) { pthread_cond_wait(condition, &mutex); }
+static uintptr_t this_thread(void) { return (uintptr_t)pthread_self(); }
+
+static i64 time_on(clockid_t clock) {
+  struct timespec now;
+  clock_gettime(clock, &now);
+  return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+static i64 nanoseconds(void) { return time_on(CLOCK_MONOTONIC); }
+
+static void in_child(void) {
+  mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  posted = left = (Condition)PTHREAD_COND_INITIALIZER;
+  after_fork();
+}
+
+static void prepare_for_forks(void) { pthread_atfork(0, 0, in_child); }
+
+static void await_briefly(Condition *condition) {
+  const i64 end = time_on(CLOCK_REALTIME) + WAIT_NS;
+  const struct timespec until = {end / 1000000000, end % 1000000000};
+  pthread_cond_timedwait(condition, &mutex, &until);
+}
+
+static void *enter(void *thread) {
+  serve((int)(intptr_t)thread);
+  return 0;
+}
+
+static int start_thread(int thread) {
+  pthread_t handle;
+  pthread_attr_t options;
+  sigset_t all, before; /* signals are for the interpreter's own threads */
+  pthread_attr_init(&options);
+  pthread_attr_setstacksize(&options, STACK_BYTES);
+  pthread_attr_setdetachstate(&options, PTHREAD_CREATE_DETACHED);
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const int error = pthread_create(&handle, &options, enter, (void *)(intptr_t)thread);
+  pthread_sigmask(SIG_SETMASK, &before, 0);
+  pthread_attr_destroy(&options);
+  return !error;
+}
+
+#endif
+
 typedef struct Meter Meter;
 typedef void (*Task)(const void *data, int index, int thread, Meter *meter);
 typedef struct { _Atomic i64 done, limit; } Tally; /* as in work.py */
@@ -57,7 +163,7 @@ typedef struct {
 static void *(*release_gil)(void);
 static void (*take_gil)(void *python);
 static int (*run_handlers)(void);
-static pthread_t main_thread;
+static uintptr_t main_thread;
 
 /* Each thread starts on its own range of tasks, whose data its cache holds, then helps others. */
 static struct { _Alignas(64) atomic_int next; int end; } ranges[MAX_THREADS];
@@ -67,14 +173,6 @@ static Call *sharing;
 static int wanted = 1, started = 1;
 static atomic_int owned, accepting, inside, sleepers;
 static atomic_uint job;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t posted = PTHREAD_COND_INITIALIZER, left = PTHREAD_COND_INITIALIZER;
-
-static i64 nanoseconds(clockid_t clock) {
-  struct timespec now;
-  clock_gettime(clock, &now);
-  return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
 
 static int is_over_limit(Call *call) { return call->tally->done + call->done > call->tally->limit; }
 
@@ -87,7 +185,7 @@ static void settle(Meter *meter) {
 static void hear_signals(Meter *meter) {
   Call *call = meter->call;
   if (!meter->hears_signals || call->stopped) return;
-  const i64 now = nanoseconds(CLOCK_MONOTONIC);
+  const i64 now = nanoseconds();
   if (call->next_look && now < call->next_look) return;
   if (call->next_look) {
     take_gil(call->python);
@@ -102,7 +200,7 @@ static void refuel(Meter *meter) {
   settle(meter);
   if (is_over_limit(call)) call->stopped = 1;
   hear_signals(meter);
-  if (call->stopped) _longjmp(*meter->exit, 1);
+  if (call->stopped) LEAVE(*meter->exit, 1);
 }
 
 static void take_tasks(int thread, Meter *meter) {
@@ -117,70 +215,56 @@ static void take_tasks(int thread, Meter *meter) {
 static void work(int thread, Meter *meter) {
   jmp_buf here, *const outer = meter->exit;
   meter->exit = &here;
-  if (!_setjmp(here)) take_tasks(thread, meter);
+  if (!MARK(here)) take_tasks(thread, meter);
   meter->exit = outer;
 }
 
-static void wake(pthread_cond_t *condition) {
-  pthread_mutex_lock(&lock);
-  pthread_cond_broadcast(condition);
-  pthread_mutex_unlock(&lock);
+static void wake(Condition *condition) {
+  lock();
+  broadcast(condition);
+  unlock();
 }
 
-static void *serve(void *number) {
+static void serve(int thread) {
   for (unsigned seen = 0;;) {
     for (int spin = 0; spin < SPINS && job == seen; spin++) RELAX();
     if (job == seen) {
-      pthread_mutex_lock(&lock);
+      lock();
       sleepers++;
-      while (job == seen) pthread_cond_wait(&posted, &lock);
+      while (job == seen) await(&posted);
       sleepers--;
-      pthread_mutex_unlock(&lock);
+      unlock();
     }
     seen = job;
     inside++;
     if (accepting) {
       Meter meter = {FUEL, refuel, 0, sharing}; /* a task shares out nothing */
-      work((int)(long)number, &meter);
+      work(thread, &meter);
       settle(&meter);
     }
     if (--inside == 0 && owned == 2) wake(&left);
   }
-  return 0;
 }
 
 static void after_fork(void) {
-  main_thread = pthread_self();
+  main_thread = this_thread();
   started = 1;
   owned = accepting = inside = sleepers = 0;
-  lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-  posted = left = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 }
 
 static void start_threads(void) {
-  sigset_t all, before; /* signals are for the interpreter's own threads */
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  for (pthread_t thread; started < wanted; started++) {
-    if (pthread_create(&thread, 0, serve, (void *)(long)started)) {
-      wanted = started;
-      break;
-    }
-    pthread_detach(thread);
-  }
-  pthread_sigmask(SIG_SETMASK, &before, 0);
+  while (started < wanted && start_thread(started)) started++;
+  wanted = started;
 }
 
 /* The last task may be the longest, so the caller goes on listening. */
 static void wait_for_others(Meter *meter) {
   for (int spin = 0; spin < SPINS && inside; spin++) RELAX();
   while (inside) {
-    const i64 end = nanoseconds(CLOCK_REALTIME) + WAIT_NS;
-    const struct timespec until = {end / 1000000000, end % 1000000000};
-    pthread_mutex_lock(&lock);
+    lock();
     owned = 2;
-    if (inside) pthread_cond_timedwait(&left, &lock, &until);
-    pthread_mutex_unlock(&lock);
+    if (inside) await_briefly(&left);
+    unlock();
     hear_signals(meter);
   }
 }
@@ -207,19 +291,19 @@ static void share(Meter *meter, Task new_task, const void *new_data, int tasks) 
   accepting = 0;
   wait_for_others(meter);
   owned = 0;
-  if (meter->call->stopped) _longjmp(*meter->exit, 1);
+  if (meter->call->stopped) LEAVE(*meter->exit, 1);
 }
 
 static __attribute__((noinline)) void run_until_stopped(const Launch *job, Meter *meter) {
   jmp_buf here;
   meter->exit = &here;
-  if (!_setjmp(here)) job->run(job->io, job->frame, job->heap, job->capacity, job->status, meter);
+  if (!MARK(here)) job->run(job->io, job->frame, job->heap, job->capacity, job->status, meter);
 }
 
 /* Call with the GIL. Returns whether the program was stopped, or else passed its limit. */
-int launch(const Launch *job, Tally *tally) {
+EXPORTED int launch(const Launch *job, Tally *tally) {
   Call call = {tally, 0, release_gil(), 0};
-  Meter meter = {FUEL, refuel, share, &call, pthread_equal(pthread_self(), main_thread)};
+  Meter meter = {FUEL, refuel, share, &call, this_thread() == main_thread};
   run_until_stopped(job, &meter);
   settle(&meter);
   const int stopped = call.stopped || is_over_limit(&call);
@@ -230,11 +314,12 @@ int launch(const Launch *job, Tally *tally) {
 }
 
 /* Call once, with Python's main thread and functions. Returns how many threads may run tasks. */
-int configure(int threads, pthread_t python_main, void *save, void *restore, void *check_signals) {
+EXPORTED int configure(int threads, uintptr_t python_main, void *save, void *restore,
+                       void *check_signals) {
   main_thread = python_main;
   release_gil = save;
   take_gil = restore;
   run_handlers = check_signals;
-  pthread_atfork(0, 0, after_fork);
+  prepare_for_forks();
   return wanted = threads < MAX_THREADS ? threads : MAX_THREADS;
 }

@@ -5,20 +5,19 @@ import importlib.util
 import os
 import platform
 import re
-import shlex
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from neuralode.compiler.runtime import cache as disk
+from neuralode.compiler.runtime import system
 from neuralode.errors import CompileError, NoCompiler
+
+T = TypeVar("T")
 
 # Never -ffast-math: it deletes the NaN tests that step control relies on.
 FLAGS = (
@@ -28,6 +27,9 @@ FLAGS = (
 # Tuning for an AMD processor that it does not know, GCC stores each vector in halves, and the load
 # that follows must then wait for both to reach the cache.
 WHOLE_VECTORS = ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
+# On Windows, GCC takes the stack to be aligned for wide vectors, and does not align it.
+UNALIGNED_STACK = "-Wa,-muse-unaligned-vector-move"
+_TRIAL = "#include <setjmp.h>\nint run(void) { return 0; }\n"
 
 
 class Toolchain(NamedTuple):
@@ -35,131 +37,148 @@ class Toolchain(NamedTuple):
     register_bytes: int
     identity: str  # the compiler's predefined macros: its version and the processor's features
 
-
-def _candidates(chosen: str) -> list[list[str]]:
-    if chosen:
-        return [shlex.split(chosen)]
-    found = [[path] for name in ("cc", "gcc", "clang") if (path := shutil.which(name))]
-    if importlib.util.find_spec("ziglang"):
-        found.append([sys.executable, "-m", "ziglang", "cc"])
-    return found
+    def defines(self, macro: str) -> bool:
+        return f"#define {macro} " in self.identity
 
 
 def find() -> Toolchain:
     """The compiler in NEURALODE_CC, else the system's, else that of the `cc` extra."""
-    toolchain = _find(os.environ.get("NEURALODE_CC", ""))
+    chosen = os.environ.get("NEURALODE_CC", "")
+    toolchain = _find(chosen)
     if toolchain is None:
+        others = "" if sys.platform == "win32" else "gcc or clang, or "
         raise NoCompiler(
-            "No working C compiler was found. Install gcc or clang, or neuralode's `cc` extra, "
+            f"No working C compiler was found. Install {others}neuralode's `cc` extra, "
             "or name one in the environment variable NEURALODE_CC."
+        )
+    if "#define __FINITE_MATH_ONLY__ 1" in toolchain.identity:
+        raise CompileError(
+            f"NEURALODE_CC is {chosen!r}, which deletes the tests for NaN that solvers rely on. "
+            "Leave out -Ofast, -ffast-math and -ffinite-math-only."
         )
     return toolchain
 
 
 @cache
 def _find(chosen: str) -> Toolchain | None:
+    if chosen:
+        return describe(system.words(chosen))
+    for command in _system_compilers():
+        if (toolchain := describe(command)) and _links(toolchain):
+            return toolchain
+    has_zig = importlib.util.find_spec("ziglang")  # it brings its own linker and C library
+    return describe([sys.executable, "-m", "ziglang", "cc"]) if has_zig else None
+
+
+def _system_compilers() -> Iterator[list[str]]:
+    # What Windows has on its path came with some other program, and is often for another target.
+    names = () if sys.platform == "win32" else ("cc", "gcc", "clang")
+    return ([path] for name in names if (path := shutil.which(name)))
+
+
+def _links(toolchain: Toolchain) -> bool:
+    """Many machines have a compiler but not the C library's headers, or no linker."""
+    try:
+        _in_a_folder(partial(_build, [_TRIAL], toolchain))
+    except _Refused:
+        return False
+    return True
+
+
+def describe(command: Sequence[str]) -> Toolchain | None:
+    """The compiler that `command` runs, set for this processor unless it names another."""
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-    for command in _candidates(chosen):
-        targeted = any(flag.startswith(("-march", "-mcpu")) for flag in command)
-        for attempt in [command] if targeted else [[*command, native], command]:
-            try:
-                (result,) = _call([*attempt, "-dM", "-E", "-x", "c", os.devnull])
-            except OSError:
-                break
-            if result.returncode == 0:
-                macros = "\n".join(sorted(result.stdout.splitlines()))
-                wide = re.search(r"\b__AVX512DQ__\b", macros)
-                width = 64 if wide else 32 if "__AVX2__" in macros else 16
-                extra = ["-mprefer-vector-width=512"] if wide else []
-                if width >= 32 and "__clang__" not in macros:
-                    extra += WHOLE_VECTORS
-                return Toolchain((*attempt, *extra), width, macros)
+    targeted = any(flag.startswith(("-march", "-mcpu")) for flag in command)
+    for attempt in [command] if targeted else [[*command, native], command]:
+        if macros := _in_a_folder(partial(_macros, attempt)):
+            plain = Toolchain(tuple(attempt), 16, macros)
+            width = 64 if plain.defines("__AVX512DQ__") else 32 if plain.defines("__AVX2__") else 16
+            extra = ["-mprefer-vector-width=512"] * (width == 64)
+            if width >= 32 and not plain.defines("__clang__"):
+                extra += WHOLE_VECTORS + [UNALIGNED_STACK] * plain.defines("_WIN32")
+            return Toolchain(_with_defaults(attempt, extra), width, macros)
     return None
 
 
-def thread_count() -> int:
-    """The processors that this process may use, or fewer if OMP_NUM_THREADS says so."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    available = len(affinity(0)) if affinity else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return min(int(asked), available) if asked.isdigit() and int(asked) > 0 else available
+def _macros(command: Sequence[str], folder: str) -> str:
+    (empty := Path(folder, "empty.c")).touch()
+    (result,) = system.call([[*command, "-dM", "-E", str(empty)]], folder)
+    return "" if result.returncode else "\n".join(sorted(result.stdout.splitlines()))
 
 
-def _call(*commands: list[str]) -> "list[subprocess.CompletedProcess[str]]":
-    """Run the commands at the same time.
+def _with_defaults(command: Sequence[str], flags: Sequence[str]) -> tuple[str, ...]:
+    """`command`, and those of `flags` on whose option it is silent."""
 
-    Each has a process group of its own. Ctrl-C then reaches only Python, whose handler decides,
-    and if that raises, a compiler is ended together with the passes that it started.
-    """
-    with ExitStack() as stack:
-        running = []
-        for command in commands:
-            out, err = (
-                stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in "12"
-            )
-            process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, process_group=0
-            )
-            stack.callback(_end, process)
-            running.append((process, out, err))
-        results = []
-        for process, out, err in running:
-            code = process.wait()
-            out.seek(0)
-            err.seek(0)
-            results.append(subprocess.CompletedProcess(process.args, code, out.read(), err.read()))
-        return results
+    def option(flag: str) -> str:
+        return "-O" if flag.startswith("-O") else re.sub("(?<=^-[fm])no-|=.*", "", flag)
+
+    given = set(map(option, command))
+    return (*command, *(flag for flag in flags if option(flag) not in given))
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    if process.poll() is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGTERM)  # at which it removes its temporary files
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(0.2)
+def _anywhere(work: Callable[[Path | None], T], failure: str) -> T:
+    """Do `work` in the temporary folder or, if that is full or forbids it, in the cache's."""
+    try:
+        return work(None)
+    except OSError as error:
+        problem = error
+    if (place := disk.folder()) is not None:
+        try:
+            return work(place)
+        except OSError as error:
+            problem = error
+    raise CompileError(
+        f"{failure} ({problem}). Set TMPDIR to a folder of yours that has room and allows execution."
+    )
+
+
+def _in_a_folder(work: Callable[[str], T]) -> T:
+    def attempt(place: Path | None) -> T:
+        with tempfile.TemporaryDirectory("", system.PREFIX, place, True) as folder:
+            return work(os.path.abspath(folder))
+
+    return _anywhere(attempt, "There is no folder in which to compile")
+
+
+class _Refused(Exception):
+    """The compiler failed, and said this."""
+
+
+def _build(sources: Sequence[str], toolchain: Toolchain, folder: str) -> bytes:
+    def compile(*jobs: list[str]) -> None:
+        command = _with_defaults(toolchain.command, FLAGS)
+        for result in system.call([[*command, *job] for job in jobs], folder):
+            if result.returncode != 0:
+                raise _Refused(result.stderr[-2000:])
+
+    files = [os.path.join(folder, f"part{k}.c") for k in range(len(sources))]
+    for file, source in zip(files, sources):
+        Path(file).write_bytes(source.encode())
+    if len(files) > 1:
+        compile(*(["-c", file, "-o", f"{file}.o"] for file in files))
+        files = [f"{file}.o" for file in files]
+    on_windows = toolchain.defines("_WIN32")
+    library = Path(folder, "program.dll" if on_windows else "program.so")
+    compile(["-shared", *files, "-o", str(library), *([] if on_windows else ["-lm", "-pthread"])])
+    return library.read_bytes()
 
 
 def build(sources: Sequence[str], toolchain: Toolchain) -> bytes:
     """The shared library of `sources`, which are compiled at the same time."""
-
-    def compile(*jobs: list[str]) -> None:
-        for result in _call(*([*toolchain.command, *FLAGS, *job] for job in jobs)):
-            if result.returncode != 0:
-                raise CompileError(
-                    f"{toolchain.command[0]} could not build the generated code. Try another "
-                    "compiler through NEURALODE_CC, or compile=False. It said:\n"
-                    + result.stderr[-2000:]
-                )
-
-    with tempfile.TemporaryDirectory(prefix="neuralode-", ignore_cleanup_errors=True) as scratch:
-        files = [os.path.join(scratch, f"part{k}.c") for k in range(len(sources))]
-        for file, source in zip(files, sources):
-            Path(file).write_text(source)
-        if len(files) > 1:
-            compile(*(["-c", file, "-o", f"{file}.o"] for file in files))
-            files = [f"{file}.o" for file in files]
-        library = Path(scratch, "program.so")
-        compile(["-shared", *files, "-o", str(library), "-lm", "-pthread"])
-        return library.read_bytes()
+    try:
+        return _in_a_folder(partial(_build, sources, toolchain))
+    except _Refused as said:
+        raise CompileError(
+            f"{toolchain.command[0]} could not build the generated code. Try another compiler "
+            f"through NEURALODE_CC, or compile=False. It said:\n{said}"
+        ) from None
 
 
 def cache_key(toolchain: Toolchain, *parts: str) -> str:
-    """A key that differs between compilers, flags and processors."""
-    return disk.key(*toolchain.command, *FLAGS, toolchain.identity, *parts)
+    """A key that differs between compilers, flags, processors and C libraries."""
+    return disk.key(*toolchain.command, *FLAGS, toolchain.identity, system.c_library(), *parts)
 
 
 def load(binary: bytes) -> ctypes.CDLL:
-    """Load from a copy of our own, which nothing can truncate or replace while it is mapped."""
-    problem = None
-    for place in (None, disk.folder()):  # some systems forbid running code from the first
-        try:
-            with tempfile.TemporaryDirectory(prefix="neuralode-", dir=place) as scratch:
-                path = Path(scratch, "program.so")
-                path.write_bytes(binary)
-                return ctypes.CDLL(str(path))
-        except OSError as error:
-            problem = error
-    raise CompileError(
-        f"Compiled code could not be loaded ({problem}). Set TMPDIR to a folder that has room and "
-        "allows execution."
-    )
+    """A library that `build` made. It stays loaded while it or one of its functions is kept."""
+    return _anywhere(partial(system.load, binary), "Compiled code could not be loaded")

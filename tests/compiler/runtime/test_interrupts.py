@@ -15,7 +15,7 @@ import pytest
 
 import neuralode as node
 from neuralode import work
-from neuralode.compiler.runtime import running, toolchain
+from neuralode.compiler.runtime import running, system, toolchain
 from support.processes import output_of, python, signalled
 
 ENDLESS = 1e10
@@ -66,7 +66,7 @@ def test_one_huge_operation_is_stopped_between_its_tasks():
     before = work.tally().done
     with pytest.raises(work.OverLimit):
         work.measured(lambda: total(x), 10**6)
-    assert 10**6 < work.tally().done - before <= 2**27 * toolchain.thread_count()
+    assert 10**6 < work.tally().done - before <= 2**27 * system.thread_count()
 
 
 def test_a_users_handler_runs_during_the_solve_and_decides():
