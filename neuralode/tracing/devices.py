@@ -37,7 +37,20 @@ def cupy() -> ModuleType:
             f"CuPy is installed, but finds no usable GPU ({error}). Check the driver with "
             "`nvidia-smi`, or keep the arrays on the CPU."
         ) from error
+    try:
+        module.cuda.nvrtc.getVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise missing_library("The GPU needs NVRTC", "cuda-nvrtc", error) from error
     return module
+
+
+def missing_library(need: str, package: str, error: Exception) -> ImportError:
+    """The error for a part of the CUDA toolkit, which NVIDIA publishes as `nvidia-<package>`."""
+    return ImportError(
+        f"{need}, which could not be loaded. Install nvidia-{package} for CUDA 13, or "
+        f"nvidia-{package}-cu12 for CUDA 12. neuralode's extras cuda13 and cuda12 bring all that "
+        f"it needs. The loader said: {error}"
+    )
 
 
 def allocator() -> object:

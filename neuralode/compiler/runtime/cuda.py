@@ -1,14 +1,10 @@
 """Running a program that is one CUDA kernel."""
 
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-
-import numpy as np
 
 from neuralode.compiler import building
 from neuralode.compiler.graph.passes import Lowerable
-from neuralode.compiler.runtime import nvrtc
+from neuralode.compiler.runtime import driver, nvrtc
 from neuralode.compiler.runtime.gpu_memory import GpuExecutable, GpuWorkspace
 from neuralode.tracing import devices
 from neuralode.tracing.ir import Value
@@ -24,15 +20,11 @@ class CudaExecutable(GpuExecutable):
 
         binary, plan = building.cached(gpu.key(*building.identity(prepared)), make)
         super().__init__(prepared, plan)
-        with tempfile.TemporaryDirectory(prefix="neuralode-") as scratch:
-            path = Path(scratch, "program.cubin")
-            path.write_bytes(binary + b"\0")  # CuPy drops a cubin's last byte, taking it for text
-            module = cupy.RawModule(path=str(path), enable_cooperative_groups=plan.blocks > 1)
-            self.kernel = module.get_function("run")
-            self.fast = max(plan.memory.main.fast, plan.memory.member.fast)
-            self.kernel.max_dynamic_shared_size_bytes = self.fast
+        self.fast = max(plan.memory.main.fast, plan.memory.member.fast)
+        self.module = driver.LoadedModule(binary)  # CuPy would keep one of its own for ever
+        self.kernel = self.module.kernel("run", self.fast)
         resident = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
-            self.kernel.kernel.ptr, plan.threads, self.fast
+            self.kernel.value, plan.threads, self.fast
         )
         self.blocks = min(plan.blocks, resident * gpu.processors)
 
@@ -43,8 +35,17 @@ class CudaExecutable(GpuExecutable):
 class _CudaWorkspace(GpuWorkspace):
     def __init__(self, program: CudaExecutable) -> None:
         super().__init__(program, program.blocks)
-        self.kernel, self.fast = program.kernel, program.fast
+        self.module, self.kernel, self.fast = program.module, program.kernel, program.fast
         self.constants = [self.cupy.asarray(constant) for constant in program.plan.constants]
+
+    def grow(self, capacity: int) -> None:
+        super().grow(capacity)
+        io, frame, heap, status = (
+            x.data.ptr for x in (self.uploaded, self.frame, self.heap, self.status)
+        )
+        arguments = io, frame, heap, capacity, status
+        call = driver.KernelCall(self.kernel, self.blocks, self.plan.threads, self.fast, arguments)
+        self.start = call.launcher(cooperative=self.plan.blocks > 1)
 
     def bind(self, values: Sequence[Value]) -> None:
         cupy, arena, base = self.cupy, self.arena, self.uploaded.data.ptr
@@ -61,5 +62,4 @@ class _CudaWorkspace(GpuWorkspace):
         self.upload()
 
     def enqueue(self) -> None:
-        arguments = self.uploaded, self.frame, self.heap, np.int32(self.capacity), self.status
-        self.kernel((self.blocks,), (self.plan.threads,), arguments, shared_mem=self.fast)
+        self.start(self.stream.ptr)

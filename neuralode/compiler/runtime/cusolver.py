@@ -19,14 +19,15 @@ _thread = threading.local()
 
 @cache
 def _library(name: str) -> CDLL:
-    cuda = devices.cupy().cuda
+    cupy = devices.cupy()
     try:
-        return CDLL(getattr(cuda, name).__file__)  # a search goes on in what it links to
-    except (ImportError, OSError) as error:
-        raise ImportError(
-            f"Matrices of this size need {name}, which could not be loaded ({error}). "
-            f"Install nvidia-{name} for CUDA 13, or nvidia-{name}-cu12 for CUDA 12."
-        ) from error
+        if int(cupy.__version__.partition(".")[0]) < 14:
+            return CDLL(getattr(cupy.cuda, name).__file__)  # a search goes on in what it links to
+        from cuda.pathfinder import load_nvidia_dynamic_lib  # as CuPy does, so both get the same
+
+        return CDLL(load_nvidia_dynamic_lib(name).abs_path)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise devices.missing_library(f"Matrices of this size need {name}", name, error) from error
 
 
 def _call(library: str, name: str, *arguments: object) -> None:

@@ -1,11 +1,15 @@
-"""The part of the CUDA driver that CuPy does not wrap: building a graph with loops and branches."""
+"""What CuPy lacks of the CUDA driver: modules that unload, and graphs with loops and branches."""
 
 import ctypes
+import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import NamedTuple
+
+from neuralode.tracing import devices
 
 CONDITIONALS_SINCE = 12080  # the first driver whose graphs have branches with an `else`
 _OUT_OF_MEMORY, _MAX_DYNAMIC_SHARED_BYTES, _CONDITIONAL_NODE, _RELAXED = 2, 8, 13, 2
@@ -17,7 +21,7 @@ _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # its two ports, and its t
 
 @cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def _call(name: str, *arguments: object) -> None:
@@ -39,7 +43,13 @@ def _made(name: str, *arguments: object) -> c_void_p:
 
 
 def _own(owner: object, release: str, handle: c_void_p) -> None:
-    weakref.finalize(owner, getattr(_library(), release), handle).atexit = False
+    """Release `handle` with its owner, but not at exit or in a child, where the driver is gone."""
+
+    def finish(process: int) -> None:
+        if process == os.getpid():
+            getattr(_library(), release)(handle)
+
+    weakref.finalize(owner, finish, os.getpid()).atexit = False
 
 
 @cache
@@ -56,12 +66,34 @@ def is_idle(stream: int) -> bool:
     return not code
 
 
+_dropped: list[tuple[c_void_p, c_void_p]] = []  # modules that nothing uses, with their contexts
+
+
+def _unload_dropped() -> None:
+    while _dropped:
+        try:
+            context, module = _dropped.pop()
+        except IndexError:  # another thread took it
+            return
+        if not _library().cuCtxPushCurrent_v2(context):
+            try:
+                _library().cuModuleUnload(module)
+            finally:
+                _made("cuCtxPopCurrent_v2")
+
+
 class LoadedModule:
-    """A binary in the current context. Its kernels last as long as it does."""
+    """A binary or PTX, on the current device. Its kernels last as long as it does.
+
+    A dropped one is unloaded when the next is loaded. Unloading may wait for the GPU, as loading
+    does, and the collector can run on any thread, in a child process, or during a capture.
+    """
 
     def __init__(self, binary: bytes) -> None:
+        devices.cupy().cuda.runtime.free(0)  # makes the device's context current in this thread
+        _unload_dropped()
         self.handle = _made("cuModuleLoadData", binary)
-        _own(self, "cuModuleUnload", self.handle)
+        weakref.finalize(self, _dropped.append, (_made("cuCtxGetCurrent"), self.handle))
 
     def kernel(self, name: str, fast_bytes: int) -> c_void_p:
         function = _made("cuModuleGetFunction", self.handle, name.encode())
@@ -113,6 +145,13 @@ class KernelCall(NamedTuple):
 
     def launch(self, stream: int) -> None:
         _call("cuLaunchKernel", self.kernel, *self.sizes, c_void_p(stream), self.pointers(), None)
+
+    def launcher(self, cooperative: bool) -> Callable[[int], None]:
+        """`launch`, for many calls. The blocks of a `cooperative` one may wait for each other."""
+        name = "cuLaunchCooperativeKernel" if cooperative else "cuLaunchKernel"
+        function, before = getattr(_library(), name), (self.kernel, *self.sizes)
+        after = (self.pointers(),) if cooperative else (self.pointers(), None)
+        return lambda stream: _check(name, function(*before, c_void_p(stream), *after))
 
 
 class CudaGraph:

@@ -73,7 +73,6 @@ class GraphExecutable(GpuExecutable):
         if self.whole:
             modules.append((SET_CONDITION, [SETS_CONDITION]))
         binaries = nvrtc.build_each([source for source, _ in modules], gpu)
-        devices.cupy().cuda.runtime.free(0)  # makes the device's context current in this thread
         self.modules = list(map(driver.LoadedModule, binaries))
         self.kernels = {
             number: module.kernel(f"run{k}", gpu.fast_bytes)
@@ -91,6 +90,7 @@ class _GraphWorkspace(GpuWorkspace):
     def __init__(self, program: GraphExecutable) -> None:
         super().__init__(program, program.plan.blocks)
         self.kernels, self.whole, self.overlaps = program.kernels, program.whole, program.overlaps
+        self.modules = program.modules  # which must outlive the graphs of their kernels
         self.plans: dict[str, Any] = {}
         self.captures: dict[str, bool] = {}
         given, small = program.types[: program.first_output], self.arena.offsets
@@ -213,7 +213,7 @@ class _GraphWorkspace(GpuWorkspace):
         )
         if (key := str(fourier[2:])) not in self.plans:
             kind = "C2C" if not fourier.real else "C2R" if fourier.inverse else "R2C"
-            self.plans[key] = _plan(source, lengths, kind)
+            self.plans[key] = _planner()(source, lengths, tuple(range(1, source.ndim)), kind)
         return partial(self.plans[key].fft, source, target, 1 if fourier.inverse else -1)
 
     def _add_captured(
@@ -258,13 +258,11 @@ class _GraphWorkspace(GpuWorkspace):
         return node
 
 
-def _plan(source: Any, lengths: tuple[int, ...], kind: str) -> Any:
+def _planner() -> Callable[..., Any]:
     try:
+        from cupy.cuda import cufft  # noqa: F401  (loads the library)
         from cupyx.scipy.fftpack import get_fft_plan
-
-        return get_fft_plan(source, lengths, tuple(range(1, source.ndim)), kind)
-    except (ImportError, OSError, devices.cupy().cuda.runtime.CUDARuntimeError) as error:
-        raise ImportError(
-            f"Fourier transforms of this size need cuFFT, which could not be loaded ({error}). "
-            "Install nvidia-cufft for CUDA 13, or nvidia-cufft-cu12 for CUDA 12."
-        ) from error
+    except (ImportError, OSError, RuntimeError) as error:
+        need = "Fourier transforms of this size need cuFFT"
+        raise devices.missing_library(need, "cufft", error) from error
+    return get_fft_plan

@@ -14,17 +14,18 @@ from neuralode.tracing import devices
 OPTIONS = ["--std=c++17", "--disable-warnings"]
 MAX_FAST_BYTES = 160 * 1024  # the rest of the on-chip memory stays a cache
 TOGETHER, MAX_THREADS = 8, 16
+OLDEST = 70  # the first compute capability with the atomics in prelude.h
 
 
 class Target(NamedTuple):
-    architecture: str
+    architecture: str  # sm_86 for machine code, or compute_86 for PTX
     processors: int
     fast_bytes: int  # the shared memory of a block
     version: tuple[int, int]  # of NVRTC
 
     @property
     def generation(self) -> int:
-        return int(self.architecture.strip("sma_"))
+        return int(self.architecture.partition("_")[2].rstrip("a"))
 
     def key(self, *parts: str) -> str:
         """A cache key that differs between GPUs and compilers."""
@@ -38,8 +39,23 @@ def target(device: int) -> Target:
     fast = min(gpu.attributes["MaxSharedMemoryPerBlockOptin"], MAX_FAST_BYTES)
     processors = gpu.attributes["MultiProcessorCount"]
     version = cuda.nvrtc.getVersion()
-    own = "a" * (gpu.compute_capability == "90" and version >= (12, 3))  # Hopper's own instructions
-    return Target(f"sm_{gpu.compute_capability}{own}", processors, fast, version)
+    chosen = architecture(int(gpu.compute_capability), cuda.nvrtc.getSupportedArchs(), version)
+    return Target(chosen, processors, fast, version)
+
+
+def architecture(capability: int, supported: Sequence[int], version: tuple[int, int]) -> str:
+    """A GPU that is newer than NVRTC gets PTX, which its driver compiles as it loads it."""
+    if capability in supported:
+        own = "a" * (capability == 90 and version >= (12, 3))  # Hopper's own instructions
+        return f"sm_{capability}{own}"
+    if older := [known for known in supported if known < capability]:
+        return f"compute_{max(older)}"
+    remedy = "Uninstall cupy-cuda13x, and install neuralode's extra cuda12."
+    raise CompileError(
+        f"This GPU has compute capability {capability / 10}, and NVRTC {version[0]} builds for "
+        f"{min(supported) / 10} or later. "
+        + (remedy if capability >= OLDEST else "Keep the arrays on the CPU.")
+    )
 
 
 def options(source: str, architecture: str, version: tuple[int, int]) -> list[str]:
@@ -53,7 +69,8 @@ def build(source: str, gpu: Target) -> bytes:
     program = nvrtc.createProgram(source, "program.cu", [], [])
     try:
         nvrtc.compileProgram(program, options(source, gpu.architecture, gpu.version))
-        return bytes(nvrtc.getCUBIN(program))
+        is_ptx = gpu.architecture.startswith("compute")
+        return bytes(nvrtc.getPTX(program) if is_ptx else nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
         raise CompileError(
