@@ -128,7 +128,7 @@ def _anywhere(work: Callable[[Path | None], T], failure: str) -> T:
         except OSError as error:
             problem = error
     raise CompileError(
-        f"{failure} ({problem}). Set TMPDIR to a folder of yours that has room and allows execution."
+        f"{failure} ({problem}). Set TMPDIR to a folder that has room and allows execution."
     )
 
 

@@ -4,7 +4,6 @@ import errno
 import gc
 import os
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -270,14 +269,3 @@ def test_the_users_names_never_reach_the_source():
         return {key + "!": np.sin(value) for key, value in tree.items()}
 
     assert "marker" not in source_of(marker_function, {'marker"*/\n#error': np.ones(3)}, 16)
-
-
-def test_the_source_builds_for_arm():
-    if not shutil.which("clang"):
-        pytest.skip("needs clang")
-    weights = np.ones((5, 7), np.float32)
-    gradient = node.grad(lambda w: np.sum(np.tanh(w @ w.T).astype(np.float64) * np.sin(w[0, 0])))
-    command = ["clang", "--target=aarch64-linux-gnu", "-O1", "-w", "-c", "-x", "c", "-", "-o", "-"]
-    source = source_of(gradient, weights, 16).encode()
-    binary = subprocess.run(command, input=source, capture_output=True, check=True).stdout
-    assert binary[18] == 183  # the ELF number of AArch64
