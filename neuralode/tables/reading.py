@@ -68,7 +68,11 @@ def _read(
     path: str | os.PathLike[str], sheet: str | int | None, options: TableOptions
 ) -> tuple[Table, list[str]]:
     with open(path, "rb") as file:
-        data = file.read(MAX_BYTES + 1)
+        # Windows commits all the memory that a read asks for.
+        size = min(os.fstat(file.fileno()).st_size, MAX_BYTES)
+        data = file.read(size + 1)
+        if len(data) > size:  # a pipe has no size
+            data += file.read(MAX_BYTES - size)
     if len(data) > MAX_BYTES:
         raise TableError(f"It is larger than {MAX_BYTES:,} bytes. Use np.loadtxt or pandas.")
     if data.startswith(_OLD_EXCEL):
