@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, SupportsFloat, SupportsInt
+from typing import Any, SupportsFloat, SupportsInt
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from neuralode.problems.times import require
 from neuralode.problems.values import settled
 from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Outcome
-from neuralode.solvers.integrate.system import Plan
+from neuralode.solvers.integrate.plan import Plan
 
 MANY_SINGLE_STEPS = 2**13  # whose roundings can add up to 5e-4 of a float32 state
 
@@ -35,15 +35,17 @@ class SolverError(RuntimeError):
 
 _ADVICE = {
     status.DT_TOO_SMALL: "The step fell below what the time can resolve. The solution may blow up "
-    "here. If f jumps here, add the time to tstops.",
+    "here, or a small component may have gone negative within atol: then lower that. If f jumps "
+    "here, add the time to tstops.",
     status.UNSTABLE: "The state or f became NaN or infinite. Check that the state stays where f is "
     "defined, and with fixed steps try a smaller dt. find_nan names the operation.",
     status.BAD_STATE: "u0 holds NaN or infinity.",
     status.BAD_SLOPE: "f returned NaN or infinity at the start, f(u0, p, t0). Check p, and look "
     "inside f with compile=False or find_nan.",
     status.INCONSISTENT: "The state does not satisfy the algebraic equations of the singular "
-    "mass_matrix, or they do not determine it (the index is above 1). initialize=True solves them "
-    "at the start, from a u0 that is near enough; where they jump, add "
+    "mass_matrix, or they do not determine it (the index is above 1), or their slope is infinite "
+    "there, as that of a root is at zero. initialize=True solves them at the start, "
+    "from a u0 that is near enough; where they jump, add "
     "TimedEvent(times, lambda u, p, t: u), which solves them again.",
     status.ENDLESS_EVENT: "An event fires endlessly: its firings come closer together than time "
     "can resolve, as when a bouncing ball comes to rest. End the solve before that, with a "
@@ -74,22 +76,16 @@ def _advice(code: int) -> str:
     return _STIFF if code >= status.STIFF else _ADVICE[int(status.cause(np.array(code)))]
 
 
-class Circumstances(NamedTuple):
-    """What is known of a solve beforehand that bears on the advice."""
-
-    explicit_adaptive: bool
-    has_events: bool
-
-    def advice(self, code: int, steps: int, progress: float) -> str:
-        """`progress` is the part of the span that was covered."""
-        if status.cause(np.array(code)) != status.MAX_ITERS:
-            return _advice(code)
-        text = f"It reached maxiters after {steps:,} steps and {progress:.2%} of the span."
-        if self.explicit_adaptive and code >= status.STIFF:
-            return f"{text} {_STIFF}"
-        if self.has_events:
-            text += " Firings count too, so an event may be firing endlessly."
-        return text + " If it is only long, raise maxiters or loosen the tolerances."
+def advice_for(code: int, steps: int, progress: float, has_events: bool) -> str:
+    """For a solve that has covered this part, `progress`, of its span."""
+    if status.cause(np.array(code)) != status.MAX_ITERS:
+        return _advice(code)
+    text = f"It reached maxiters after {steps:,} steps and {progress:.2%} of the span."
+    if code >= status.STIFF:
+        return f"{text} {_STIFF}"
+    if has_events:
+        text += " Firings count too, so an event may be firing endlessly."
+    return text + " If it is only long, raise maxiters or loosen the tolerances."
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """odeint, against SciPy's and against closed forms."""
 
 import inspect
+import math
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def test_the_signatures_are_scipys(name):
     ours, theirs = (
         inspect.signature(getattr(x, name)).parameters for x in (compat, scipy.integrate)
     )
-    assert [(x.name, x.kind, x.default) for x in ours.values()] == [
+    assert [(x.name, x.kind, x.default) for x in ours.values() if x.name != "autojacvec"] == [
         (x.name, x.kind, x.default) for x in theirs.values()
     ]
 
@@ -45,6 +46,12 @@ def test_a_failure_warns_and_leaves_nan():
     assert caught[0].filename == __file__ and found[0] == 1 and np.isnan(found[1])
     with pytest.warns(scipy.integrate.ODEintWarning, match="Integration successful"):
         odeint(decay, 1, [0, 1], (1.0,), printmessg=True)
+
+
+@pytest.mark.long
+def test_a_function_that_raises_on_plain_numbers_does_so():
+    with pytest.raises(ValueError, match=r"math domain|nonnegative"):
+        odeint(lambda y, t: -math.sqrt(y[0]) - 1, 1, [0, 3])
 
 
 @pytest.mark.long
@@ -88,6 +95,16 @@ def test_what_cannot_be_compiled_gets_scipys_answer(func, options):
     with pytest.warns(node.EagerWarning, match="SciPy's own solver"):
         found = odeint(func, 1, TIMES, **options)
     assert found.tolist() == scipy.integrate.odeint(func, 1, TIMES, **options).tolist()
+
+
+def test_untraceable_code_is_differentiated_as_the_error_advises():
+    def loss(a, **options):
+        return odeint(lambda y, t, a: scipy.special.jv(0, a), 1, [0, 1], (a,), **options)[1, 0]
+
+    with pytest.raises(node.TraceError, match='autojacvec="finite_diff"'):
+        node.grad(loss)(0.7)
+    found = node.grad(lambda a: loss(a, autojacvec="finite_diff"))(0.7)
+    assert found == pytest.approx(-scipy.special.jv(1, 0.7), rel=1e-5)
 
 
 @pytest.mark.long
