@@ -195,8 +195,8 @@ class Solution:
             return f"Solution({len(code)} members, {status.failed(code).sum()} failed)"
         return f"Solution({self.retcode}, t_final={self.t_final:.6g}, {self.stats})"
 
-    def error(self) -> SolverError:
-        """The error that tells of this solution's failure."""
+    def error(self, circumstances: object = None) -> SolverError:
+        """The error that tells of this solution's failure. It needs no `circumstances`."""
         facts = (self._status, self.t_final, self._t0, self._t1, *self._counts[:2])
         columns = [np.ravel(_on_host(x)) for x in facts]
         members = np.flatnonzero(status.failed(columns[0]))

@@ -143,8 +143,9 @@ class Graph:
         names: dict[Var, str] = {}
 
         def define(var: Var) -> str:
+            """An operation implies the types of its results, but an input may come of one too."""
             names[var] = name = f"v{len(names)}"
-            return f"{name}:{var.type!r}" if expand or var.op is None else name
+            return f"{name}:{var.type!r}" if expand or len(names) <= len(self.inputs) else name
 
         def use(values: Sequence[Value]) -> str:
             return ", ".join([names[x] if type(x) is Var else repr(x) for x in values])

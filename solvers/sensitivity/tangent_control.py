@@ -41,6 +41,7 @@ AS_STRICT = 1.25  # it sleeps unless the state asks for more than this multiple 
 AT_REST = log(1e-7)  # the level at which the state's estimate says nothing
 KINK = log(30.0)  # a rise in roughness, from one step to the next, that betrays a kink
 RELENTING = 0.7
+OVERDUE = 100.0  # a multistep method starts at low order, so it is excused longer than one step
 NEGLIGIBLE = 1e-7  # of the time elapsed: it never asks for less, even at a singularity
 
 
@@ -106,7 +107,7 @@ class TangentControl:
         """The other method's `carry`, for this one to restart with a `state` and a step of `dt`."""
         history = None if self.system.solver.one_step else map_leaves(tnp.zeros_like, state)
         return self.woken(carry)._replace(
-            excused=dt,
+            excused=dt if history is None else OVERDUE * dt,
             roughness=tnp.zeros_like(dt) + np.inf,
             fastest=fastest if self.stability else None,
             history=history,

@@ -99,6 +99,7 @@ FIRST_ORDER = [
     for p in Primitive.registry.values()
     if not (p.structural or p.multiple or p in STANDS_FOR)  # those: test_activations.py
     and p is not IN_PLACE_OF_RULE  # a mark, which is never applied
+    and not p.name.startswith("threefry")  # random bits: see test_noise.py
 ]
 
 

@@ -73,7 +73,7 @@ def test_more_steps_than_there_was_room_for(tensor, room, monkeypatch):
         {"sensealg": node.DiscreteAdjoint(autojacvec="tape")},
         {"events": node.Event(lambda u, p, t: u - 0.5, lambda u, p, t: u)},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_gradients_in_times_with_other_methods(options, tensor):
     def end(k, t):

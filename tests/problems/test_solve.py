@@ -316,3 +316,9 @@ def test_an_eager_solve_under_jit_may_use_what_only_eager_code_can_know():
         patch.setattr("neuralode.compiler.modes._warned", set())
         found = node.jit(rows)(np.array(1.0), np.array([[2.0]]))
     np.testing.assert_allclose(found, np.exp([0, -0.25, -0.5]), rtol=1e-5)
+
+
+def test_functions_that_differ_only_in_the_shape_of_a_hoisted_value_stay_apart():
+    for rate in (np.array(0.5), np.array([0.5])):
+        problem = node.ODEProblem(lambda u, p, t: (p / 7) * u, [1.0], (0, 1), rate)
+        assert node.solve(problem).u_final == pytest.approx(np.exp(0.5 / 7))
