@@ -320,5 +320,6 @@ def test_an_eager_solve_under_jit_may_use_what_only_eager_code_can_know():
 
 def test_functions_that_differ_only_in_the_shape_of_a_hoisted_value_stay_apart():
     for rate in (np.array(0.5), np.array([0.5])):
-        problem = node.ODEProblem(lambda u, p, t: (p / 7) * u, [1.0], (0, 1), rate)
-        assert node.solve(problem).u_final == pytest.approx(np.exp(0.5 / 7))
+        problem = node.ODEProblem(lambda u, p, t: (p / 7) * u, [1.0], (0, 1))
+        end = node.jit(lambda p, problem=problem: node.solve(problem, p=p).u_final)
+        assert end(rate) == pytest.approx(np.exp(0.5 / 7))
