@@ -13,6 +13,7 @@ import numpy as np
 
 from neuralode.autodiff import forward, rules
 from neuralode.autodiff.forward import Mask, is_float, mask_of, present, spread
+from neuralode.autodiff.row_seeds import row_seeds
 from neuralode.autodiff.rules import Derivative
 from neuralode.errors import TraceError
 from neuralode.tracing import trees
@@ -309,25 +310,31 @@ def _backward(
 
 @lru_cache(maxsize=256)
 def vjp_graph(
-    graph: Graph, active: Mask, seeded: Mask, sunk: Mask, values_too: bool = False
+    graph: Graph, active: Mask, seeded: Mask, sunk: Mask, seeding: Graph | None = None
 ) -> Graph:
     """From the inputs, the `seeded` outputs' cotangents and a ref for each `sunk` input, to the
-    cotangents of the other `active` inputs, and with `values_too` the outputs after those. It
-    recomputes what it needs of `graph`."""
-    count, given = len(active), sum(seeded)
+    cotangents of the other `active` inputs. It recomputes what it needs of `graph`.
+
+    A `seeding` makes those cotangents, from what is given in their place and then the outputs.
+    The outputs are then returned too, last.
+    """
+    taken = [t for t, s in zip(graph.output_types, seeded) if s]
+    taken = seeding.input_types[: -len(seeded)] if seeding else taken
+    count, given = len(active), len(taken)
 
     def pulled(apply: Callable[[list[Value]], list[Value]], *values: Value) -> list[Value]:
-        seeds = spread(seeded, values[count : count + given])
         with Tape() as tape:
             inputs = [tape.watch_value(x) if a else x for x, a in zip(values, active)]
             outputs = apply(inputs)
+        seeds, results = list(values[count : count + given]), list(map(tape.below, outputs))
+        cotangents = spread(seeded, interpret(seeding, seeds + results) if seeding else seeds)
         handles = spread(sunk, values[count + given :])
         sinks = {x: Ref(h) for x, h in zip(inputs, handles) if h is not None and tape.owns(x)}
         wanted = [x for x, a, s in zip(inputs, active, sunk) if a and not s]
-        found = _or_zeros(wanted, tape.pull_values(outputs, seeds, wanted, sinks))
-        return found + [tape.below(x) for x in outputs if values_too]
+        found = _or_zeros(wanted, tape.pull_values(outputs, cotangents, wanted, sinks))
+        return found + results if seeding else found
 
-    types = graph.input_types + [t for t, s in zip(graph.output_types, seeded) if s]
+    types = graph.input_types + taken
     types += [t._replace(ref=True) for t, s in zip(graph.input_types, sunk) if s]
     try:
         return stage_closed(partial(pulled, partial(interpret, graph)), types)
@@ -374,19 +381,22 @@ def _pull_map(
 ) -> list[Derivative]:
     """Each row runs again, and back, so that no row's residuals outlive it.
 
-    While staging it gives the `outs` too. If the seeds do not need those, as for a mean of losses,
-    the first run is then dropped.
+    While staging it gives the `outs` too. If each row's seeds need only its own of those, as for a
+    mean of squares, the first run is then dropped.
     """
     split, trace = len(seeds) - summed, current()
     common, rows = present(seeds[split:]), present(seeds[:split])
     is_own = all(type(x) is Var and x.trace is trace for x in outs)
     repeats = trace.repeats if isinstance(trace, Stage) and is_own and not summed else None
-    graph = vjp_graph(body, active, mask_of(seeds), (False,) * len(args), repeats is not None)
+    seeding, before = None, list[Value]()
+    if repeats is not None and isinstance(trace, Stage):
+        seeding, before, rows = row_seeds(trace.ops, outs, rows)
+    graph = vjp_graph(body, active, mask_of(seeds), (False,) * len(args), seeding)
     count, own = sum(active[:shared]), sum(active[shared:])
 
     def member(*values: Value) -> list[Value]:
         mine, seed_rows = values[: len(args) - shared], values[len(args) - shared :]
-        results = interpret(graph, [*args[:shared], *mine, *seed_rows, *common])
+        results = interpret(graph, [*args[:shared], *mine, *before, *seed_rows, *common])
         return results[count:] + results[:count]
 
     mapped = [*args[shared:], *rows]

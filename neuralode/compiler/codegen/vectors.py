@@ -30,6 +30,8 @@ _MASKED_FMA = (
     'unsigned short k; __asm__("vcmpp{p} $4, %2, %1, %0" : "=Yk"(k) : "v"(b), "v"((T){{0}})); '
     '__asm__("vfmadd231p{p} %2, %1, %0%{{%3%}}" : "+v"(a) : "v"(b), "vm"(c), "Yk"(k)); return a;'
 )
+# GCC would take these in halves, through memory.
+_AVX = {"sqrt": "vsqrtp{}", "rint": "vroundp{} $8,", "floor": "vroundp{} $9,"}
 _SHORT_ENOUGH = ("exp", "expm1", "log", "log1p", "tanh")  # the other costly functions are called
 _INFIX = ("add", "subtract", "multiply", "divide", "logical_and", "logical_or")
 NATIVE = {*OPERATORS, *_BODIES, *vector_maths.NAMES, "cast", "absolute", "sqrt", "copysign"}
@@ -159,6 +161,9 @@ class Vectors:
         if name in ("absolute", "copysign") and source.kind == "f":
             sign = " | ((U)b & ~(~(U){0} >> 1))" if name == "copysign" else ""
             return f"return (T)(((U)a & (~(U){{0}} >> 1)){sign});"
+        if name in _AVX and source.itemsize * self.lanes == 32:
+            x86 = _AVX[name].format("d" if source.itemsize == 8 else "s")
+            return f'T v; __asm__("{x86} %1, %0" : "=x"(v) : "x"(a)); return v;'
         if name in _BODIES or name == "cast":
             return _BODIES.get(name, "return a;")
         if name in vector_maths.NAMES:
