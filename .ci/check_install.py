@@ -12,6 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CORES = ROOT.parent / "shared" / "data" / "diffusion_sorption"
 
+NEED_A_FRAMEWORK = ["neuralode.compat.for_jax", "neuralode.compat.for_torch"]
+
 
 def module_names() -> list[str]:
     paths = [path.relative_to(ROOT / "neuralode") for path in ROOT.glob("neuralode/**/*.py")]
@@ -38,8 +40,9 @@ def check(requirement: str, scratch: Path) -> None:
 
     run(
         "-c",
-        f"import importlib\nfor name in {module_names()}:\n"
-        f"    assert importlib.import_module(name).__file__.startswith({str(packages)!r}), name",
+        f"import importlib.util\nfor name in {module_names()}:\n"
+        f"    assert importlib.util.find_spec(name).origin.startswith({str(packages)!r}), name\n"
+        f"    name in {NEED_A_FRAMEWORK} or importlib.import_module(name)",
     )
     examples: dict[str, list[str]] = {"diffusion_sorption.py": []}
     if CORES.is_dir():
