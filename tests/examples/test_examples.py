@@ -157,6 +157,7 @@ def test_latent_ode(run, xp):
     assert results["fit_error"] < 0.35  # the series themselves are of size 0.55
 
 
+@pytest.mark.long
 def test_column(run):
     results = run("column", "--cells", 40, "--maxiters", 3)
     found = [results[name] for name in ("D", "R", "beta", "omega")]

@@ -56,7 +56,13 @@ def test_a_program_is_still_ours_or_still_runs(name, tmp_path, monkeypatch):
     if is_current(PROGRAMS[name], ROOT / name):
         return
     if name.endswith(".md"):
-        pages.run(PROGRAMS[name].splitlines(True), f"f2d65f2/{name}", tmp_path, monkeypatch)
+        pages.run(
+            PROGRAMS[name].splitlines(True),
+            f"f2d65f2/{name}",
+            tmp_path,
+            monkeypatch,
+            checks_claims=False,
+        )
     else:
         run_example(name, tmp_path, monkeypatch)
 

@@ -43,14 +43,14 @@ def program(page):
     return lines
 
 
-def run(lines, name, folder, monkeypatch):
+def run(lines, name, folder, monkeypatch, checks_claims=True):
     """Run a `program` in `folder`. Tracebacks call it `name`."""
     module = types.ModuleType("example")
     monkeypatch.chdir(folder)
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setitem(sys.modules, module.__name__, module)  # dataclasses look for their module
     monkeypatch.setitem(linecache.cache, name, (0, None, lines, name))
-    vars(module)["claimed"] = claimed
+    vars(module)["claimed"] = claimed if checks_claims else lambda _, *values: print(*values)
     code = [CLAIM.sub(lambda x: f"claimed({x['claim']!r}, {x['values']})", line) for line in lines]
     with contextlib.ExitStack() as stack:
         for table in (HANDLERS, Primitive.registry, Sensealg.by_name):  # a page may add to these

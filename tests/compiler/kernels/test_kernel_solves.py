@@ -55,6 +55,7 @@ def closed_form(start, matrix, factor=1):
     [*zip(SENSEALGS, [np.float32, np.float64] * 3), (node.DiscreteAdjoint(2), np.float64)],
     ids=str,
 )
+@pytest.mark.sampled
 def test_every_sensealg_with_an_event(sensealg, dtype, xp):
     start, matrix = map(xp.asarray, linear_system(9, 16, dtype))
     doubling = node.TimedEvent([0.4], lambda u, p, t: 2 * u)
