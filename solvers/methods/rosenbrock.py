@@ -101,13 +101,11 @@ class Rosenbrock(ImplicitSolver[Tracer], FSALSolver):
         error = tnp.where(abs(halfway) > abs(at_end), halfway, at_end)
         # That damping is false where the stiffness has faded within the step, and is then undone.
         end, e = stop_gradient((u1, error))
-        image = self.mass_times(e) * (rate / tableau.gamma) - f.jvp(
-            end, t + h, e.reshape(u.shape)
-        ).reshape(-1)
+        response = f.jvp(end, t + h, e.reshape(u.shape)).reshape(-1)
+        image = self.mass_times(e) * (rate / tableau.gamma) - response
         left = abs(stop_gradient(system.solve(stop_gradient(image)) / e))
-        error = error / tnp.where(
-            left < FADED, tnp.maximum(left, float(np.finfo(u.dtype).tiny)), 1.0
-        )
+        tiny = float(np.finfo(u.dtype).tiny)
+        error = error / tnp.where(left < FADED, tnp.maximum(left, tiny), 1.0)
         return Step(u1, slope, error.reshape(u.shape), k, change)
 
     def dense(

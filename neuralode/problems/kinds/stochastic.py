@@ -83,10 +83,12 @@ class Stochastic(NamedTuple):
                 "a kink with np.maximum or abs, smooth a jump, or state the equation in Itô's "
                 f"calculus.{defined_at(self.g)}"
             )
-        pattern = jacobian_pattern(graph, len(theta), known_contents(theta)) if graph else None
         is_additive = graph is not None and not _reads(graph, graph.inputs[len(theta)])
         commutes = is_additive or shape in ((), (1,))
-        if pattern is not None and self.noise == "diagonal":
+        pattern = None
+        if graph and self.noise == "diagonal":
+            pattern = jacobian_pattern(graph, len(theta), known_contents(theta))
+        if pattern is not None:
             rows, columns = pattern.nonzero()  # the two parts of a complex number share a noise
             commutes = bool(np.all(rows % u0.size == columns % u0.size))
         return NoiseForm(shape, is_general, self.is_ito, is_additive, commutes)
