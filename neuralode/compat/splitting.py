@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from neuralode.autodiff.activations import Stored
 from neuralode.autodiff.forward import Mask, is_float
 from neuralode.compat.flat_functions import Closure, EagerCall, FlatFunction, exported
 from neuralode.compiler.graph.passes import simplify
@@ -59,7 +60,7 @@ class _Halves:
     """Of a graph from (*inputs, *cotangents) to (*results, *gradients)."""
 
     def __init__(self, whole: Closure, cotangents: int, results: int) -> None:
-        graph = prune(simplify(whole.graph), recompute=False)
+        graph = prune(simplify(whole.graph), Stored.LARGE)
         count, ops = len(graph.inputs) - cotangents, graph.ops
         inputs, seeds = graph.inputs[:count], graph.inputs[count:]
         is_seeded = [any(x in seeds for x in _variables([op])) for op in ops]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Generic
 
 import numpy as np
@@ -23,19 +24,25 @@ from neuralode.tracing.traces import ROOT, current
 
 _OnValues = Callable[[list[Value]], R]
 _REAL = Slot(1, False)
-_DTYPES = frozenset(DTYPES)
+_ARRAY, _DTYPES = frozenset([np.ndarray]), frozenset(DTYPES)
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 
-def _pack_arguments(arguments: trees.Tree) -> tuple[list[Value], Layout]:
-    """`pack`, without its copies if every leaf is a plain real array: compiled code only reads."""
+def _pack_arguments(arguments: trees.Tree) -> tuple[list[Value], Layout, Hashable]:
+    """`pack`, and what tells this kind of arguments from others.
+
+    If every leaf is a plain real array they are not copied: compiled code only reads.
+    """
     leaves, structure = trees.flatten(arguments)
-    for leaf in leaves:
-        if (
-            not (type(leaf) is np.ndarray or devices.is_device_array(leaf))
-            or leaf.dtype not in _DTYPES
-        ):
-            return pack(arguments, keeps=(bool,))
-    return leaves, Layout(structure, (_REAL,) * len(leaves))
+    is_plain = _ARRAY.issuperset(map(type, leaves)) or all(
+        type(leaf) is np.ndarray or devices.is_device_array(leaf) for leaf in leaves
+    )
+    if is_plain and _DTYPES.issuperset(dtypes := tuple(map(_DTYPE, leaves))):
+        kind = structure, dtypes, *map(_SHAPE, leaves)
+        return leaves, Layout(structure, (_REAL,) * len(leaves)), kind
+    values, layout = pack(arguments, keeps=(bool,))
+    types = *map(type, layout.slots), *map(_DTYPE, values), *map(_SHAPE, values)
+    return values, layout, (layout, types)
 
 
 def checked_trace(f: Callable[..., R], values: list[Value], layout: Layout, draws: Draws) -> Traced:
@@ -79,12 +86,12 @@ class _Specialised(Generic[R]):
         self.all_real = all(type(slot) is Slot and slot.parts == 1 for slot in self.result.slots)
 
     def __call__(self, values: list[Value]) -> R:
-        inputs = self.captured + values
+        captured = list(self.captured) if self.draws else self.captured
         for place, draw in self.draws:
             numbers = draw.again()
             if place is not None:
-                inputs[place] = numbers if self.device == CPU else devices.to_device(numbers)
-        results = self.program(inputs)
+                captured[place] = numbers if self.device == CPU else devices.to_device(numbers)
+        results = self.program(values, captured)
         if self.all_real:
             return trees.unflatten(self.result.structure, results)
         supply = iter(results)
@@ -129,14 +136,8 @@ def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]
     def compiled(*args: object, **kwargs: object) -> R:
         if current() is not ROOT or is_rehearsing():
             return adapt(f)(*args, **kwargs)
-        values, layout = _pack_arguments((args, kwargs))
-        device = device_of(values)
-        key = (
-            layout,
-            device,
-            *map(type, layout.slots),
-            *[(value.shape, value.dtype) for value in values],
-        )
+        values, layout, kind = _pack_arguments((args, kwargs))
+        key = kind, device_of(values)
         try:
             function = specialised.get(key)
         except TypeError:
@@ -145,7 +146,7 @@ def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]
                 "numbers or trees of them, and let the function capture the rest."
             ) from None
         if function is None:
-            function = specialised[key] = specialise(values, layout, device)
+            function = specialised[key] = specialise(values, layout, key[1])
         try:
             return function(values)
         except NewPath:

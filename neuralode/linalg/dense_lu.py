@@ -3,11 +3,12 @@
 Neither function has a reverse rule of its own. Wrap them in a `Rule`, as `np.linalg.solve` does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from neuralode.tracing import tnp
 from neuralode.tracing.numpy_api.arithmetic import where
 from neuralode.tracing.numpy_api.indexing import gather_rows
 from neuralode.tracing.primitives import arrays
@@ -18,7 +19,7 @@ from neuralode.tracing.trees import T
 
 MAX_UNROLLED = 4
 
-_Index = int | Tracer  # an int where the loop is unrolled
+_Index = int | Tracer  # an int in an eager loop
 
 
 class Factors(NamedTuple):
@@ -30,7 +31,7 @@ class Factors(NamedTuple):
 
 
 def _repeat(count: int, step: Callable[[_Index, T], T], state: T) -> T:
-    if count > MAX_UNROLLED and current().staging:
+    if current().staging:
         return for_loop(0, count, step, state)
     for k in range(count):
         state = step(k, state)
@@ -38,20 +39,11 @@ def _repeat(count: int, step: Callable[[_Index, T], T], state: T) -> T:
 
 
 def _row(x: Tracer, k: _Index) -> Tracer:
-    if isinstance(k, int):
-        return x[k]
-    if len(x) > MAX_UNROLLED:
-        return gather_rows(x, k)
-    row = x[0]
-    for i in range(1, len(x)):  # selects keep a tiny matrix in registers
-        row = where(k == i, x[i], row)
-    return row
+    return x[k] if isinstance(k, int) else gather_rows(x, k)
 
 
 def _column(a: Tracer, k: _Index) -> Tracer:
-    if isinstance(k, int):
-        return a[:, k]
-    return gather_rows(a.T, k)
+    return _row(a.T, k)
 
 
 def _row_numbers(x: Tracer) -> np.ndarray:
@@ -65,6 +57,8 @@ def _swapped(x: Tracer, i: _Index, j: _Index) -> Tracer:
 
 def factor(a: Tracer) -> Factors:
     """The factors of a real square matrix."""
+    if 0 < len(a) <= MAX_UNROLLED:
+        return _factor_entries(a)
     index = np.arange(len(a))
 
     def eliminate(k: _Index, state: Factors) -> Factors:
@@ -101,9 +95,57 @@ def solve(factors: Factors, b: Tracer, transposed: bool = False) -> Tracer:
     """`x` with `a @ x = b`, or `a.T @ x = b`, for a real vector or matrix `b`."""
     packed, order, _ = factors
     b = b.astype(packed.dtype)
+    if 0 < len(b) <= MAX_UNROLLED:
+        return _solve_by_entries(factors, b, transposed)
     if not transposed:
         y = _substitute(packed, gather_rows(b, order), lower=True, unit=True)
         return _substitute(packed, y, lower=False, unit=False)
     y = _substitute(packed.T, b, lower=True, unit=False)
     x = _substitute(packed.T, y, lower=False, unit=True)
     return Tracer(arrays.scatter_add(x.value, order.value, len(b)))
+
+
+def _picked(items: Sequence[Tracer], k: Tracer, first: int = 0) -> Tracer:
+    """`items[k]`, for a `k` of at least `first`. Selects keep them all in registers."""
+    item = items[first]
+    for i in range(first + 1, len(items)):
+        item = where(k == i, items[i], item)
+    return item
+
+
+def _factor_entries(a: Tracer) -> Factors:
+    """`factor` in scalars, for a tiny matrix."""
+    n, sign = len(a), Tracer(a.dtype.type(1))
+    columns = [[a[i, j] for i in range(n)] for j in range(n)]
+    order = [Tracer(np.int64(i)) for i in range(n)]
+    for k in range(n - 1):
+        column = columns[k]
+        pivot, largest = Tracer(np.int32(k)), abs(column[k])
+        for i in range(k + 1, n):
+            wins = abs(column[i]) > largest
+            pivot, largest = where(wins, i, pivot), where(wins, abs(column[i]), largest)
+        for x in (*columns, order):
+            below = [where(pivot == i, x[k], x[i]) for i in range(k + 1, n)]
+            x[k:] = [_picked(x, pivot, k), *below]
+        sign = where(pivot == k, sign, -sign)
+        for i in range(k + 1, n):
+            column[i] = column[i] / where(column[k] == 0, 1, column[k])
+            for x in columns[k + 1 :]:
+                x[i] = x[i] - column[i] * x[k]
+    return Factors(tnp.stack([tnp.stack(row) for row in zip(*columns)]), tnp.stack(order), sign)
+
+
+def _solve_by_entries(factors: Factors, b: Tracer, transposed: bool) -> Tracer:
+    """`solve`, row by row of `b`, for a tiny matrix."""
+    packed, n = factors.packed.T if transposed else factors.packed, len(b)
+    order, x = [factors.order[i] for i in range(n)], [b[i] for i in range(n)]
+    x = x if transposed else [_picked(x, k) for k in order]
+    for rows, is_unit in ((range(n), not transposed), (range(n)[::-1], transposed)):
+        for done, k in enumerate(rows, 1):
+            x[k] = x[k] if is_unit else x[k] / packed[k, k]
+            for i in rows[done:]:
+                x[i] = x[i] - packed[i, k] * x[k]
+    if transposed:
+        places = [sum(where(k == i, j, 0) for j, k in enumerate(order)) for i in range(n)]
+        x = [_picked(x, lift(k)) for k in places]
+    return tnp.stack(x)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
@@ -80,19 +80,30 @@ def _dict_details(tree: dict[Any, object]) -> Hashable:
     return kind, tuple(tree), factory, True if is_own_namespace else _extras(tree)
 
 
+def _flatten_all(items: Sequence[Tree], found: list[object]) -> tuple[TreeDef, ...]:
+    if _LEAVES.issuperset(map(type, items)):
+        found += items
+        return (None,) * len(items)
+    return tuple([_flatten(item, found) for item in items])
+
+
 def _flatten(tree: Tree, found: list[object]) -> TreeDef:
     if type(tree) not in _LEAVES:
         if tree is None:
             return _EMPTY
         if isinstance(tree, dict):
             keys = _sorted_keys(tree)
-            children = tuple([_flatten(tree[key], found) for key in keys])
-            return dict, keys, children, _dict_details(tree)
+            return (
+                dict,
+                keys,
+                _flatten_all([*map(tree.__getitem__, keys)], found),
+                _dict_details(tree),
+            )
         if isinstance(tree, (list, tuple)):
-            return type(tree), None, tuple([_flatten(child, found) for child in tree]), None
+            return type(tree), None, _flatten_all(tree, found), None
         if _is_dataclass(tree):
             names = tuple(field.name for field in dataclasses.fields(tree))
-            children = tuple([_flatten(getattr(tree, name), found) for name in names])
+            children = _flatten_all([getattr(tree, name) for name in names], found)
             return type(tree), names, children, _extras(tree, names)
         if (labels := labels_of(tree)) is not None:
             found.append(leaf_of(tree))
@@ -131,6 +142,8 @@ def _build(structure: TreeDef, supply: Iterator[object]) -> Tree:
         return next(supply)
     kind, keys, children, details = structure
     values = [next(supply) if child is None else _build(child, supply) for child in children]
+    if kind is dict and details[0] is dict and details[1] == keys:
+        return dict(zip(details[1], values))
     if kind is type(None):
         return None
     if kind is Labels:

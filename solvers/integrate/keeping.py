@@ -6,8 +6,10 @@ from typing import NamedTuple, Protocol
 
 from neuralode.autodiff.activations import Activations
 from neuralode.autodiff.tape import Tape
+from neuralode.autodiff.transforms import stop_gradient
 from neuralode.tracing.primitives import control
 from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.traces import current
 
 
 class Kept(NamedTuple):
@@ -35,6 +37,14 @@ class Recording:
         result, *inner = map(Tracer, control.call(f.recording, *[x.value for x in args]))
         self.kept.activations.extend(inner)
         return result
+
+
+def afresh(f: Activations, args: Sequence[Tracer]) -> Tracer:
+    """`f` by way of its activations, so that it and its derivatives share the code of a step's."""
+    if not isinstance(current(), Tape):
+        return Recording().call(f, args)
+    _, *inner = control.call(f.recording, *[stop_gradient(x).value for x in args])
+    return Tracer(control.call(f.replaying, *[x.value for x in args], *inner)[0])
 
 
 class Replaying:

@@ -231,7 +231,7 @@ class Integrator:
         )
 
     def _attempt(self, state: LoopState) -> LoopState:
-        memo = Recording()
+        memo, number = Recording(), state.number  # known early, it lets f write to the stacks
         dt = self.path.rest_of_cell(state.t) if self.path else state.dt(self.inputs)
         end, h, arrives = aim(state.t, dt, self.system.target(state.stretch))
         f = self.system.field(state.stretch, memo)
@@ -268,7 +268,7 @@ class Integrator:
             t=state.t, end=end, cut=t if self.system.cuts_steps else None, fresh=state.fresh
         )
         entry = entry if choice is None else entry._replace(choice=choice)
-        self.recorder.step(state.number, entry, attempt)
+        self.recorder.step(number, entry, attempt)
         new = new._replace(
             t=tnp.where(accepted, t, state.t),
             u=tnp.where(accepted, u, state.u),

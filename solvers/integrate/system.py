@@ -15,7 +15,7 @@ from neuralode.solvers.delays.echoes import Past
 from neuralode.solvers.delays.past import Recall, Seen, Window
 from neuralode.solvers.integrate.algebraic import DAE
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
-from neuralode.solvers.integrate.keeping import Kept, Memo, Replaying
+from neuralode.solvers.integrate.keeping import Kept, Memo, Replaying, afresh
 from neuralode.solvers.integrate.plan import Inputs, Placed, Plan
 from neuralode.solvers.integrate.step_control import TIME_ROUNDING
 from neuralode.solvers.interface import Opened, Pass, Solver, Step, VectorField
@@ -350,8 +350,8 @@ class System:
             t = inside(t) if rhs.function.timed else t
             args = [*own.theta_of(rhs, t), u]
             time = [self.inputs.users_time(t)] * (rhs.function.timed or bool(modes))
-            if through is not None and self.activations is not None:
-                du = through.call(self.activations, [*args, *time, *modes])
+            if stretch is not None and self.activations is not None:
+                du = (through.call if through else afresh)(self.activations, [*args, *time, *modes])
             elif stretch is not None and self.graph is not None:
                 du = rhs.function.held(self.graph, [*args, *time], *modes)
             else:

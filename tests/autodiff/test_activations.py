@@ -34,9 +34,9 @@ def row_bytes(monkeypatch):
     """How much each program that runs would store for a step."""
     found, real = [], executable.Executable._run
 
-    def noting(self, values):
+    def noting(self, *values):
         found.append(self.plan.memory.main.heap)
-        return real(self, values)
+        return real(self, *values)
 
     running.executable.cache_clear()
     monkeypatch.setattr(executable.Executable, "_run", noting)
@@ -55,7 +55,7 @@ def test_the_gradient_is_scipys(xp, short, row_bytes, monkeypatch):
     assert len(row_bytes) == 1 + short
 
 
-@pytest.mark.parametrize(("megabytes", "stored"), [(60, True), (35, False)])
+@pytest.mark.parametrize(("megabytes", "stored"), [(80, True), (35, False)])
 def test_spare_rows_are_given_up_before_activations(megabytes, stored, row_bytes, monkeypatch):
     def limited(size):
         if size > megabytes * 10**6:

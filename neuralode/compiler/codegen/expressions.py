@@ -150,6 +150,8 @@ class Expressions:
         assert isinstance(expr, Apply)
         if expr.name == "inside":
             return self._inside(expr, point)
+        if expr.name == "listed":
+            return self._listed(expr, point)
         values = {child: self.value(child, point) for child in dict.fromkeys(expr.children)}
         return self.operation(expr.name, [values[child] for child in expr.children], expr.dtype)
 
@@ -160,6 +162,13 @@ class Expressions:
             with self.code.block(header):
                 self.code.line(f"{result} = {self.value(outcome, point).code};")
         return Text(result, expr.dtype)
+
+    def _listed(self, expr: Apply, point: Point) -> Text:
+        place, *items = (self.value(x, point).code for x in expr.children)
+        if point.vector_axis is not None:
+            return self._named(self.vectors.listed(expr.dtype, items), expr.dtype, True)
+        array = f"(({C_TYPES[expr.dtype]}[]){{{', '.join(items)}}})"
+        return self._named(f"{array}[{place}]", expr.dtype, False)
 
     def _segment(self, expr: SegmentSum, point: Point) -> Text:
         code, (first, last, order, term) = self.code, expr.children
@@ -182,7 +191,14 @@ class Expressions:
     ) -> Text:
         """The text of `total` with one more term, which outside `mask` is `neutral` (or zero)."""
         # A guarded product is one instruction, and masking its factor serves many terms.
-        fused = kind == "add" and isinstance(term, Apply) and term.name == "scale"
+        name = term.name if kind == "add" and isinstance(term, Apply) else None
+        if name == "multiply" and mask is not None:
+            zero = Text("0", term.dtype)
+            factors = [self.value(x, point) for x in term.children]
+            factors = [self.operation("select", [mask, x, zero], term.dtype) for x in factors]
+            product = self.operation("multiply", factors, term.dtype)
+            return self.operation_text(kind, [total, product], term.dtype)
+        fused = name == "scale"
         first, *rest = (self.value(x, point) for x in (term.children if fused else [term]))
         if mask is not None:
             first = self.operation(
@@ -258,6 +274,7 @@ class Expressions:
                 self.store(store, points[0])
             return
         stored: set[Buffer] = set()
+        together = len(points) > 1 and not self.team.on_gpu
         for store in loop.stores:
             for load in [*_certain_loads(store.value), *[store.target] * store.add]:
                 needed = {x.buffer for x in load.walk() if isinstance(x, Load)}
@@ -265,8 +282,27 @@ class Expressions:
                     self._load(load, point)
             stored.add(store.target.buffer)
         for store in loop.stores:
+            if together:
+                self._side_by_side(store.value, points)
             for point in points:
                 self.store(store, point, apart=True)
+
+    def _side_by_side(self, expr: Expr, points: Sequence[Point]) -> None:
+        """Compute the long functions in `expr` at all `points` at once, for `value` to recall."""
+        for node in dict.fromkeys(reversed(list(expr.walk()))):
+            if not is_long_chain(node):
+                continue
+            assert isinstance(node, Apply)
+            args = list(dict.fromkeys(self.value(node.children[0], p) for p in points))
+            texts = [self.operation_text(node.name, [x], node.dtype).code for x in args]
+            if len(args) < 2 or not args[0].vector or self.code.recall(texts[0]):
+                continue
+            if function := self.vectors.side_by_side(node.name, node.dtype, len(args)):
+                group, listed = self.code.name("g"), ", ".join(x.code for x in args)
+                self.code.line(f"{self.type(node.dtype, True)} {group}[] = {{{listed}}};")
+                self.code.line(f"{function}({group});")
+                for k, text in enumerate(texts):
+                    self.code.note(text, f"{group}[{k}]")
 
     def store(self, store: Store, point: Point, apart: bool = False) -> None:
         """If `apart`, no load spelled differently reads the element that this changes."""
@@ -305,6 +341,11 @@ class Expressions:
         if buffer.space != "none" and not apart:
             self.code.forget(buffer)
         self.code.note(place.code, value.code, buffer)
+
+
+def is_long_chain(expr: Expr) -> bool:
+    """Whether `expr` is a function whose steps each wait for the one before."""
+    return isinstance(expr, Apply) and expr.name in vector_maths.BRANCH_FREE
 
 
 def _certain_loads(expr: Expr) -> Iterator[Load]:

@@ -1,13 +1,13 @@
 """Loops that one thread runs: which axis goes in SIMD vectors, and how reductions are tiled."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from itertools import combinations, product
 from math import gcd, prod
 from typing import NamedTuple
 
-from neuralode.compiler.codegen.expressions import Expressions, Point, Text, identity
+from neuralode.compiler.codegen.expressions import Expressions, Point, Text, identity, is_long_chain
 from neuralode.compiler.codegen.vectors import NATIVE
 from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Loop, Reduce
 from neuralode.compiler.loops.teams import SHORT
@@ -15,6 +15,10 @@ from neuralode.tracing.ir import BOOL, INT32
 
 UNROLLED_WORK = 4096  # a GPU thread keeps an array in registers only if its loops are unrolled
 LARGE_WORK = 2**14  # from here on, speed is worth longer code
+FEW_CHAINS = 2  # long functions in a loop; copies of more would be slow to compile
+GUARDED_WORK = 2**7  # and from here on, worth a second copy of a guarded product
+SHORT_LOOP = 48  # nodes in all its turns
+LONG_ROW = 64  # elements of a stack's row, from which it is worth fetching ahead
 RUN_LENGTH = 256  # longer sums are added in runs, which keeps rounding errors small
 Share = tuple[str, int]  # C for the number of a task, and how many tasks there are
 
@@ -56,11 +60,16 @@ class Nest:
         self.order = [axis for axis, n in enumerate(loop.shape) if n > 1]
         if first is not None and not loop.ordered:
             self.order.sort(key=lambda axis: -abs(first.stride(axis)))
+        if writer.team.kind == "lanes" and not loop.ordered and (guard := _guard_of(loop)):
+            self.order.sort(key=lambda axis: not guard.stride(axis))  # its mask then serves a row
         size = 1
         if writer.team.has_a_row_each(loop.shape) and not loop.ordered:
             self.order.remove(0)
             size = loop.shape[0]
-        self.tiles = self._choose_tiles() if reduction else self._unroll_if_tiny()
+        self.overlapped = {} if reduction else self._overlap_chains()
+        self.tiles = (
+            self._choose_tiles() if reduction else self.overlapped or self._unroll_if_tiny()
+        )
         if self.vector_axis is not None and reduction and len(self.order) > 1:
             self._order_for_reuse(reduction)
         in_registers = writer.team.by_rows and not writer.team.cooperates
@@ -103,6 +112,19 @@ class Nest:
         n = self.loop.shape[axis]
         return -(-n // self.lanes) if axis == self.vector_axis else n
 
+    def _overlap_chains(self) -> dict[int, int]:
+        """A few points of one axis, whose exponentials and the like then go side by side."""
+        chains = {x for store in self.loop.stores for x in store.value.walk() if is_long_chain(x)}
+        in_vectors = self.vector_axis is not None or self.writer.team.kind == "lanes"
+        if not 0 < len(chains) <= FEW_CHAINS or not in_vectors or self.loop.ordered:
+            return {}
+        options = [{axis: n} for n in (4, 3, 5) for axis in reversed(self.order)]
+        exact = [x for x in options for axis, n in x.items() if self._units(axis) % n == 0]
+        longest = max(self.order, key=self._units, default=None)
+        if longest is None:
+            return {}
+        return exact[0] if exact else {longest: min(self._units(longest), 4)}
+
     def _unroll_if_tiny(self) -> dict[int, int]:
         tiny = (
             self.writer.team.kind == "lanes" and prod(self.loop.shape) <= 4 and self.loop.work < 200
@@ -124,15 +146,23 @@ class Nest:
         if self.writer.team.on_gpu:  # neighbouring loads can then be merged into wide ones
             return {axis: min(self._units(axis), 16) for axis in self.order[-1:]}
 
-        def cycles(tiles: dict[int, int]) -> float:
-            sizes = {k: tiles.get(k, 1) * spread.get(k, 1) for k in self.order}
-            if tiles and prod(sizes.values()) > registers:
-                return float("inf")
+        def of_one_tile(points: Sequence[int]) -> float:
+            sizes = {k: n * spread.get(k, 1) for k, n in zip(self.order, points)}
             read = sum(prod(n for k, n in sizes.items() if x.stride(k)) for x in loads)
-            turns = prod(-(-self._units(k) // tiles.get(k, 1)) for k in self.order)
-            ragged = sum(self._units(k) % n != 0 for k, n in tiles.items())
-            each = max(prod(sizes.values()) / 2, read / 2, 4) + read / 4 + 1
-            return turns * each * (1 + 0.15 * ragged + 0.01 * prod(sizes.values()))
+            return max(prod(sizes.values()) / 2, read / 2, 4) + read / 4 + 1
+
+        def cycles(tiles: dict[int, int]) -> float:
+            size = prod(tiles.get(k, 1) * spread.get(k, 1) for k in self.order)
+            if tiles and size > registers:
+                return float("inf")
+            kinds = []  # along each axis, the sizes of tiles and how many there are
+            for k in self.order:
+                whole, rest = divmod(self._units(k), tiles.get(k, 1))
+                kinds.append([(tiles.get(k, 1), whole), *[(rest, 1)] * (rest > 0)])
+            parts = [
+                of_one_tile([n for n, _ in x]) * prod(n for _, n in x) for x in product(*kinds)
+            ]
+            return sum(parts) * (1 + 0.05 * (len(parts) - 1) + 0.01 * size)  # code takes compiling
 
         options: list[dict[int, int]] = [{}]
         for axes in combinations(self.order, min(2, len(self.order))):
@@ -166,7 +196,9 @@ class Nest:
         return [stretch for stretch in found if stretch.turns]
 
     @contextmanager
-    def _turns(self, stretch: _Stretch, share: Share | None = None) -> Iterator[tuple[str, int]]:
+    def _turns(
+        self, stretch: _Stretch, share: Share | None = None, is_short: bool = False
+    ) -> Iterator[tuple[str, int]]:
         """The loop over a stretch; with a `share` (task, tasks), over that task's turns."""
         start, turns, step = stretch.start, stretch.turns, stretch.points * stretch.width
         if turns == 1:
@@ -181,9 +213,17 @@ class Nest:
             )
         if self.unrolled:
             self.code.line("#pragma unroll")
+        elif is_short and not share:
+            self.code.line(f"#pragma GCC unroll {turns}")
         i = self.code.name("j")
         with self.code.block(f"for (INDEX {i} = {first}; {i} < {last}; {i} += {step})"):
             yield i, 0
+
+    def _is_short(self, axis: int, stretch: _Stretch) -> bool:
+        """Whether this is an inner loop that would spend much of its time on turning."""
+        if self.writer.team.on_gpu or self.reduction or self.tiles or self.order[1:][-1:] != [axis]:
+            return False
+        return stretch.turns * sum(store.value.weight for store in self.loop.stores) <= SHORT_LOOP
 
     def write(self, share: Share | None = None) -> None:
         with self.code.block():
@@ -200,14 +240,16 @@ class Nest:
             if self.reduction:
                 self.reduce(points)
             # A CPU runs ahead by itself, and has no registers to spare.
-            for group in [points] if self.writer.team.on_gpu else [[point] for point in points]:
+            together = self.writer.team.on_gpu or self.overlapped
+            for group in [points] if together else [[point] for point in points]:
                 self.writer.store_all(self.loop, group)
+            self._fetch_ahead(points)
             return
         axis, inner_share = axes[0], None
         if share and len(axes) > 1:
             share, inner_share = _divided(share, max(x.turns for x in self.stretches(axis)))
         for stretch in self.stretches(axis):
-            with self._turns(stretch, share) as (variable, start):
+            with self._turns(stretch, share, self._is_short(axis, stretch)) as (variable, start):
                 inner = [
                     point.moved({axis: (variable, start + k * stretch.width)})
                     for point in points
@@ -217,17 +259,74 @@ class Nest:
                     point.vector_axis, point.count = axis, stretch.width
                 self._write(axes[1:], inner, inner_share)
 
-    def reduce(self, points: list[Point]) -> None:
-        """Set `reduced` at each point."""
-        if self.summed_axis is None:
-            vector = self.vector_axis is not None or bool(self.reduction and self.reduction.varying)
-            for point, total in zip(points, self._totals(points, vector)):
-                point.reduced = total
+    def _fetch_ahead(self, points: list[Point]) -> None:
+        """A reverse pass reads stacks backward, in runs too short for the processor to foresee."""
+        if self.writer.team.kind != "vector":
             return
+        outside = (
+            x for store in self.loop.stores for x in without(store.value, self.reduction).loads()
+        )
+        for load in {x.signature: x for x in outside if x.buffer.row >= LONG_ROW}.values():
+            for address in dict.fromkeys(self.writer.address(load, point) for point in points):
+                self.code.line(f"__builtin_prefetch({address} - {load.buffer.row}, 0, 2);")
+
+    def reduce(self, points: list[Point]) -> None:
+        """Set `reduced` at each point.
+
+        A guard changes only a sum that would be NaN, so a dear one is applied only then.
+        """
+        reduction, writer = self.reduction, self.writer
+        assert reduction is not None
+        if not self._guard_is_dear(reduction):
+            totals = self._totals(reduction, points)
+        else:
+            plain = Apply("multiply", reduction.body.children, reduction.dtype)
+            totals = self._totals(Reduce("add", reduction.extents, plain), points)
+            totals = [
+                x._replace(code=self.code.variable(writer.type(*x[1:]), x.code)) for x in totals
+            ]
+            with self.code.block(f"if (__builtin_expect({self._has_nan(totals, points)}, 0))"):
+                for total, guarded in zip(totals, self._totals(reduction, points)):
+                    self.code.line(f"{total.code} = {guarded.code};")
+        for point, total in zip(points, totals):
+            point.reduced = total
+
+    def _guard_is_dear(self, reduction: Reduce) -> bool:
+        """Whether this is a long guarded product, on a processor without masked arithmetic."""
+        guarded = isinstance(reduction.body, Apply) and reduction.body.name == "scale"
+        long = prod(reduction.extents) >= 8 and self.loop.work >= GUARDED_WORK
+        unmasked = 0 < self.writer.vectors.register_bytes < 64 and reduction.body.weight == 3
+        return reduction.kind == "add" and guarded and long and unmasked
+
+    def _has_nan(self, totals: list[Text], points: list[Point]) -> str:
+        """C for whether any total is NaN. Idle lanes and padding may hold anything."""
+        writer, axis, tests = self.writer, self.vector_axis, []
+        is_padded = axis is not None and self.loop.shape[axis] % self.lanes > 0
+        groups = defaultdict(list)
+        for total, point in zip(totals, points):
+            groups[point.axes[axis] if is_padded and axis is not None else None].append(total)
+        for place, terms in groups.items():
+            while len(terms) > 1:
+                terms = [*terms[2:], writer.operation("add", terms[:2], terms[0].dtype)]
+            wrong = writer.operation("not_equal", terms * 2, BOOL)
+            if writer.team.kind == "lanes" and wrong.vector:
+                wrong = writer.operation("logical_and", [wrong, writer.mask], BOOL)
+            tests.append(f"{writer.vectors.bits()}({wrong.code})" if wrong.vector else wrong.code)
+            if place is not None and axis is not None:
+                left = f"{self.loop.shape[axis] - place[1]} - {place[0] or 0}"
+                tests[-1] += f" & ({left} < {self.lanes} ? (1 << ({left})) - 1 : -1)"
+        return " | ".join(tests)
+
+    def _totals(self, reduction: Reduce, points: list[Point]) -> list[Text]:
+        if self.summed_axis is None:
+            vector = self.vector_axis is not None or reduction.varying
+            return self._accumulate(reduction, points, vector)
         groups = [self._lanes_of(point) for point in points]
-        totals = iter(self._totals([p for group in groups for p in group], True))
-        for point, group in zip(points, groups):
-            point.reduced = self._across_lanes([next(totals) for _ in group], point.count > 0)
+        totals = iter(self._accumulate(reduction, [p for group in groups for p in group], True))
+        return [
+            self._across_lanes([next(totals) for _ in group], point.count > 0)
+            for point, group in zip(points, groups)
+        ]
 
     def _lanes_of(self, point: Point) -> list[Point]:
         if point.vector_axis is None:
@@ -251,34 +350,6 @@ class Nest:
             if as_vector
             else Text(vectors.first(dtype, names[0]), dtype)
         )
-
-    def _guard_is_dear(self) -> bool:
-        """Whether this is a long guarded product, on a processor without masked arithmetic."""
-        reduction, axis = self.reduction, self.vector_axis
-        assert reduction is not None
-        guarded = isinstance(reduction.body, Apply) and reduction.body.name == "scale"
-        # What lies in padding must not choose the path.
-        whole = self.summed_axis is not None or (
-            axis is not None and self.loop.shape[axis] % self.lanes == 0
-        )
-        long = prod(reduction.extents) >= 8 and self.loop.work >= LARGE_WORK
-        unmasked = self.writer.vectors.register_bytes < 64 and reduction.body.weight == 3
-        return reduction.kind == "add" and guarded and whole and long and unmasked
-
-    def _totals(self, points: list[Point], vector: bool) -> list[Text]:
-        """A guard changes only a sum that would be NaN, so a dear one is applied only then."""
-        reduction, writer = self.reduction, self.writer
-        assert reduction is not None
-        if not self._guard_is_dear():
-            return self._accumulate(reduction, points, vector)
-        plain = Apply("multiply", reduction.body.children, reduction.dtype)
-        totals = self._accumulate(Reduce("add", reduction.extents, plain), points, vector)
-        together = reduce(lambda a, b: writer.operation("add", [a, b], a.dtype), totals)
-        wrong = writer.operation("not_equal", [together, together], BOOL)
-        with self.code.block(f"if (__builtin_expect({writer.vectors.bits()}({wrong.code}), 0))"):
-            for total, guarded in zip(totals, self._accumulate(reduction, points, vector)):
-                self.code.line(f"{total.code} = {guarded.code};")
-        return totals
 
     def _accumulate(self, reduction: Reduce, points: list[Point], vector: bool) -> list[Text]:
         writer = self.writer
@@ -363,6 +434,15 @@ class Nest:
             inside = writer.operation("less", [lanes, Text(str(count), INT32)], BOOL)
             new = writer.combined(reduction.kind, total, reduction.body, point, inside, neutral)
         self.code.line(f"{total.code} = {new.code};")
+
+
+def _guard_of(loop: Loop) -> Load | None:
+    """The factor whose zeros annul the other, if the loop starts with a guarded product."""
+    value = loop.stores[0].value if loop.stores else None
+    is_guarded = isinstance(value, Apply) and value.name == "scale"
+    return (
+        value.children[0] if value and is_guarded and isinstance(value.children[0], Load) else None
+    )
 
 
 def _divided(share: Share, turns: int) -> tuple[Share, Share | None]:

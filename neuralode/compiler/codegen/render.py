@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cache
 from importlib import resources
 from itertools import groupby
@@ -213,12 +214,35 @@ class Writer(Expressions):
         elif self.team.cooperates:
             with self.code.block(f"if ({cooperative.thread_and_count(self.team)[0]} == 0)"):
                 nests.Nest(self, loop, None).write()
+        elif row := loop.row_of_lanes:
+            self._row_by_row(loop, row)
         elif product := cpu_products.recognise(self, loop):
             self._shared(loop, lambda w, share: cpu_products.write(w, loop, product, share))
         elif copy := transposing.recognise(self, loop):
             self._shared(loop, lambda w, share: transposing.write(w, loop, copy, share))
         else:
             self._shared(loop, lambda w, share: nests.Nest(w, loop, loop.reduction).write(share))
+
+    def _row_by_row(self, loop: ir.Loop, row: Scalar) -> None:
+        """Most lanes are at the same row. A pass in whole vectors for each row beats a scatter."""
+        outer, bits, common = (
+            self.mask,
+            self.vectors.bits(),
+            Scalar(self.code.name("r"), INT32, False),
+        )
+        stores = [replace(x, target=x.target.indexed_by(common)) for x in loop.stores]
+        left = self.code.name("m")
+        with self.code.block(f"for (unsigned {left} = {bits}({outer.code}); {left};)"):
+            self.code.line(f"const i32 {common.name} = {row.name}[__builtin_ctz({left})];")
+            self.mask = self._among(outer, row, common)
+            nests.Nest(self, replace(loop, stores=stores), loop.reduction).write()
+            self.code.line(f"{left} &= ~{bits}({self.mask.code});")
+        self.mask = outer
+
+    def _among(self, lanes: Text, each: Scalar, common: Scalar) -> Text:
+        """Those of the `lanes` in which `each` has the `common` value."""
+        same = self.value(ir.Apply("equal", [each, common], BOOL), Point())
+        return self.operation("logical_and", [lanes, same], BOOL)
 
     def _write_linetransform(self, job: ir.LineTransform) -> None:
         self._shared(job, lambda writer, share: fourier.write(writer, job, share))
@@ -308,6 +332,13 @@ class Writer(Expressions):
 
     def _write_while(self, loop: ir.While) -> None:
         with self._while("for (;;)", lambda: self.value(loop.flag, Point()), loop.body):
+            if loop.pace:
+                each, most = loop.pace
+                counts = self.operation(
+                    "select", [self.mask, self.value(each, Point()), Text("0", INT32)], INT32
+                )
+                self.code.line(f"const i32 {most.name} = {self.vectors.largest()}({counts.code});")
+                self.mask = self._among(self.mask, each, most)
             self.block(loop.body)
 
     def _write_call(self, call: ir.Call) -> None:

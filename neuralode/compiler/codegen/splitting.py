@@ -39,8 +39,7 @@ def free_variables(block: Block) -> list[Variable]:
     declared: set[Variable] = {ir.CAPACITY}
     for statement in ir.statements(block):
         declared.update(x for x in statement.targets() if isinstance(x, Scalar))
-        if isinstance(statement, ir.Map):
-            declared.update((statement.member, statement.worker))
+        declared.update(statement.declared())
         used.update(dict.fromkeys(_mentioned(statement)))
     return [x for x in used if x not in declared]
 

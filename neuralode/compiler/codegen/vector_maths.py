@@ -8,7 +8,7 @@ into a `U` and back.
 
 import re
 from collections.abc import Sequence
-from math import comb, factorial, log, perm
+from math import factorial, log
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,8 @@ class _Format(NamedTuple):
     log_terms: int
     exp_range: float  # beyond it, exp is 0 or infinite
     tanh_range: float  # beyond it, tanh is 1
-    tanh_terms: int
+    # tanh(r) / r is the ratio of two polynomials in r², which start with 1 and go on with these.
+    tanh_terms: tuple[tuple[float, ...], tuple[float, ...]]
     half_pi: tuple[float, ...]
     sine_terms: int
     sine_range: float  # within it, the parts of half_pi reduce the angle accurately
@@ -33,16 +34,19 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     FLOAT64: _Format(
-        52, 1023, (0.6931471803691238, 1.9082149292705877e-10), 13, 10, 750.0, 20.0, 6,
+        52, 1023, (0.6931471803691238, 1.9082149292705877e-10), 13, 10, 750.0, 20.0,
+        ((0.11109932613727601, 0.0010574159617244966), (0.4444326594706035, 0.015868302453817516)),
         (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32),
         8, 1e5,
     ),
     FLOAT32: _Format(
-        23, 127, (0.693359375, -2.1219444005469057e-4), 7, 4, 105.0, 10.0, 3,
+        23, 127, (0.693359375, -2.1219444005469057e-4), 7, 4, 105.0, 10.0,
+        ((), (0.33333250811988613, -0.02213367335766706)),
         (1.5703125, 4.837512969970703e-4, 7.549533620476723e-8, 2.5633440682570896e-12), 5, 2e3,
     ),
 }  # fmt: skip
-NAMES = ("exp", "expm1", "tanh", "log", "log1p", "sin", "cos", "power")
+BRANCH_FREE = ("exp", "expm1", "tanh", "log", "log1p")
+NAMES = (*BRANCH_FREE, "sin", "cos", "power")
 
 
 class _Formulas:
@@ -97,20 +101,22 @@ class _Formulas:
         )
 
     def tanh(self) -> str:
-        """With |a| = r + k ln(2) / 2, the addition formula joins a Padé fraction p / q for tanh(r)
-        to tanh(k ln(2) / 2) = (2^k - 1) / (2^k + 1), so that one division serves both."""
-        n, bits = self.format.tanh_terms, self.format.mantissa
-        pade = [comb(n, k) * 2**k / perm(2 * n, k) for k in range(n + 1)]
+        """With |a| = r + k ln(2) / 2, the addition formula joins a fraction p / q for tanh(r) to
+        tanh(k ln(2) / 2) = (2^k - 1) / (2^k + 1), so that one division serves both.
+
+        The fraction is exact at Chebyshev points, and within 7e-18 or 3e-9 between them.
+        """
+        (above, below), bits = self.format.tanh_terms, self.format.mantissa
+        p = f"r + r * w * {self.polynomial('w', above)}" if above else "r"
         rounder = self.number(1.5 * 2**bits + self.format.bias - 1)
         return (
             f"const U sign = BITS(a) & BITS({self.splat(-0.0)}); "
             f"a = AT_MOST({self.splat(self.format.tanh_range)}, FLOATS(BITS(a) ^ sign)); "
             f"const T z = a * {self.number(2 / log(2))} + {rounder}; "
-            f"const T r = a - (z - {rounder}) * {self.number(log(2) / 2)}, w = r * r; "
-            f"const T p = r + r * w * {self.polynomial('w', pade[3::2])}; "
-            f"const T q = {self.polynomial('w', pade[::2])}; "
-            f"const T m = (FLOATS(BITS(z) << {bits}) - {self.number(0.5)}) * (q + p) + p; "
-            "return FLOATS(BITS(m / (m + (q - p))) | sign);"
+            f"const T r = a - (z - {rounder}) * {self.number(log(2) / 2)}; const T w = r * r; "
+            f"const T p = {p}; const T q = 1 + w * {self.polynomial('w', below)}; "
+            f"const T e = FLOATS(BITS(z) << {bits}) - {self.number(0.5)}, s = q + p; "
+            "return FLOATS(BITS((e * s + p) / (e * s + q)) | sign);"
         )
 
     def _split_log(self) -> str:
@@ -186,6 +192,22 @@ class _Formulas:
 def body(name: str, dtype: np.dtype) -> str:
     """The statements of the function `name`, one of `NAMES`."""
     return str(getattr(_Formulas(dtype), name)())
+
+
+def side_by_side(name: str, dtype: np.dtype, count: int) -> str:
+    """The statements of a `BRANCH_FREE` function, in place on `count` vectors at the pointer `a`.
+
+    Each statement is done for all of them before the next. A processor looks too short a way ahead
+    to overlap these long chains by itself.
+    """
+    *statements, result = body(name, dtype).rstrip(";").split("; ")
+    statements = ["T a = THOSE[]", *statements, result.replace("return", "THOSE[] =")]
+    lines = [
+        re.sub(r"\b(?!const\b)[a-z]+\b", rf"\g<0>{k}", line).replace("THOSE[]", f"a[{k}]")
+        for line in statements
+        for k in range(count)
+    ]
+    return "; ".join(lines) + ";"
 
 
 def gpu_tanh() -> str:

@@ -32,9 +32,9 @@ _MASKED_FMA = (
 )
 # GCC would take these in halves, through memory.
 _AVX = {"sqrt": "vsqrtp{}", "rint": "vroundp{} $8,", "floor": "vroundp{} $9,"}
-_SHORT_ENOUGH = ("exp", "expm1", "log", "log1p", "tanh")  # the other costly functions are called
 _INFIX = ("add", "subtract", "multiply", "divide", "logical_and", "logical_or")
 NATIVE = {*OPERATORS, *_BODIES, *vector_maths.NAMES, "cast", "absolute", "sqrt", "copysign"}
+NATIVE |= {"listed"}
 NATIVE |= {"floor", "ceil", "rint", "trunc", *(f"inverse_root{k}" for k in (1, 3, 5, 7))}
 
 
@@ -93,7 +93,8 @@ class Vectors:
                 words["ANY"] = self.bits(integer)
             body = re.sub(r"\b[A-Z_]+\b", lambda match: words.get(match[0], match[0]), body)
         what = name.partition("_")[0]
-        is_bulky = what in ("gather", "scatter") or (what in COSTLY and what not in _SHORT_ENOUGH)
+        is_long = what in COSTLY and what not in vector_maths.BRANCH_FREE
+        is_bulky = is_long or what in ("gather", "scatter")
         kind = "OUTLINE" if is_bulky else "INLINE"
         listed = ", ".join(f"{type} {letter}" for type, letter in zip(parameters, "abcd"))
         self.definitions.setdefault(name, f"{kind} {result} {name}({listed}) {{ {body} }}")
@@ -125,6 +126,16 @@ class Vectors:
         else:
             body = self._body(name, args, result)
         return self._define(function, self.type(result), list(map(self.type, args)), body, args[-1])
+
+    def side_by_side(self, name: str, dtype: np.dtype, count: int) -> str | None:
+        """(pointer): apply a function to `count` vectors in place, if that is quicker."""
+        if name not in vector_maths.BRANCH_FREE or self._is_pair(dtype):
+            return None
+        function = self._name(f"{name}_{count}", dtype)
+        if function in self.definitions:
+            return function
+        body = vector_maths.side_by_side(name, dtype, count)
+        return self._define(function, "void", [self.type(dtype) + " *"], body, dtype)
 
     def infix(self, name: str, dtype: np.dtype) -> str | None:
         """The C operator that does `name` on vectors. Compilers take less time over these."""
@@ -312,6 +323,20 @@ class Vectors:
     def first(self, dtype: np.dtype, vector: str) -> str:
         """The text of a vector's first lane."""
         return f"{vector}.low[0]" if self._is_pair(dtype) else f"{vector}[0]"
+
+    def listed(self, dtype: np.dtype, items: Sequence[str]) -> str:
+        """The text of a vector of these scalars, and zeros after them."""
+        if self._is_pair(dtype):
+            halves = items[: self.lanes // 2], items[self.lanes // 2 :]
+            items = [self._half.listed(dtype, half) for half in halves]
+        elif dtype == BOOL:
+            items = [f"-(i32){x}" for x in items]
+        return f"(({self.type(dtype)}){{{', '.join(items) or 0}}})"
+
+    def largest(self) -> str:
+        """(indices) -> the largest of them."""
+        body = "i32 m = a[0]; for (int l = 1; l < LANES; l++) m = a[l] > m ? a[l] : m; return m;"
+        return self._define(self._name("largest", INT32), "i32", [self.type(INT32)], body, INT32)
 
     def lane_numbers(self) -> str:
         return f"(({self.type(INT32)}){{{', '.join(map(str, range(self.lanes)))}}})"

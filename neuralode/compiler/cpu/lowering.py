@@ -1,6 +1,7 @@
 """Lowering for the CPU, where large operations have forms of their own."""
 
 from collections.abc import Sequence
+from functools import reduce
 from math import prod
 
 from neuralode.compiler.codegen import vector_maths
@@ -9,15 +10,16 @@ from neuralode.compiler.cpu import lapack, sparse_lu
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, moved
 from neuralode.compiler.loops.fusion import LEAST_TRANSPOSED
-from neuralode.compiler.loops.ir import Apply, Load, Number, Scalar
+from neuralode.compiler.loops.ir import Apply, Coordinate, Expr, Load, Number, Scalar
 from neuralode.compiler.loops.lowering import Builder
 from neuralode.compiler.loops.pairs import PairBuilder, is_cheaper_than_its_table
 from neuralode.compiler.loops.teams import Team
 from neuralode.tracing.ir import Graph, Shape, Type, type_of
-from neuralode.tracing.primitives.arrays import GATHER
+from neuralode.tracing.primitives.arrays import GATHER, Window
 from neuralode.tracing.primitives.composites import FFT, DenseRoutine, SparseRoutine
 
 SHORTEST_ROW = 4
+FEW_VECTORS, FEWEST_USES = 12, 6
 RECOMPUTED_SIZE = 2**14  # a smaller array stays in the cache
 RECOMPUTED_WEIGHT = 1000
 CHEAP = {*NATIVE} - {*vector_maths.NAMES}
@@ -54,7 +56,29 @@ class CpuBuilder(PairBuilder):
                 else z
                 for z, names in zip((x, y), labels)
             )
+        elif self.team.kind == "vector" and len(shape) == len(x.shape) == len(y.shape) == 2:
+            x, y = (self._across(z, names, labels[2], extents) for z, names in zip((x, y), labels))
         return super().contract(x, y, labels, guard)
+
+    def _across(self, x: Array, names: str, result: str, extents: dict[str, int]) -> Array:
+        """A factor of a matrix product, transposed if its vectors would run along a short sum.
+
+        Adding up the lanes of each result would then cost about as much as its terms.
+        """
+        lanes, along = self.team.lanes, self.team.layout(tuple(extents[k] for k in result))[2]
+        if along is None or len(extents) != 3 or result[along] not in names:
+            return x
+        axis, uses = names.index(result[along]), extents[result[1 - along]]
+        is_short = FEW_VECTORS * lanes >= x.shape[1 - axis] and x.shape[axis] >= lanes
+        if not is_short or uses < FEWEST_USES or names[1 - axis] in result:
+            return x
+        x = self.stored(x)
+        if not isinstance(x.expr, Load) or x.expr.stride(axis) == 1:
+            return x
+        turned = self.transpose(x, (1 - axis, axis))
+        table = self.allocate(turned.shape, x.expr.dtype, False, leading=1)
+        self.store(table, turned)
+        return self.transpose(Array(table, turned.shape), (1 - axis, axis))
 
     def _contiguous(self, x: Array, axis: int) -> Array:
         strided = isinstance(x.expr, Load) and x.expr.stride(axis) not in (0, 1)
@@ -65,6 +89,28 @@ class CpuBuilder(PairBuilder):
 
     def elementwise(self, name: str, args: Sequence[Array], result: Type) -> Array:
         return super().elementwise(name, [self._unless_gathered(x) for x in args], result)
+
+    def place(self, *pieces: Array, shape: Shape, windows: Sequence[Window], mode: str) -> Array:
+        """A short vector of scalars is put together in a register. Read whole from memory, it would
+        have to wait until each of them had reached the cache."""
+        n = prod(shape)
+        is_short = self.team.kind == "vector" and 1 < n <= self.team.lanes and n in shape
+        if not is_short or mode == "set" or any(x.size != 1 for x in pieces):
+            return super().place(*pieces, shape=shape, windows=windows, mode=mode)
+        axis, dtype = shape.index(n), pieces[0].expr.dtype
+        terms: list[list[Expr]] = [[] for _ in range(n)]
+        for x, window in zip(pieces, windows):
+            terms[window[axis][0]].append(x.expr)
+        items = [
+            reduce(
+                lambda a, b: self.scalar(Apply("add", [a, b], dtype)),
+                own or [Number(dtype.type(0))],
+            )
+            for own in terms
+        ]
+        return self.copied(
+            Array(Apply("listed", [Coordinate(0, ((axis, 1),)), *items], dtype), shape)
+        )
 
     def _moves_rows(self, count: int, row: Shape) -> bool:
         """Whether a gather or scatter is large enough to be done a vector of each row at a time."""

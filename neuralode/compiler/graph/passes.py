@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuralode.autodiff.activations import Stored
 from neuralode.compiler.graph.pruning import prune
 from neuralode.compiler.graph.vectorising import vectorised
 from neuralode.tracing.ir import Graph, Op, Value, Var, type_of
@@ -170,9 +171,8 @@ class Lowerable(NamedTuple):
         return sum(count for _, count in self.reports)
 
 
-def prepare(graph: Graph, recompute: bool = False) -> Lowerable:
-    """With `recompute`, it stores no activations."""
-    body, reports = control.without_reports(prune(simplify(graph), recompute))
+def prepare(graph: Graph, stored: Stored = Stored.ALL) -> Lowerable:
+    body, reports = control.without_reports(prune(simplify(graph), stored))
 
     def flagged(*args: Value) -> list[Value]:
         short, given, _ = vectorised(body, list(args), LONG_PROGRAM)

@@ -1,5 +1,6 @@
 """Lowering for separate kernels: calls are inlined, and large operations have their own forms."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -85,7 +86,9 @@ class KernelBuilder(pairs.PairBuilder):
     def _is_pinned(self, x: Array) -> bool:
         return self.is_free(x)
 
-    def _call(self, args: list[Array], graph: Graph) -> list[Array]:
+    def _call(
+        self, args: list[Array], graph: Graph, places: Sequence[Load | None] = ()
+    ) -> list[Array]:
         """A product is stored at the border, so that its kernel is the same in every call."""
         refs = {self._load(x).buffer for x, t in zip(args, graph.input_types) if t.ref}
 

@@ -79,6 +79,8 @@ def _can_merge(first: Footprint, second: Footprint, team: Team) -> bool:
         return False  # one odd access would cost the whole loop its vectors
     if team.kind == "vector" and (_is_transposing(a) or _is_transposing(b)):
         return False
+    if a.row_of_lanes is not b.row_of_lanes:
+        return False
     return all(len(first.accesses(k) | second.accesses(k)) == 1 for k in first.clashes(second))
 
 

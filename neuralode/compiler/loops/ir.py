@@ -41,6 +41,7 @@ class Buffer:
     aligned: bool = True  # to 16 bytes; of a parameter, in every call
     always_in: str = ""  # the space that a parameter points to in its calls, or "several"
     from_io: bool = False  # whether a parameter points to an argument of the program
+    row: int = 0  # the length of a stack's rows, if some call has a parameter read one of them
 
     @property
     def is_unpadded(self) -> bool:
@@ -161,6 +162,10 @@ class Load(Expr):
         indices = [index.reindexed(mapping) for index in self.children]
         return Load(self.buffer, *_remap(self.offset, self.strides, mapping), indices, self.scales)
 
+    def indexed_by(self, *indices: Expr) -> "Load":
+        """The same, with these indices in place of its own."""
+        return Load(self.buffer, self.offset, self.strides, indices, self.scales, self.room)
+
     def rows(self, indices: Sequence[Expr], ndim: int) -> "Load":
         """The part of an array of `ndim` axes that these leading indices pick."""
         count, strides = len(indices), dict(self.strides)
@@ -178,7 +183,8 @@ class Load(Expr):
 
 
 class Apply(Expr):
-    """An elementwise primitive, or "reserve": a stack row, noted if the stack is too short."""
+    """An elementwise primitive; "reserve": a stack row, noted if the stack is too short; or
+    "listed": that of the other operands, at most a vector of them, which the first one numbers."""
 
     def __init__(self, name: str, args: Sequence[Expr], dtype: np.dtype) -> None:
         self.name, self.dtype = name, dtype
@@ -293,6 +299,14 @@ class Loop(Statement):
         return next((s.value.reduction for s in self.stores if s.value.reduction), None)
 
     @property
+    def row_of_lanes(self) -> Scalar | None:
+        """The index by which each SIMD lane stores all of this in a row of its own, if it does."""
+        row, *others = {s.target.children if s.masked else () for s in self.stores}
+        if others or len(row) != 1 or not all(s.target.buffer.varying for s in self.stores):
+            return None
+        return row[0] if isinstance(row[0], Scalar) and row[0].varying else None
+
+    @property
     def work(self) -> int:
         """A rough count of operations."""
         reduction = self.reduction
@@ -314,11 +328,21 @@ class Loop(Statement):
 
 @dataclass(eq=False)
 class While(Statement):
+    """SIMD lanes that count down to zero all go at the `pace` of the one with the most turns left.
+
+    That is a pair: the count of each lane, and a scalar for the count of the active ones. They take
+    no more turns for it, and what they read by the count lies in whole vectors.
+    """
+
     flag: Expr
     body: Block
+    pace: tuple[Scalar, Scalar] | None = None
 
     def expressions(self) -> Sequence[Expr]:
-        return (self.flag,)
+        return (self.flag, self.pace[0]) if self.pace else (self.flag,)
+
+    def declared(self) -> Sequence[Scalar]:
+        return self.pace[1:] if self.pace else ()
 
     def blocks(self) -> Sequence[Block]:
         return (self.body,)

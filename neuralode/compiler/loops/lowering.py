@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import count
-from typing import Any
+from itertools import count, zip_longest
+from typing import Any, cast
 
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, ArrayBuilder, clamp, dense_strides, integer, view
@@ -21,6 +21,8 @@ from neuralode.compiler.loops.ir import (
 )
 from neuralode.compiler.loops.teams import Team, member_team, round_up
 from neuralode.tracing.ir import BOOL, GROWING, INT32, Constant, Graph, Op, Shape, Type, Value, Var
+from neuralode.tracing.primitives.control import CALL
+from neuralode.tracing.primitives.refs import REF_WRITE
 
 CPU_TASKS = 64  # pieces of a map: enough to balance threads, few enough to sum quickly
 GPU_WORKERS = 2**16
@@ -90,10 +92,34 @@ def _use_of(ops: Sequence[Op], ref: Value) -> tuple[int, bool]:
     return depth, changed
 
 
+def _sole_writes(graph: Graph) -> dict[Value, Op]:
+    """By the value written, each write to a stack that nothing else in the graph touches."""
+    uses: Counter[Value] = Counter(x for op in graph.ops for x in op.args if type(x) is Var)
+    return {
+        op.args[1]: op
+        for op in graph.ops
+        if op.primitive is REF_WRITE and op.args[0].shape[:1] == (GROWING,)
+        if uses[op.args[0]] == 1 and type(op.args[1]) is Var
+    }
+
+
+def _countdown(body: Graph) -> int | None:
+    """The place in a loop's state of a count that each turn lowers by one, until it is zero."""
+    made = {op.outs[0]: (op.primitive.name, *op.args) for op in body.ops if op.outs}
+    pairs = zip(body.inputs[-len(body.outputs) :], body.outputs)
+    for k, (before, after) in enumerate(pairs):
+        if type(after) is Var and after.type == Type((), INT32):
+            lowers = made.get(after) == ("subtract", before, 1)
+            if lowers and made.get(cast(Var, body.outputs[0])) == ("less", 0, after):
+                return k
+    return None
+
+
 class Builder(ArrayBuilder):
     def __init__(self, team: Team, block: ir.Block, shared: Shared) -> None:
         super().__init__(team, block, shared.names)
         self.shared = shared
+        self._numbered: dict[tuple[Expr, int, bool], Expr] = {}  # all stacks share a row's number
         self.diverges = team.kind == "lanes"  # then whatever can change is kept for each lane
 
     def nested(self, block: ir.Block, team: Team | None = None) -> "Builder":
@@ -115,15 +141,34 @@ class Builder(ArrayBuilder):
         for var in graph.inputs:
             if uses[var] > 1 and not var.type.ref:
                 values[var] = self.stored(values[var])
+        writes, done = _sole_writes(graph), set[Op]()
         for position, op in enumerate(graph.ops):
             operands = look_up(op.args)
             if op.primitive.name in ("while", "map"):  # later operations share the prepared copies
                 operands = self._pin_shared(op, operands)
                 values.update((x, new) for x, new in zip(op.args, operands) if type(x) is Var)
-            for out, result in zip(op.outs, self._lower(op, operands, graph.ops, position)):
+            if op.primitive is CALL:
+                rows = [self._row_for(writes.get(out), values) for out in op.outs]
+                done.update(writes[out] for out, row in zip(op.outs, rows) if row)
+                results = self._call(operands, op.params["graph"], rows)
+            else:
+                results = [] if op in done else self._lower(op, operands, graph.ops, position)
+            for out, result in zip(op.outs, results):
                 reused = uses[out] > 1 and not out.type.ref and not _is_comparison(result.expr)
                 values[out] = self.shared_by(result, out, graph) if reused else result
         return look_up(graph.outputs)
+
+    def _row_for(self, write: Op | None, values: dict[Var, Array]) -> Load | None:
+        """The row of a stack where a call's result will go, if it can be put there at once."""
+        if write is None or self.team.kind != "vector":
+            return None
+        ref, _, *index = (values.get(x) if type(x) is Var else None for x in write.args)
+        if ref is None or len(index) != 1 or index[0] is None:
+            return None
+        row, shape = self._element(ref, [index[0]], True), ref.shape[1:]
+        strides, size, room = self.team.layout(shape)
+        is_alike = row.strides == view(row.buffer, strides).strides and row.room == room
+        return row if is_alike and size > 1 else None
 
     def shared_by(self, x: Array, var: Var, graph: Graph) -> Array:
         """`x`, ready for the several operations of `graph` that read it as `var`."""
@@ -164,13 +209,15 @@ class Builder(ArrayBuilder):
         assert isinstance(ref.expr, Load)
         rows = []
         for x, extent in zip(index, ref.shape):
-            if extent != GROWING:
+            if (key := (x.expr, extent, writing)) in self._numbered:
+                row = self._numbered[key]
+            elif extent != GROWING:
                 row = clamp(x.expr, integer(max(extent - 1, 0)))
             elif writing:
                 row = Apply("reserve", [clamp(x.expr, integer(2**31 - 2))], INT32)
             else:
                 row = clamp(x.expr, Apply("subtract", [CAPACITY, integer(1)], INT32))
-            rows.append(self.scalar(row))
+            rows.append(self._numbered.setdefault(key, self.scalar(row)))
         return ref.expr.rows(rows, len(ref.shape))
 
     def ref_holds(self, ref: Array, rows: Array) -> Array:
@@ -240,10 +287,12 @@ class Builder(ArrayBuilder):
     def _while(self, args: list[Array], body: Graph) -> list[Array]:
         split = len(args) - len(body.outputs)
         state = [self._variable(t, x) for t, x in zip(body.output_types, args[split:])]
-        inner = self.nested([])
-        inner._assign(state, inner.run(body, args[:split] + state))
-        assert isinstance(state[0].expr, Scalar)
-        self.block.append(ir.While(state[0].expr, inner.block))
+        inner, seen, pace = self.nested([]), list(state), None
+        if self.diverges and (k := _countdown(body)) is not None:
+            pace = cast(Scalar, state[k].expr), self.new_scalar(INT32, False)
+            seen[k] = Array(pace[1], ())
+        inner._assign(state, inner.run(body, args[:split] + seen))
+        self.block.append(ir.While(state[0].expr, inner.block, pace))
         return state
 
     def _cond(self, args: list[Array], then: Graph, otherwise: Graph) -> list[Array]:
@@ -256,7 +305,9 @@ class Builder(ArrayBuilder):
         self.block.append(ir.If(args[0].expr, *blocks))
         return results
 
-    def _call(self, args: list[Array], graph: Graph) -> list[Array]:
+    def _call(
+        self, args: list[Array], graph: Graph, places: Sequence[Load | None] = ()
+    ) -> list[Array]:
         types = graph.input_types
         args = [x if t.ref else self._pinned(x) for x, t in zip(args, types)]
         forms = tuple(
@@ -270,10 +321,10 @@ class Builder(ArrayBuilder):
             function = self._define(graph, forms)
             self.shared.functions[key] = function
         results = [
-            Array(self.allocate(t.shape, t.dtype, self.diverges), t.shape)
+            Array(place or self.allocate(t.shape, t.dtype, self.diverges), t.shape)
             if t.size > 1
             else Array(self.new_scalar(t.dtype, self.diverges), t.shape)
-            for t in graph.output_types
+            for t, place in zip_longest(graph.output_types, places)
         ]
         arrays = [x.expr for x in results if isinstance(x.expr, Load)]
         refs = [x.expr for x, t in zip(args, types) if t.ref and isinstance(x.expr, Load)]
@@ -298,11 +349,22 @@ class Builder(ArrayBuilder):
         for x in inner.run(graph, inputs):
             if x.size > 1:
                 target = self.allocate(x.shape, x.expr.dtype, self.diverges, "parameter")
+                if self._can_stand_for(x.expr, target):  # it is computed in the caller's array
+                    target = cast(Load, x.expr)
+                    target.buffer.space = "parameter"
+                else:
+                    inner.store(target, x)
                 function.parameters.append(target.buffer)
-                inner.store(target, x)
             else:
                 function.results.append(x.expr)
         return function
+
+    def _can_stand_for(self, x: Expr, target: Load) -> bool:
+        """Whether `x` is all of a CPU function's own array, and laid out like `target`."""
+        if not isinstance(x, Load) or x.buffer.space != "frame" or self.team.on_gpu:
+            return False
+        is_alike = (x.buffer.size, x.varying) == (target.buffer.size, target.varying)
+        return is_alike and x.signature[1:] == target.signature[1:]
 
     def _partial_sums(self, type: Type, workers: int, team: Team, zeroed: bool) -> Load:
         """A row for each worker. In lanes and on a GPU, workers lie side by side."""

@@ -131,7 +131,8 @@ def _allocate(scopes: list[tuple[Function | None, _Scope]], fast_bytes: int) -> 
     buffers = [(buffer, scope) for _, scope in scopes for buffer in scope.spans]
     for buffer, _ in buffers:
         if buffer.space == "heap":
-            buffer.offset, needs.heap = needs.heap, needs.heap + round_up(buffer.nbytes, 8)
+            # An odd number of words keeps the rows of equal stacks in different sets of the cache.
+            buffer.offset, needs.heap = needs.heap, needs.heap + (round_up(buffer.nbytes, 8) | 8)
     candidates = [b for b, scope in buffers if scope.team.kind == "block" and b.space == "frame"]
     limit = fast_bytes
     while candidates:  # the largest buffers leave shared memory until the rest fit
@@ -177,11 +178,10 @@ def in_total(needs: dict[Team, Needs]) -> Memory:
 
 
 def _describe_parameters(program: Program) -> None:
-    """Note what holds of each pointer parameter in every call, for the GPU's compiler."""
+    """Note what the calls point each parameter to, so that its loads can be the quickest."""
     seen: set[Buffer] = set()
-    for _, call in program.walk():
-        pairs = zip(call.args, call.function.parameters) if isinstance(call, Call) else ()
-        for arg, parameter in pairs:
+    for call in (s for _, s in program.walk() if isinstance(s, Call)):
+        for arg, parameter in zip(call.args, call.function.parameters):
             if isinstance(arg, Load) and isinstance(parameter, Buffer):
                 source = arg.buffer
                 space = source.always_in or source.space
@@ -190,4 +190,6 @@ def _describe_parameters(program: Program) -> None:
                 steps = (n * source.dtype.itemsize for n in (arg.offset, *arg.scales))
                 placed = source.aligned and source.space not in ("io", "heap")
                 parameter.aligned &= placed and all(step % 16 == 0 for step in steps)
+                if source.space == "heap" and arg.scales and arg not in call.written:
+                    parameter.row = arg.scales[0]
                 seen.add(parameter)

@@ -75,11 +75,11 @@ class CpuExecutable(Executable):
         self.pool: _Launcher | None
         self.pool, self.threads = _thread_pool() if plan.threads else (None, 1)
 
-    def __call__(self, values: Sequence[Value]) -> list[Value]:
+    def __call__(self, values: Sequence[Value], frozen: Sequence[Value] = ()) -> list[Value]:
         if not self.calls_lapack:
-            return super().__call__(values)
+            return super().__call__(values, frozen)
         with lapack.on_one_thread():
-            return super().__call__(values)
+            return super().__call__(values, frozen)
 
     def free_bytes(self) -> int:
         return system.memory_bytes() // 2  # as a rule
@@ -105,6 +105,7 @@ class _CpuWorkspace:
         self.held: list[np.ndarray] = []
         self._point_at(len(program.input_types), program.plan.constants)
         self.constants, self.held = self.held, []
+        self.frozen: Sequence[Value] | None = None  # the inputs that are in place already
         self.large = [
             (k, t) for k, t in enumerate(self.output_types)
             if arena.views[self.first_output + k] is None and not t.ref
@@ -127,8 +128,11 @@ class _CpuWorkspace:
         )
         self.arguments = io, frame, heap, ctypes.c_int(capacity), status, self.pool
 
-    def bind(self, values: Sequence[Value]) -> None:
-        self._point_at(0, values)
+    def bind(self, values: Sequence[Value], frozen: Sequence[Value]) -> None:
+        if frozen is not self.frozen:
+            self._point_at(0, frozen)
+            self.frozen = None if self.held else frozen  # large arrays are not kept alive
+        self._point_at(len(frozen), values)
         self.outputs: list[Any] = self.arena.views[self.first_output :]
         for k, type in self.large:
             self.outputs[k] = output = np.empty(type.shape, type.dtype)

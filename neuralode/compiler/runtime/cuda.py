@@ -47,10 +47,11 @@ class _CudaWorkspace(GpuWorkspace):
         call = driver.KernelCall(self.kernel, self.blocks, self.plan.threads, self.fast, arguments)
         self.start = call.launcher(cooperative=self.plan.blocks > 1)
 
-    def bind(self, values: Sequence[Value]) -> None:
+    def bind(self, values: Sequence[Value], frozen: Sequence[Value]) -> None:
         cupy, arena, base = self.cupy, self.arena, self.uploaded.data.ptr
         addresses, self.held = [], []
-        for value, view, offset in zip([*values, *self.constants], arena.views, arena.offsets):
+        inputs = [*frozen, *values, *self.constants]
+        for value, view, offset in zip(inputs, arena.views, arena.offsets):
             if isinstance(value, cupy.ndarray) or view is None:
                 self.held.append(array := self.contiguous(value))
                 addresses.append(array.data.ptr)

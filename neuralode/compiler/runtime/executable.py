@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,7 @@ class Executable:
         self.types += self.output_types
         self._local = threading.local()
         self.leaner: Callable[[], Executable] | None = None  # the same, recomputing activations
+        self.most_bytes = inf  # of its stacks, if it has a leaner form
         self._too_large = False
 
     def new_workspace(self) -> Any:
@@ -70,9 +72,10 @@ class Executable:
     def _grow(self, workspace: Any, needed: int, wished: int) -> None:
         """Make room for `wished` rows in each stack or, if memory is short, for those `needed`."""
         row_bytes = sum(needs.heap for needs in self.plan.memory)
-        capacity, least = round_up(wished, 8), round_up(needed, 8)
+        # Stacks lie a multiple of this apart. An odd factor keeps them in different cache sets.
+        capacity, least = round_up(wished, 8) | 8 * (wished > 64), round_up(needed, 8)
         # Activations may not crowd out the user's own arrays.
-        if self.leaner is not None and 2 * row_bytes * capacity > self.free_bytes():
+        if self.leaner and row_bytes * capacity > min(self.free_bytes() / 2, self.most_bytes):
             raise MemoryError
         try:
             return workspace.grow(capacity)
@@ -86,11 +89,11 @@ class Executable:
         self._grow(workspace, 1, min(512, max(1, FIRST_HEAP_BYTES // max(workspace.row_bytes, 1))))
         return workspace
 
-    def __call__(self, values: Sequence[Value]) -> list[Value]:
-        """The results, as new arrays."""
+    def __call__(self, values: Sequence[Value], frozen: Sequence[Value] = ()) -> list[Value]:
+        """The results, as new arrays. Its first inputs may come apart, if they never change."""
         try:
             if not self._too_large:
-                return self._run(values)
+                return self._run(values, frozen)
         except MemoryError as error:
             if self.leaner is None:
                 raise MemoryError(
@@ -100,12 +103,12 @@ class Executable:
                 ) from None
             self._too_large = True
         assert self.leaner is not None
-        return self.leaner()(values)
+        return self.leaner()(values, frozen)
 
-    def _run(self, values: Sequence[Value]) -> list[Value]:
+    def _run(self, values: Sequence[Value], frozen: Sequence[Value]) -> list[Value]:
         """A stack that was too short is enlarged, and it runs again."""
         workspace = self._local.__dict__.pop("workspace", None) or self._first_workspace()
-        workspace.bind(values)
+        workspace.bind(values, frozen)
         while True:
             needed, bad_index, reported = workspace.launch()
             if not needed:

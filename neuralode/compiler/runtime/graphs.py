@@ -133,8 +133,8 @@ class _GraphWorkspace(GpuWorkspace):
         for place, array in pending:
             place.copy_from_device_async(array.data, array.nbytes, self.stream)
 
-    def bind(self, values: Sequence[Value]) -> None:
-        self._copy_in(0, values)
+    def bind(self, values: Sequence[Value], frozen: Sequence[Value]) -> None:
+        self._copy_in(0, [*frozen, *values])
         self.output = self.cupy.cuda.alloc(self.output_bytes)
 
     def enqueue(self) -> None:

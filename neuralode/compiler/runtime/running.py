@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 
+from neuralode.autodiff.activations import Stored
 from neuralode.compiler.graph.passes import Lowerable, prepare, simplify, with_maps_as_loops
-from neuralode.compiler.graph.pruning import has_activations
+from neuralode.compiler.graph.pruning import activations_in
 from neuralode.compiler.kernels.tiles import gains_from_tiles
 from neuralode.compiler.loops.teams import fills_a_gpu, has_few_long_members, outgrows_a_block
 from neuralode.compiler.progress import compiling, warn_if_unrolled
@@ -16,6 +17,7 @@ from neuralode.tracing import devices
 from neuralode.tracing.ir import Graph, Value
 
 CPU = -1
+SMALL_ACTIVATIONS = 2**28  # bytes of stacks, beyond which their speed is not worth their room
 
 
 def device_of(values: Sequence[Value]) -> int:
@@ -34,13 +36,17 @@ def device_of(values: Sequence[Value]) -> int:
 
 @lru_cache(maxsize=64)
 @compiling()
-def executable(graph: Graph, device: int, recompute: bool = False) -> Executable:
-    """The compiled form of `graph`. With `recompute`, it stores no activations."""
-    prepared = prepare(graph, recompute)
+def executable(graph: Graph, device: int, most: Stored = Stored.ALL) -> Executable:
+    """The compiled form of `graph`, which stores these activations at `most`."""
+    kinds = [kind for kind in activations_in(simplify(graph)) if kind <= most]
+    stored = max(kinds, default=Stored.NONE)
+    prepared = prepare(graph, stored)
     warn_if_unrolled(prepared.graph)
     program = CpuExecutable(prepared) if device == CPU else _for_gpu(prepared, device)
-    if not recompute and has_activations(simplify(graph)):
-        program.leaner = cache(partial(executable, graph, device, True))
+    if stored:
+        program.leaner = cache(partial(executable, graph, device, Stored(stored - 1)))
+    if stored is Stored.ALL:
+        program.most_bytes = SMALL_ACTIVATIONS
     return program
 
 

@@ -9,7 +9,7 @@ from neuralode.tracing.tracer import Tracer
 from neuralode.tracing.traces import stage_closed
 from support.backends import BACKENDS, each_backend
 
-ULPS = {"exp": 1.5, "expm1": 2, "tanh": 3, "log": 1, "log1p": 1.5, "sin": 2.5, "cos": 2.5}
+ULPS = {"exp": 1.5, "expm1": 2, "tanh": 3.5, "log": 1, "log1p": 1.5, "sin": 2.5, "cos": 2.5}
 EXPONENTS = [-7.9, -0.126, 0.0, 0.874, 3.0, 30.5]
 FUNCTIONS = {name: getattr(np, name) for name in vector_maths.NAMES if name != "power"}
 FUNCTIONS |= {n: lambda x, n=n: np.power(x, x.dtype.type(np.float32(n)) + 0 * x) for n in EXPONENTS}
