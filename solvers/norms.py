@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers import rough
 from neuralode.tracing import tnp
 from neuralode.tracing.tracer import Tracer
 
@@ -25,15 +26,19 @@ class Tolerance(NamedTuple):
     def level(self, error: Tracer, u0: Tracer, u1: Tracer) -> Tracer:
         """The level of a step's error. It is NaN if `u1` is not finite."""
         error, u0, u1 = stop_gradient((error, u0, u1))
-        return level_of(error / self.allowed(tnp.maximum(abs(u0), abs(u1))) + 0 * u1)
+        return level_of(rough.divide(error, self.allowed(tnp.maximum(abs(u0), abs(u1)))) + 0 * u1)
 
 
 def level_of(ratio: Tracer) -> Tracer:
-    return 0.5 * tnp.log(tnp.mean(ratio * ratio))
+    return 0.5 * rough.log(_mean_square(ratio))
 
 
 def rms(x: Tracer) -> Tracer:
-    return tnp.sqrt(tnp.mean(x * x))
+    return tnp.sqrt(_mean_square(x))
+
+
+def _mean_square(x: Tracer) -> Tracer:
+    return tnp.sum(x * x) * (1 / max(x.size, 1))
 
 
 def all_finite(x: Tracer) -> Tracer:

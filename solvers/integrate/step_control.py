@@ -8,7 +8,7 @@ from math import log
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers import status
+from neuralode.solvers import rough, status
 from neuralode.solvers.integrate.dense_output import weak
 from neuralode.solvers.interface import Proposal, Solver, Step, StepController, VectorField
 from neuralode.solvers.norms import Tolerance, rms
@@ -28,7 +28,7 @@ def smallest_step(t: Tracer, like: Tracer) -> Tracer:
 
 def growth(exponent: Tracer) -> Tracer:
     """The factor on the step, within its bounds. NaN shrinks it as far as is allowed."""
-    factor = SAFETY * tnp.exp(exponent)
+    factor = SAFETY * rough.exp(exponent)
     return tnp.where(factor > MOST_SHRINKING, tnp.minimum(factor, MOST_GROWTH), MOST_SHRINKING)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neuralode.solvers import rough
 from neuralode.solvers.interface import VectorField
 from neuralode.solvers.norms import rms
 from neuralode.tracing import tnp
@@ -40,7 +41,7 @@ class Stability:
         return Fastest(self.noise, zero, zero == 0)
 
     def longest_step(self, fastest: Fastest) -> Tracer:
-        return MARGIN * self.bound / fastest.rate
+        return rough.divide(MARGIN * self.bound, fastest.rate)
 
     def update(
         self, fastest: Fastest, f: VectorField, u: Tracer, t: Tracer, turn: Tracer, dt: Tracer

@@ -22,6 +22,7 @@ import numpy as np
 from neuralode.autodiff.tape import Tape
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.linalg.factored import finite_part
+from neuralode.solvers import rough
 from neuralode.solvers.delays.past import Piece, Pieces, Recall, Seen
 from neuralode.solvers.integrate.keeping import Kept, Replaying
 from neuralode.solvers.integrate.selecting import choose
@@ -185,7 +186,7 @@ class TangentControl:
             carry, wish = carry._replace(fastest=fastest), tnp.minimum(wish, longest)
         if not self.sleeps:
             return self._look_if(accepted, carry, attempt, accepted, wish)
-        roughness = level - ((self.system.solver.error_order or 0) + 1) * tnp.log(h)
+        roughness = level - ((self.system.solver.error_order or 0) + 1) * rough.log(h)
         meets_kink = roughness > carry.roughness + KINK
         kink_before = tnp.where(meets_kink, attempt.t + attempt.h, carry.kink_before)
         kinked = accepted & (attempt.t < kink_before)
@@ -238,7 +239,7 @@ class TangentControl:
         rtol, atol = self.system.inputs.tolerance
         rtol = tnp.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
         size = tnp.maximum(abs(tangent), rms(tangent))
-        level = level_of(error / (LOOSENESS * (atol + rtol * size)) + 0 * tangent)
+        level = level_of(rough.divide(error, LOOSENESS * (atol + rtol * size)) + 0 * tangent)
         usable = level < np.inf
         level = tnp.where(usable, level, -np.inf)
         least = tnp.maximum(carry.excused, self._negligible(attempt))

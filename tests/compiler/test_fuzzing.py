@@ -47,6 +47,7 @@ def test_the_programs_reach_every_primitive():
     seen = {"custom", "stop_gradient", "report", "ref_holds"}  # these are no arithmetic
     seen |= {"seam", "in_place_of_rule"}  # marks for the switches
     seen |= {"rows", *(primitive.name for primitive in STANDS_FOR)}  # the compiler's own
+    seen |= {"rough_divide", "rough_exp", "rough_log"}  # step control's
     seen |= {"lapack"}  # for large matrices alone: see test_matrices.py
     seen |= {"threefry0", "threefry1"}  # no NumPy function gives them: see test_noise.py
     for seed in range(1000):

@@ -67,14 +67,22 @@ static unsigned __ballot_sync(unsigned mask, bool vote) {
   return votes;
 }
 
-template <class T> static T __shfl_xor_sync(unsigned mask, T value, int bits) {
+template <class T> static T __shfl_sync(unsigned mask, T value, int lane) {
   memcpy(running->mailbox, &value, sizeof value);
   __syncwarp(mask);
-  memcpy(&value, threads[(running - threads) ^ bits].mailbox, sizeof value);
+  memcpy(&value, threads[(running - threads) / 32 * 32 + lane].mailbox, sizeof value);
   __syncwarp(mask);
   return value;
 }
 
+template <class T> static T __shfl_xor_sync(unsigned mask, T value, int bits) {
+  return __shfl_sync(mask, value, (running - threads) % 32 ^ bits);
+}
+
+#define __fdividef(a, b) ((a) / (b))
+#define __expf expf
+#define __logf logf
+static int atomicAdd(int *word, int x) { return std::exchange(*word, *word + x); }
 static int min(int a, int b) { return a < b ? a : b; }
 template <class T> static T atomicMax(T *word, T x) { return x > *word ? std::exchange(*word, x) : *word; }
 static unsigned add_releasing(unsigned *word, unsigned x) { return (*word += x) - x; }

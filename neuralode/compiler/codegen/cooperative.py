@@ -6,11 +6,12 @@ from math import gcd, prod
 
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text, identity
 from neuralode.compiler.codegen.text import C_TYPES, Code
-from neuralode.compiler.loops.ir import REDUCED, Loop, Reduce, runs_along
+from neuralode.compiler.loops.ir import REDUCED, Expr, Loop, Reduce, runs_along
 from neuralode.compiler.loops.teams import GRID_THREADS, WARP, Team, round_up
 from neuralode.tracing.ir import Shape
 
 POINTS_AT_ONCE = 16
+GUARDED_TERMS = 6  # of a thread's sum, from which it is tried without its guard
 
 
 def thread_and_count(team: Team, skipped: int = 0) -> tuple[str, str]:
@@ -78,14 +79,23 @@ def _reduce(
         code.name("k"),
     )
     turns = -(-terms // step)
-    code.line(f"#pragma unroll {turns if turns <= 32 else 16}")
-    with code.block(f"for (i32 {k} = 0; {k} < {turns}; {k}++)"):
-        term = code.temporary("i32", f"{k} * {step} + {first}")
-        with code.block(f"if ({term} < {terms})" if terms % step else ""):
-            axes = unravel(code, term, reduction.extents, REDUCED)
-            for point, total in zip(points, totals):
-                new = writer.combined(reduction.kind, total, reduction.body, point.moved(axes))
-                code.line(f"{total.code} = {new.code};")
+
+    def add_terms(body: Expr, unrolled: int) -> None:
+        code.line(f"#pragma unroll {unrolled}")
+        with code.block(f"for (i32 {k} = 0; {k} < {turns}; {k}++)"):
+            term = code.temporary("i32", f"{k} * {step} + {first}")
+            with code.block(f"if ({term} < {terms})" if terms % step else ""):
+                axes = unravel(code, term, reduction.extents, REDUCED)
+                for point, total in zip(points, totals):
+                    new = writer.combined(reduction.kind, total, body, point.moved(axes))
+                    code.line(f"{total.code} = {new.code};")
+
+    plain = reduction.unguarded if turns >= GUARDED_TERMS else None
+    add_terms((plain or reduction).body, turns if turns <= 32 else 16)
+    if plain:
+        with code.block(f"if ({' | '.join(f'{x.code} != {x.code}' for x in totals)})"):
+            code.line(" = ".join([*(x.code for x in totals), start]) + ";")
+            add_terms(reduction.body, 1)
     for point, total in zip(points, totals):
         for bit in range(size.bit_length() - 1):
             other = code.variable(
@@ -99,7 +109,8 @@ def _reduce(
 def reduced_value(writer: Expressions, reduction: Reduce) -> Point:
     """Every warp works out a reduction to one scalar for itself, which needs no barrier."""
     terms, size = prod(reduction.extents), 1
-    while size < min(WARP, writer.team.threads) and terms >= 8 * size:
+    own = 1 if reduction.body.weight > 3 and terms > 4 else 2  # a shuffle costs two plain terms
+    while size < min(WARP, writer.team.threads) and terms > own * size:
         size *= 2
     point = Point()
     _reduce(writer, reduction, [point], f"(i32)(threadIdx.x % {size})", size)

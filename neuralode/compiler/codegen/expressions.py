@@ -27,7 +27,9 @@ from neuralode.compiler.loops.ir import (
     Strides,
 )
 from neuralode.compiler.loops.teams import Team
-from neuralode.tracing.ir import BOOL, FLOAT64, INT32
+from neuralode.tracing.ir import BOOL, FLOAT32, FLOAT64, INT32
+
+_GPU_SINGLE = {"maximum", "minimum", "rough_divide", "rough_exp", "rough_log"}  # in prelude.h
 
 
 class Text(NamedTuple):
@@ -75,6 +77,10 @@ class Expressions:
     def _named(self, text: str, dtype: np.dtype, vector: bool, source: object = None) -> Text:
         return Text(self.code.temporary(self.type(dtype, vector), text, source), dtype, vector)
 
+    def changeable(self, x: Text) -> Text:
+        """A new variable that starts as `x`."""
+        return x._replace(code=self.code.variable(self.type(x.dtype, x.vector), x.code))
+
     def widened(self, x: Text, vector: bool = True) -> Text:
         if x.vector or not vector:
             return x
@@ -94,6 +100,8 @@ class Expressions:
                     root = f"flushing_rsqrt({codes[0]})"
                 factors = [self._named(root, dtype, False).code] * int(name[-1])
                 return Text(" * ".join(factors), dtype)
+            if self.team.on_gpu and dtype == FLOAT32 and name in _GPU_SINGLE:
+                return Text(f"{name}({', '.join(codes)})", dtype)
             if name == "add_scaled":
                 return Text("{1} == 0 ? {0} : {0} + {1} * {2}".format(*codes), dtype)
             return Text(scalar_operation(name, codes, args[-1].dtype, dtype), dtype)

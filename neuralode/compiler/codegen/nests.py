@@ -277,14 +277,10 @@ class Nest:
         """
         reduction, writer = self.reduction, self.writer
         assert reduction is not None
-        if not self._guard_is_dear(reduction):
-            totals = self._totals(reduction, points)
-        else:
-            plain = Apply("multiply", reduction.body.children, reduction.dtype)
-            totals = self._totals(Reduce("add", reduction.extents, plain), points)
-            totals = [
-                x._replace(code=self.code.variable(writer.type(*x[1:]), x.code)) for x in totals
-            ]
+        plain = reduction.unguarded if self._guard_is_dear(reduction) else None
+        totals = self._totals(plain or reduction, points)
+        if plain:
+            totals = list(map(writer.changeable, totals))
             with self.code.block(f"if (__builtin_expect({self._has_nan(totals, points)}, 0))"):
                 for total, guarded in zip(totals, self._totals(reduction, points)):
                     self.code.line(f"{total.code} = {guarded.code};")
@@ -292,11 +288,10 @@ class Nest:
             point.reduced = total
 
     def _guard_is_dear(self, reduction: Reduce) -> bool:
-        """Whether this is a long guarded product, on a processor without masked arithmetic."""
-        guarded = isinstance(reduction.body, Apply) and reduction.body.name == "scale"
+        """Whether this is a long sum of two loads, on a processor without masked arithmetic."""
         long = prod(reduction.extents) >= 8 and self.loop.work >= GUARDED_WORK
         unmasked = 0 < self.writer.vectors.register_bytes < 64 and reduction.body.weight == 3
-        return reduction.kind == "add" and guarded and long and unmasked
+        return long and unmasked
 
     def _has_nan(self, totals: list[Text], points: list[Point]) -> str:
         """C for whether any total is NaN. Idle lanes and padding may hold anything."""

@@ -53,6 +53,23 @@ INLINE f32 flushing_rsqrt(f32 x) {
 #endif
 }
 
+#if __CUDA_ARCH__ >= 800
+INLINE f32 maximum(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+INLINE f32 minimum(f32 a, f32 b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+#else
+INLINE f32 maximum(f32 a, f32 b) { return a > b || a != a ? a : b; }
+INLINE f32 minimum(f32 a, f32 b) { return a < b || a != a ? a : b; }
+#endif
+
+INLINE f32 rough_divide(f32 a, f32 b) { return __fdividef(a, b); }
+INLINE f32 rough_exp(f32 a) { return __expf(a); }
+INLINE f32 rough_log(f32 a) { return __logf(a); }
+
+/* The first of the `count` members that a warp takes next. */
+INLINE i32 take_members(i32 *taken, i32 count) {
+  return __shfl_sync(~0u, threadIdx.x % 32 ? 0 : atomicAdd(taken, count), 0);
+}
+
 /* The blocks add up to 2^31, so the top bit flips when the last arrives and no reset is needed.
    Inlined at hundreds of places, its loop would double the time that ptxas takes. */
 CALLED void grid_barrier(i32 *status) {

@@ -380,13 +380,17 @@ class Writer(Expressions):
             self.code.line("__syncthreads();")  # a product may still be using shared memory
             writer._claim_scratch(slot)
             writer.block(map.prologue)
-            with writer._counting(first, slot, map.workers, slots, map.body):
+            following = f"{first} + {slots}"
+            if map.queue:
+                taken = f"take_members({self.address(map.queue)}, {WARP // map.team.threads})"
+                following = f"{slots} + {taken} + threadIdx.x % {WARP} / {map.team.threads}"
+            with writer._counting(first, slot, map.workers, following, map.body):
                 writer._members(map, first)
 
     def _counting(
-        self, name: str, start: str, stop: int, step: object, body: Block
+        self, name: str, start: str, stop: int, following: str, body: Block
     ) -> AbstractContextManager[None]:
-        header = f"for (i32 {name} = {start};; {name} += {step})"
+        header = f"for (i32 {name} = {start};; {name} = {following})"
         return self._while(header, lambda: Text(f"({name} < {stop})", BOOL), body)
 
     def _claim_scratch(self, slot: str) -> None:
@@ -403,7 +407,7 @@ class Writer(Expressions):
         code.line(f"{self.unit.declaration(map.worker)} = {first}{lane};")
         self.declare_locals(map.body)
         m = code.name("m")
-        with self._counting(m, first, map.members, map.workers, map.body):
+        with self._counting(m, first, map.members, f"{m} + {map.workers}", map.body):
             number = Text(f"({m}{lane})", INT32, in_lanes)
             if in_lanes:
                 self.mask = self.operation("less", [number, Text(str(map.members), INT32)], BOOL)

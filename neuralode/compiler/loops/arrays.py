@@ -27,7 +27,7 @@ from neuralode.compiler.loops.ir import (
 )
 from neuralode.compiler.loops.teams import GRID_THREADS, WARP, Team
 from neuralode.errors import CompileError
-from neuralode.tracing.ir import BOOL, INT32, Shape, Type
+from neuralode.tracing.ir import BOOL, FLOAT32, INT32, Shape, Type
 from neuralode.tracing.primitives.arrays import Window, whole
 from neuralode.tracing.primitives.composites import Stencil
 from neuralode.tracing.primitives.elementwise import COSTLY
@@ -189,6 +189,8 @@ class ArrayBuilder:
         return Array(moved(x, range(len(shape) - len(x.shape), len(shape))), shape)
 
     def elementwise(self, name: str, args: Sequence[Array], result: Type) -> Array:
+        if not (self.team.on_gpu and result.dtype == FLOAT32):
+            name = name.removeprefix("rough_")
         # On the CPU a reduction is unrolled into a tile, and would copy costly code many times.
         may_reduce = self.team.cooperates or name not in COSTLY
         ready: dict[Array, Expr] = {}

@@ -64,7 +64,8 @@ def _accesses(statement: Statement, team: Team) -> set[_Access]:
             if inner is not statement
             for a in _accesses(inner, statement.team)
         )
-        return {a._replace(owner=None) for a in inside if not a.buffer.team.member}
+        queue = {_Access(x.buffer, True, None) for x in [statement.queue] if x}
+        return queue | {a._replace(owner=None) for a in inside if not a.buffer.team.member}
     loads = [(x, False) for x in reads(statement)] + [(x, True) for x in statement.targets()]
     return {
         _Access(

@@ -215,6 +215,14 @@ class Reduce(Expr):
         self._adopt([body] if part is None else [body, part])
         self.reduction = self
 
+    @property
+    def unguarded(self) -> "Reduce | None":
+        """This sum without its guard, if it has one. They differ only where that one is NaN."""
+        if self.kind != "add" or not isinstance(self.body, Apply) or self.body.name != "scale":
+            return None
+        product = Apply("multiply", self.body.children, self.dtype)
+        return Reduce("add", self.extents, product, self.parts, self.part)
+
     def reindexed(self, mapping: AxisMap) -> Expr:
         part = self.part and self.part.reindexed(mapping)
         return Reduce(self.kind, self.extents, self.body.reindexed(mapping), self.parts, part)
@@ -406,6 +414,10 @@ class Map(Statement):
     worker: Scalar
     prologue: Block
     body: Block
+    queue: Load | None = None  # a count from zero, by which a free warp finds its next workers
+
+    def targets(self) -> Sequence[Load | Scalar]:
+        return [self.queue] if self.queue else []
 
     def declared(self) -> Sequence[Scalar]:
         return self.member, self.worker

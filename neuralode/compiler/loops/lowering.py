@@ -407,8 +407,12 @@ class Builder(ArrayBuilder):
             target = output.rows([member if k < split else worker], len(x.shape) + 1)
             inner.store(target, x, add=adds and k >= split, masked=True)
         if members:
-            blocks = once.block, inner.block
-            self.block.append(ir.Map(team, members, workers, member, worker, *blocks))
+            blocks, queue = (once.block, inner.block), None
+            is_uneven = any(isinstance(s, ir.While) for s in inner.block)
+            if is_uneven and team.is_group and self.team.kind == "grid":
+                queue = self.allocate((), INT32, False)
+                self.store(queue, Array(integer(0), ()))
+            self.block.append(ir.Map(team, members, workers, member, worker, *blocks, queue))
         return [
             self.array(x, (members, *t.shape))
             if k < split

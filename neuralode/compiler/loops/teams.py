@@ -137,7 +137,7 @@ def _largest(graph: Graph) -> tuple[int, int]:
 
 
 def _block_threads(size: int) -> int:
-    rounds = -(-max(size, 1) // 640)
+    rounds = -(-max(size, 1) // 320)
     return round_up(-(-max(size, 1) // rounds), WARP) if rounds < 4 else 512
 
 
