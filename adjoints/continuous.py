@@ -30,9 +30,11 @@ from neuralode.solvers.norms import Tolerance
 from neuralode.solvers.sensitivity.tangent_control import LOOSENESS
 from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp
+from neuralode.tracing.ir import Var
 from neuralode.tracing.primitives.control import cond, while_loop
 from neuralode.tracing.primitives.stacks import Stack, counter, row
 from neuralode.tracing.tracer import Tracer, lift
+from neuralode.tracing.traces import Trace, current
 from neuralode.tracing.trees import Tree
 
 
@@ -314,6 +316,20 @@ class _TwoPieces(NamedTuple):
         return self.pieces.read(self.number - counter(earlier)).at(time)
 
 
+class Remembering:
+    """Gives stages at one time the same staged state, so that `f` is evaluated once for them."""
+
+    def __init__(self, piece: Interpolant) -> None:
+        self.piece, self.states = piece, dict[tuple[Trace, Var], Tracer]()
+
+    def at(self, time: Tracer) -> Tracer:
+        if type(time.value) is not Var:
+            return self.piece.at(time)
+        if (key := (current(), time.value)) not in self.states:
+            self.states[key] = self.piece.at(time)
+        return self.states[key]
+
+
 class OverInterpolant(Marching[Interpolant]):
     """Integrates λ alone, reading the state from the forward solve's interpolant."""
 
@@ -343,6 +359,8 @@ class OverInterpolant(Marching[Interpolant]):
         return self.pieces.read(number).u, back._replace(own=own)
 
     def field(self, entry: Entry, piece: Interpolant) -> VectorField:
+        piece = Remembering(piece)
+
         def slope(lam: Tracer, back: Tracer) -> Tracer:
             def f(_: Tape, system: System, u: Tracer) -> Tracer:
                 return system.field(entry.stretch)(u, -back)

@@ -10,7 +10,8 @@ from math import prod
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.teams import GRID_THREADS, Team
 
-LARGE = 200_000
+LARGE, LOOP_TASKS = 200_000, 16
+MANY_POINTS = 2**15  # however cheap, these are not worth fetching from the caches of other cores
 GPU_OPERATION = 8  # one GPU thread is about this much slower than the CPU
 GPU_WAIT = 64  # the operations that a thread could do while its team meets at a barrier
 REPORTED_WORK, MOST_UNREPORTED_TURNS = 2**23, 256
@@ -18,7 +19,18 @@ _PRICED = (ir.Loop, ir.LineTransform, ir.LapackCall)
 
 
 def is_large(statement: ir.Statement) -> bool:
+    if isinstance(statement, ir.Loop) and _points(statement) >= MANY_POINTS:
+        return True
     return isinstance(statement, _PRICED) and statement.work >= LARGE
+
+
+def _points(loop: ir.Loop) -> int:
+    """Those of the largest array that it reads or writes."""
+    if loop.reduction is None:
+        return prod(loop.shape)
+    extents = [*enumerate(loop.shape), *enumerate(loop.reduction.extents, ir.REDUCED)]
+    read = (prod(n for k, n in extents if x.stride(k)) for x in loop.reduction.body.loads())
+    return max(prod(loop.shape), *read, 1)
 
 
 def is_metered(program: ir.Program) -> bool:
@@ -37,7 +49,7 @@ class Prices:
 
     def _of_statement(self, s: ir.Statement) -> int:
         if isinstance(s, _PRICED):
-            return work if (work := s.work) < LARGE else 0
+            return 0 if is_large(s) else s.work
         if isinstance(s, ir.Assign):
             return s.value.weight * (prod(s.value.reduction.extents) if s.value.reduction else 1)
         if isinstance(s, ir.If):

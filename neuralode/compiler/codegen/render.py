@@ -22,7 +22,7 @@ from neuralode.compiler.loops.memory import Needs, in_total
 from neuralode.compiler.loops.teams import WARP, Team
 from neuralode.tracing.ir import BOOL, INT32
 
-LOOP_TASKS, MOST_TASK_WORK = 16, 2**27
+MOST_TASK_WORK = 2**27
 FILE_BYTES, MAX_FILES = 40_000, 4
 
 
@@ -71,7 +71,7 @@ def _is_worth_threads(s: ir.Loop | ir.LineTransform) -> bool:
 
 def _tasks(work: int) -> int:
     """A power of two. A program stops only between tasks, so none may take long."""
-    return max(LOOP_TASKS, 1 << (work // MOST_TASK_WORK).bit_length())
+    return max(metering.LOOP_TASKS, 1 << (work // MOST_TASK_WORK).bit_length())
 
 
 class Unit:
@@ -388,7 +388,7 @@ class Writer(Expressions):
                 writer._members(map, first)
 
     def _counting(
-        self, name: str, start: str, stop: int, following: str, body: Block
+        self, name: str, start: str, stop: object, following: str, body: Block
     ) -> AbstractContextManager[None]:
         header = f"for (i32 {name} = {start};; {name} = {following})"
         return self._while(header, lambda: Text(f"({name} < {stop})", BOOL), body)
@@ -407,7 +407,13 @@ class Writer(Expressions):
         code.line(f"{self.unit.declaration(map.worker)} = {first}{lane};")
         self.declare_locals(map.body)
         m = code.name("m")
-        with self._counting(m, first, map.members, f"{m} + {map.workers}", map.body):
+        stop, step = str(map.members), map.workers
+        if self.team.kind == "vector":  # neighbours, as in the loops that make and use the rows
+            first, stop = (
+                f"(i32)((i64)({first} + {k}) * {map.members} / {map.workers})" for k in (0, 1)
+            )
+            step = 1
+        with self._counting(m, first, stop, f"{m} + {step}", map.body):
             number = Text(f"({m}{lane})", INT32, in_lanes)
             if in_lanes:
                 self.mask = self.operation("less", [number, Text(str(map.members), INT32)], BOOL)

@@ -110,6 +110,15 @@ def _with_passes(graph: Graph) -> Graph:
     return stage_closed(lambda *args: interpret(graph, args, apply), graph.input_types)
 
 
+@lru_cache(maxsize=256)
+def calls_routines(graph: Graph) -> bool:
+    """Whether it has a transform or a factorisation, whose C is written by hand."""
+    return any(
+        op.primitive in (FFT, LAPACK) or any(map(calls_routines, op.subgraphs()))
+        for op in graph.ops
+    )
+
+
 def for_cpu(graph: Graph) -> Graph:
     """`graph` with only those composite operations that `CpuBuilder` lowers."""
     return _with_passes(expand(graph, _is_large, in_maps=True))

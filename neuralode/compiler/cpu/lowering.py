@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import reduce
 from math import prod
 
-from neuralode.compiler.codegen import vector_maths
+from neuralode.compiler.codegen import metering, vector_maths
 from neuralode.compiler.codegen.vectors import NATIVE
-from neuralode.compiler.cpu import lapack, sparse_lu
+from neuralode.compiler.cpu import lapack, products, sparse_lu
 from neuralode.compiler.loops import ir
-from neuralode.compiler.loops.arrays import Array, moved
+from neuralode.compiler.loops.arrays import Array, moved, through_window, view
 from neuralode.compiler.loops.fusion import LEAST_TRANSPOSED
-from neuralode.compiler.loops.ir import Apply, Coordinate, Expr, Load, Number, Scalar
+from neuralode.compiler.loops.ir import REDUCED, Apply, Coordinate, Expr, Load, Number, Reduce, Scalar
 from neuralode.compiler.loops.lowering import Builder
 from neuralode.compiler.loops.pairs import PairBuilder, is_cheaper_than_its_table
 from neuralode.compiler.loops.teams import Team
@@ -22,6 +22,7 @@ SHORTEST_ROW = 4
 FEW_VECTORS, FEWEST_USES = 12, 6
 RECOMPUTED_SIZE = 2**14  # a smaller array stays in the cache
 RECOMPUTED_WEIGHT = 1000
+APART = 16  # elements between two that are not to share a cache line
 CHEAP = {*NATIVE} - {*vector_maths.NAMES}
 
 
@@ -140,6 +141,31 @@ class CpuBuilder(PairBuilder):
 
     def reduce(self, x: Array, axes: Shape, kind: str) -> Array:
         return super().reduce(self._unless_gathered(x), axes, kind)
+
+    def ends_in_one_loop(self, x: Array) -> bool:
+        total = x.expr.reduction
+        return self.team.kind == "vector" and bool(total and products.is_large(total, x.shape))
+
+    def _reduced(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> Array:
+        """A long reduction to one number is done in parts, by the threads that made its terms."""
+        parts, whole = metering.LOOP_TASKS, super()._reduced
+        is_long = prod(shape) == 1 and prod(extents) >= metering.MANY_POINTS
+        is_plain = all(isinstance(i, Scalar) for x in body.loads() for i in x.children)
+        axes = [k for k, n in enumerate(extents) if n >= parts]
+        if not (is_long and is_plain and axes) or self.team.kind != "vector" or self.team.member:
+            return whole(kind, extents, body, shape)
+        k = min(axes, key=lambda k: k == self.team.layout(extents)[2])
+        axis, (length, rest) = REDUCED + k, divmod(extents[k], parts)
+        moves = [(axis, 0, length), *((REDUCED + j, REDUCED + j, 1) for j in range(len(extents)))]
+        part = Reduce(kind, (*extents[:k], length, *extents[k + 1 :]), through_window(body, moves))
+        sums = view(self.new_buffer(body.dtype, parts * APART, "frame", False), [APART])
+        self.store(sums, Array(part, (parts,)))
+        total = whole(kind, (parts,), moved(Array(sums, (parts,)), [REDUCED]), shape)
+        if not rest:
+            return total
+        last = body.reindexed({axis: (parts * length, axis if rest > 1 else None, 1)})
+        others = whole(kind, (*extents[:k], rest, *extents[k + 1 :]), last, shape)
+        return self.array(Apply(kind, [total.expr, others.expr], body.dtype), shape)
 
     def _table(self, x: Array, taken: int) -> Array:
         """`x` with contiguous rows, if enough of them are `taken` to pay for a copy."""

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.nests import Share, can_vectorize, without
 from neuralode.compiler.cpu.templates import Template, digits, merged, offset, shared_range
-from neuralode.compiler.loops.ir import REDUCED, Apply, Load, Loop, Scalar
+from neuralode.compiler.loops.ir import REDUCED, Apply, Load, Loop, Reduce, Scalar
 from neuralode.compiler.loops.teams import round_up
+from neuralode.tracing.ir import Shape
 
 LEAST_WORK, LEAST_ROWS, LEAST_TERMS = 2**19, 12, 24
 DEPTH = 160  # terms in a panel; a longer one is pushed out of the first-level cache
@@ -28,22 +29,27 @@ class PackedProduct(NamedTuple):
     batch: list[int]
 
 
+def is_large(reduction: Reduce, shape: Shape) -> bool:
+    """Whether it is a product that could pay for packing."""
+    body, terms = reduction.body, prod(reduction.extents)
+    is_product = isinstance(body, Apply) and body.name in ("multiply", "scale")
+    is_long = terms >= LEAST_TERMS and prod(shape) > 1 and prod(shape) * terms >= LEAST_WORK
+    return reduction.kind == "add" and is_product and is_long
+
+
 def recognise(writer: Expressions, loop: Loop) -> PackedProduct | None:
     """The product in `loop`, if it is large enough to pay for packing."""
     reduction, vectors = loop.reduction, writer.vectors
-    if reduction is None or reduction.kind != "add" or writer.team.kind != "vector":
+    if reduction is None or not is_large(reduction, loop.shape) or writer.team.kind != "vector":
         return None
-    body, terms = reduction.body, prod(reduction.extents)
-    if not isinstance(body, Apply) or body.name not in ("multiply", "scale"):
-        return None
+    body = reduction.body
+    assert isinstance(body, Apply)
     if body.dtype.kind != "f" or body.dtype.itemsize * vectors.lanes > vectors.register_bytes:
         return None
     factors = [x for x in body.children if isinstance(x, Load)]
     if len(factors) != 2 or not all(isinstance(i, Scalar) for x in factors for i in x.children):
         return None
     axes = [axis for axis, n in enumerate(loop.shape) if n > 1]
-    if not axes or terms < LEAST_TERMS or prod(loop.shape) * terms < LEAST_WORK:
-        return None
     axes.sort(key=lambda axis: -abs(loop.stores[0].target.stride(axis)))
     column = axes.pop()
     direct, packed = factors if factors[1].stride(column) else factors[::-1]

@@ -107,10 +107,10 @@ def _regrouped(source: Expr, old: Shape, new: Shape) -> list[int] | None:
     return strides
 
 
-def _through_window(expr: Expr, moves: Sequence[tuple[int, int, int]]) -> Expr:
+def through_window(expr: Expr, moves: Sequence[tuple[int, int, int]]) -> Expr:
     """`expr` with each old axis at a sum of new ones. A move is (old axis, new axis, step)."""
     if isinstance(expr, Apply):
-        return Apply(expr.name, [_through_window(x, moves) for x in expr.children], expr.dtype)
+        return Apply(expr.name, [through_window(x, moves) for x in expr.children], expr.dtype)
     if not isinstance(expr, (Load, Coordinate)):
         return expr
     own = dict(expr.strides)
@@ -191,14 +191,18 @@ class ArrayBuilder:
     def elementwise(self, name: str, args: Sequence[Array], result: Type) -> Array:
         if not (self.team.on_gpu and result.dtype == FLOAT32):
             name = name.removeprefix("rough_")
-        # On the CPU a reduction is unrolled into a tile, and would copy costly code many times.
-        may_reduce = self.team.cooperates or name not in COSTLY
+        may_reduce = True
         ready: dict[Array, Expr] = {}
         for x in dict.fromkeys(args):
-            operand = x if may_reduce else self._without_reduction(x)
+            joins = may_reduce and (name not in COSTLY or self.ends_in_one_loop(x))
+            operand = x if joins else self._without_reduction(x)
             ready[x] = self.broadcast(operand, result.shape).expr
             may_reduce = may_reduce and ready[x].reduction is None
         return self.array(Apply(name, [ready[x] for x in args], result.dtype), result.shape)
+
+    def ends_in_one_loop(self, x: Array) -> bool:
+        """Whether what follows the reduction in `x` is written once, not for each point of a tile."""
+        return self.team.cooperates
 
     def transpose(self, x: Array, axes: Shape) -> Array:
         return Array(moved(x, np.argsort(axes).tolist()), tuple(x.shape[k] for k in axes))
@@ -362,7 +366,7 @@ class ArrayBuilder:
         moves += [(k, axis, 1) for k, axis in enumerate([*taps, channel], lead)]
 
         def term(padded: Expr) -> Expr:
-            factors[name] = _through_window(padded, [x for x in moves if lengths[x[1]] > 1])
+            factors[name] = through_window(padded, [x for x in moves if lengths[x[1]] > 1])
             terms = [factors[label] for label in labels[:2]]
             return Apply("scale" if guard else "multiply", terms, padded.dtype)
 

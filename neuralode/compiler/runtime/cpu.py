@@ -11,6 +11,7 @@ import numpy as np
 from neuralode import work
 from neuralode.compiler import building
 from neuralode.compiler.cpu import lapack
+from neuralode.compiler.cpu.composites import calls_routines
 from neuralode.compiler.graph.passes import Lowerable
 from neuralode.compiler.loops.memory import MARGIN
 from neuralode.compiler.runtime import cache as disk
@@ -60,7 +61,7 @@ def _thread_pool() -> tuple[_Launcher, int]:
 
 class CpuExecutable(Executable):
     def __init__(self, prepared: Lowerable) -> None:
-        tools = toolchain.find()
+        tools = toolchain.find() if calls_routines(prepared.graph) else toolchain.find().quick()
 
         def make() -> tuple[bytes, building.LaunchPlan]:
             sources, plan = building.generate(prepared, tools.register_bytes)

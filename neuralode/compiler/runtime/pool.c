@@ -167,12 +167,18 @@ static uintptr_t main_thread;
 
 /* Each thread starts on its own range of tasks, whose data its cache holds, then helps others. */
 static struct { _Alignas(64) atomic_int next; int end; } ranges[MAX_THREADS];
-static Task task;
-static const void *data;
-static Call *sharing;
 static int wanted = 1, started = 1;
-static atomic_int owned, accepting, inside, sleepers;
-static atomic_uint job;
+/* What one thread polls lies in a cache line of its own: a trip between cores can take 200 ns. */
+static struct {
+  _Alignas(64) atomic_uint job;
+  Task task;
+  const void *data;
+  Call *call;
+  _Alignas(64) atomic_int inside;
+  atomic_int accepting;
+  _Alignas(64) atomic_int owned;
+  atomic_int sleepers;
+} pool;
 
 static int is_over_limit(Call *call) { return call->tally->done + call->done > call->tally->limit; }
 
@@ -206,8 +212,10 @@ static void refuel(Meter *meter) {
 static void take_tasks(int thread, Meter *meter) {
   for (int k = 0; k < started; k++) {
     const int range = (thread + k) % started;
-    for (int i; (i = atomic_fetch_add(&ranges[range].next, 1)) < ranges[range].end;)
-      task(data, i, thread, meter);
+    while (ranges[range].next < ranges[range].end) { /* looking does not take the line away */
+      const int i = atomic_fetch_add(&ranges[range].next, 1);
+      if (i < ranges[range].end) pool.task(pool.data, i, thread, meter);
+    }
   }
 }
 
@@ -227,29 +235,29 @@ static void wake(Condition *condition) {
 
 static void serve(int thread) {
   for (unsigned seen = 0;;) {
-    for (int spin = 0; spin < SPINS && job == seen; spin++) RELAX();
-    if (job == seen) {
+    for (int spin = 0; spin < SPINS && pool.job == seen; spin++) RELAX();
+    if (pool.job == seen) {
       lock();
-      sleepers++;
-      while (job == seen) await(&posted);
-      sleepers--;
+      pool.sleepers++;
+      while (pool.job == seen) await(&posted);
+      pool.sleepers--;
       unlock();
     }
-    seen = job;
-    inside++;
-    if (accepting) {
-      Meter meter = {FUEL, refuel, 0, sharing}; /* a task shares out nothing */
+    seen = pool.job;
+    pool.inside++;
+    if (pool.accepting) {
+      Meter meter = {FUEL, refuel, 0, pool.call}; /* a task shares out nothing */
       work(thread, &meter);
       settle(&meter);
     }
-    if (--inside == 0 && owned == 2) wake(&left);
+    if (--pool.inside == 0 && pool.owned == 2) wake(&left);
   }
 }
 
 static void after_fork(void) {
   main_thread = this_thread();
   started = 1;
-  owned = accepting = inside = sleepers = 0;
+  pool.owned = pool.accepting = pool.inside = pool.sleepers = 0;
 }
 
 static void start_threads(void) {
@@ -259,38 +267,38 @@ static void start_threads(void) {
 
 /* The last task may be the longest, so the caller goes on listening. */
 static void wait_for_others(Meter *meter) {
-  for (int spin = 0; spin < SPINS && inside; spin++) RELAX();
-  while (inside) {
+  for (int spin = 0; spin < SPINS && pool.inside; spin++) RELAX();
+  while (pool.inside) {
     lock();
-    owned = 2;
-    if (inside) await_briefly(&left);
+    pool.owned = 2;
+    if (pool.inside) await_briefly(&left);
     unlock();
     hear_signals(meter);
   }
 }
 
 /* A caller that finds the pool in use runs its tasks itself. */
-static void share(Meter *meter, Task new_task, const void *new_data, int tasks) {
+static void share(Meter *meter, Task task, const void *data, int tasks) {
   int idle = 0;
-  if (tasks == 1 || !atomic_compare_exchange_strong(&owned, &idle, 1)) {
-    for (int i = 0; i < tasks; i++) new_task(new_data, i, 0, meter);
+  if (tasks == 1 || !atomic_compare_exchange_strong(&pool.owned, &idle, 1)) {
+    for (int i = 0; i < tasks; i++) task(data, i, 0, meter);
     return;
   }
   if (started < wanted) start_threads();
-  task = new_task;
-  data = new_data;
-  sharing = meter->call;
   for (int k = 0; k < started; k++) {
-    ranges[k].next = (int)((i64)tasks * k / started);
+    atomic_store_explicit(&ranges[k].next, (int)((i64)tasks * k / started), memory_order_relaxed);
     ranges[k].end = (int)((i64)tasks * (k + 1) / started);
   }
-  accepting = 1;
-  job++;
-  if (sleepers) wake(&posted);
+  pool.task = task;
+  pool.data = data;
+  pool.call = meter->call;
+  atomic_store_explicit(&pool.accepting, 1, memory_order_release);
+  pool.job++;
+  if (pool.sleepers) wake(&posted);
   work(0, meter);
-  accepting = 0;
+  pool.accepting = 0;
   wait_for_others(meter);
-  owned = 0;
+  pool.owned = 0;
   if (meter->call->stopped) LEAVE(*meter->exit, 1);
 }
 
