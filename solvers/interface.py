@@ -155,6 +155,10 @@ class Solver(Generic[State]):
         """The method for one loop over steps: perhaps a copy with refs, which only save it work."""
         return self
 
+    def held_to(self, within: Tolerance) -> Self:
+        """The method at work, for one step under tighter tolerances than it was given."""
+        return self
+
     def choose(self, state: State, memory: Any) -> Tracer:
         """Its choice for the next step, an int32 above 0, given its controller's `memory`.
 

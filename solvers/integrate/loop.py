@@ -25,8 +25,10 @@ from neuralode.solvers.integrate.step_control import aim, controller_of, unless_
 from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import Proposal, Step, VectorField
 from neuralode.solvers.magnitudes import lingering, unresolved
+from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.solvers.noise.brownian import Walk
 from neuralode.solvers.norms import all_finite
+from neuralode.solvers.sensitivity.spurts import Spurt
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl
 from neuralode.solvers.stiff.alternating import Alternation
 from neuralode.solvers.stiff.stalling import marked_if_stiff
@@ -157,6 +159,7 @@ class Integrator:
         if plan.notes_sizes:
             start = self.inputs.tolerance, u, slope, self.inputs.t1 - t
             self._seed = lingering(*stop_gradient(start))
+        is_stiff = isinstance(self.system.solver, ImplicitSolver)
         return LoopState(
             *(t, u, self.solver.init(f, u, slope, t), code, counter(), counter(), counter()),
             proposal if plan.adaptive else None,
@@ -172,6 +175,7 @@ class Integrator:
             tnp.zeros_like(u) if plan.compensated else None,
             tnp.zeros_like(u) if plan.notes_sizes else None,
             Walk.start(self.path, self.system.cuts_steps) if self.path else None,
+            Spurt.start(first) if self.tangent_control and is_stiff else None,
         )
 
     def _guarded(self, state: LoopState) -> LoopState:
@@ -245,6 +249,8 @@ class Integrator:
         if self.solver.chooses and state.proposal:
             choice = self.solver.choose(resumed, state.proposal.memory)
         method = self.solver.as_chosen(choice)
+        if state.spurt:
+            method = method.held_to(state.tolerance(self.inputs))
         step = method.step(f, state.u, resumed, state.t, h)
         if step.evaluations is not None:
             state = state.counted(step.evaluations)
@@ -312,14 +318,19 @@ class Integrator:
             code = status.unless_ended(state.status, ~accepted, status.UNSTABLE)
             code = status.unless_ended(code, end <= state.t, status.DT_TOO_SMALL)
             return state._replace(status=code), accepted
-        level = self.controller.level(self.inputs.tolerance, state.u, step)
-        proposal = self.controller.propose(state.proposal, step, attempt.h, level, arrives)
+        controller = controller_of(attempt.method) if state.spurt else self.controller
+        level = controller.level(state.tolerance(self.inputs), state.u, step)
+        proposal = controller.propose(state.proposal, step, attempt.h, level, arrives)
         accepted, tangent = level <= 0, state.tangent
         if self.tangent_control and tangent:
             tangent, accepted, dt = self.tangent_control.review(
                 tangent, attempt, step, level, proposal.dt
             )
             proposal = proposal._replace(dt=dt)
+        if spurt := state.spurt:
+            elapsed = end - self.inputs.t0
+            later = spurt.after(self.inputs.tolerance, state.u, step.u, attempt.h, elapsed)
+            state = state._replace(spurt=choose(accepted, later, spurt))
         code = tnp.where(
             accepted & arrives, state.status, unless_stalled(state.status, proposal.dt, end, level)
         )

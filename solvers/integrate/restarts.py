@@ -105,7 +105,8 @@ class Restarts:
             state = state._replace(solver_state=anew).counted(1)
         if self.tangent_control and state.tangent:
             state = state._replace(tangent=self.tangent_control.woken(state.tangent))
-        return state._replace(status=code, fresh=lift(True))
+        spurt = state.spurt.restarted() if state.spurt else None
+        return state._replace(status=code, fresh=lift(True), spurt=spurt)
 
     def fire(self, state: LoopState, events: Events, agenda: Agenda, firing: Firing) -> LoopState:
         system, triggers, t = self.system, self.system.plan.triggers, state.t

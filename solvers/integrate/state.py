@@ -7,13 +7,13 @@ to the program.
 from typing import NamedTuple
 
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers.integrate.events import (
-    Agenda,
-)
+from neuralode.solvers.integrate.events import Agenda
 from neuralode.solvers.integrate.plan import Inputs
 from neuralode.solvers.integrate.system import Stretch
 from neuralode.solvers.interface import Proposal
 from neuralode.solvers.noise.brownian import Walk
+from neuralode.solvers.norms import Tolerance
+from neuralode.solvers.sensitivity.spurts import Spurt
 from neuralode.solvers.sensitivity.tangent_control import TangentState
 from neuralode.solvers.switches.crossing import Vigil
 from neuralode.solvers.switches.sentry import Sighting
@@ -44,6 +44,7 @@ class LoopState(NamedTuple):
     owed: Tracer | None  # to `u`, by rounding
     peak: Tracer | None  # the largest size of each component so far
     walk: Walk | None  # along the Brownian path
+    spurt: Spurt | None
 
     @property
     def number(self) -> Tracer:
@@ -61,6 +62,9 @@ class LoopState(NamedTuple):
         if dt is None:
             raise ValueError("Fixed steps need dt.")
         return dt if inputs.dtmax is None else tnp.minimum(dt, inputs.dtmax)
+
+    def tolerance(self, inputs: Inputs) -> Tolerance:
+        return self.spurt.tightened(inputs.tolerance) if self.spurt else inputs.tolerance
 
     def counted(self, evaluations: Operand) -> "LoopState":
         so_far = self.more_evaluations

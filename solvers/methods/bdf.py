@@ -70,6 +70,13 @@ class BDF(ImplicitSolver[Differences]):
         working.controller = OrderController(within)
         return working
 
+    def held_to(self, within: Tolerance) -> Self:
+        assert self._corrector is not None
+        tighter, within = copy(self), stop_gradient(within)
+        tighter._corrector = self._corrector._replace(within=within)
+        tighter.controller = OrderController(within)
+        return tighter
+
     def choose(self, state: Differences, memory: Held) -> Tracer:
         return tnp.minimum(memory.order, state.known)
 

@@ -239,7 +239,9 @@ class TangentControl:
         rtol, atol = self.system.inputs.tolerance
         rtol = tnp.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
         size = tnp.maximum(abs(tangent), rms(tangent))
-        level = level_of(rough.divide(error, LOOSENESS * (atol + rtol * size)) + 0 * tangent)
+        # Stiffness costs a one-step method the order by which its estimate overstates its error.
+        looseness = 1.0 if self.system.solver.one_step and not self.stability else LOOSENESS
+        level = level_of(rough.divide(error, looseness * (atol + rtol * size)) + 0 * tangent)
         usable = level < np.inf
         level = tnp.where(usable, level, -np.inf)
         least = tnp.maximum(carry.excused, self._negligible(attempt))
