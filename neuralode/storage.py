@@ -128,7 +128,7 @@ def load(path: Path, *, classes: Iterable[type] = (), max_bytes: int = MAX_BYTES
     """
     size = os.path.getsize(path)
     if size > max_bytes:
-        raise ValueError(f"{path} has {size:,} bytes. Raise max_bytes={max_bytes:,} to read it.")
+        raise ValueError(f"{path} has {size:,} bytes. To read it, raise max_bytes above that.")
     with open(path, "rb") as file:
         try:
             reader = _Reader(zipfile.ZipFile(file), size, classes)

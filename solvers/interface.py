@@ -82,6 +82,8 @@ class Step(Generic[State]):
     change: Tracer | None = None  # what was added to the start to make `u`, before rounding
     evaluations: Tracer | None = None  # of f, if the method's `evaluations` cannot foretell them
     error_order: Tracer | None = None  # if it varies
+    # Those among which `error` chose. For a derivative, another of them may be the largest.
+    candidates: Sequence[Tracer] = ()
 
     def change_from(self, start: Tracer) -> Tracer:
         return self.u - start if self.change is None else self.change

@@ -56,6 +56,11 @@ def test_the_links_resolve(page):
     assert not broken
 
 
+def test_the_gallery_has_every_example():
+    listed = re.findall(r"\(\.\./examples/(\w+\.py)\)", prose(ROOT / "docs" / "gallery.md"))
+    assert sorted(listed) == sorted(x.name for x in ROOT.glob("examples/*.py"))
+
+
 def test_the_architecture_names_files_that_exist():
     folders = ("neuralode", "solvers", "adjoints", "tests")
     paths = [f"/{x.relative_to(ROOT)}" for name in folders for x in ROOT.glob(f"{name}/**/*")]
@@ -68,7 +73,7 @@ def test_the_architecture_names_files_that_exist():
 def test_the_architecture_shows_the_real_graph_and_c():
     blocks = {x["kind"]: x["code"] for x in FENCE.finditer(ARCHITECTURE.read_text("utf-8"))}
     exec(blocks["python"], names := {})
-    graph = traced(names["f"], [np.ones(64), np.ones(64), 0.0])[1]
+    graph = traced(names["f"], [np.ones(4), np.ones(4), 0.0])[1]
     assert str(graph).strip() == blocks["graph"].strip()
     source = building.generate(prepare(graph), register_bytes=32)[0][0]
     assert " ".join(blocks["c"].split()) in " ".join(source.split())

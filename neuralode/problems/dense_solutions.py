@@ -118,7 +118,7 @@ class Steps:
         return self._rows
 
     def at(self, t: Tracer) -> trees.Tree:
-        saves = self.span.saves(t, padded=False)
+        saves = self.span.saves(t, padded=False, name="sol(t)'s t")
         times = saves.sorted[:-1] if saves.rank is None else saves.sorted[saves.rank]
         column = (-1,) + (1,) * self.u_end.ndim
         u = tnp.where((times == self.end).reshape(column), self.u_end, np.nan)

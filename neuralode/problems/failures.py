@@ -134,7 +134,7 @@ class BadDerivative:
             "A derivative through a solve is NaN or infinite, although the value is finite. The "
             "usual cause is a root, a power or a logarithm of zero, in f or in the loss: write "
             "np.sqrt(x + 1e-12), or start away from zero. print(neuralode.find_nan(loss, p)) names "
-            "the operation and the line."
+            "the operation and the line. A third derivative in a time fails in this way too."
         )
         if self.throw:
             raise SolverError(text, status.RETCODES[status.UNSTABLE])
@@ -150,9 +150,10 @@ class UnheldJump:
     def __call__(self, t: SupportsFloat, by_state: SupportsInt) -> None:
         text = (
             f"f jumps at t = {float(t):.2g}, by a switch that cannot be held: it is in code that "
-            "cannot be traced, or in a table far larger than the state. If that time depends on "
-            "what is differentiated, the derivative misses its share. Choose with `if` or np.where "
-            "in plain NumPy, use an Event, or smooth the jump. A fixed time can go in tstops."
+            "cannot be traced, in a scan or a while_loop, or in a table far larger than the state. "
+            "If that time depends on what is differentiated, the derivative misses its share. "
+            "Choose with `if` or np.where in plain NumPy outside such loops, use an Event, or "
+            "smooth the jump. A fixed time can go in tstops."
         )
         if int(by_state) and not self.is_opaque:
             raise ValueError(text)

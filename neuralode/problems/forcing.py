@@ -87,7 +87,10 @@ class Interpolated:
             )
         times, values = settled(self.times), self.values.known()
         if is_known(times) and not (np.isfinite(times).all() and (np.diff(times) > 0).all()):
-            raise ValueError("times must be finite and strictly increasing. Sort the rows first.")
+            raise ValueError(
+                "times must be finite and strictly increasing. Sort the rows first, and keep one "
+                "for each time."
+            )
         if self.values.is_constant and not (abs(values) < np.inf).all():
             raise ValueError("values holds NaN or infinity. Drop those rows first.")
 

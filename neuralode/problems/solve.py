@@ -189,7 +189,8 @@ def _solve_one(problem: NormalisedProblem, mode: Mode, prepare: Prepare) -> Solu
         solution = driver.solve(None)
 
     def again(saveat: Settled, padded: bool) -> Solution:
-        return export(driver.solve(problem.span.saves(saveat, padded)), driver.on_gpu)
+        saves = problem.span.saves(saveat, padded, name="sol(t)'s t")
+        return export(driver.solve(saves), driver.on_gpu)
 
     dense = DenseSolution(solution, again, None if problem.fixed_shapes else driver, steps)
     return _delivered(solution, problem, driver.on_gpu, dense)

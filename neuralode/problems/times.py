@@ -207,10 +207,12 @@ class TimeSpan:
         is_listed = _at(ordered, rank_in(ordered, tied, inclusive=False)) == tied
         return np.where(is_listed, ordered, tied)
 
-    def saves(self, saveat: object, padded: bool, moving: bool = False) -> Saves:
-        given = as_times(saveat, "saveat")
+    def saves(
+        self, saveat: object, padded: bool, moving: bool = False, name: str = "saveat"
+    ) -> Saves:
+        given = as_times(saveat, name)
         if given.ndim > 1:
-            raise ValueError(f"saveat must be a list of times, but has shape {given.shape}.")
+            raise ValueError(f"{name} must be a list of times, but has shape {given.shape}.")
         single = is_single(saveat)
         if not given.ndim:
             given = self._spaced(given, single)
@@ -221,7 +223,7 @@ class TimeSpan:
         inside = (times >= self.t0) & (times <= self.t1)
         inside = inside | (raw != raw) if padded else inside
         if not (is_known(inside) and inside.all()):
-            text = "saveat holds {}, which is outside the span ({}, {}). Widen tspan, or drop it."
+            text = name + " holds {}, which is outside the span ({}, {}). Widen tspan, or drop it."
             outlier = np.max(np.where(inside, -np.inf, raw))
             require(np.all(inside), InvalidValue(text), outlier, self.start, self.end)
         rank = None

@@ -93,6 +93,11 @@ def _apply(function: np.ufunc, *operands: Any) -> "Tracer":
     return HANDLERS[function](*operands)
 
 
+def _by_numpy(function: np.ufunc) -> Callable[["Tracer", Operand], "Tracer"]:
+    """An operator that is not traced: it works on constants, and otherwise says so."""
+    return lambda self, other: function(self, other)
+
+
 def _operator(
     function: np.ufunc, reflected: bool = False
 ) -> Callable[["Tracer", Operand], "Tracer"]:
@@ -398,6 +403,7 @@ class Tracer:
     __and__, __rand__ = _operator(np.bitwise_and), _operator(np.bitwise_and, True)
     __or__, __ror__ = _operator(np.bitwise_or), _operator(np.bitwise_or, True)
     __xor__, __rxor__ = _operator(np.bitwise_xor), _operator(np.bitwise_xor, True)
+    __lshift__, __rshift__ = _by_numpy(np.left_shift), _by_numpy(np.right_shift)
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
     __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)

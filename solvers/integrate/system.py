@@ -83,8 +83,11 @@ def carried(velocity: Velocity, u: Tracer, t: Tracer, shift: Tracer | float) -> 
     """`u` at `t + shift`, for a `shift` whose value is zero but whose derivatives are not.
 
     Steps are taken at constant times, and this midpoint rule supplies every first and second
-    derivative in a time: an end of the span, a save time or an event's.
+    derivative in a time: an end of the span, a save time or an event's. A third would be wrong, so
+    a term that adds nothing to the others makes it infinite, and the solve then raises.
     """
+    if isinstance(shift, Tracer):
+        shift = shift + (shift - stop_gradient(shift)) ** 2.5
     half = weak(0.5 * shift)
     return u + weak(shift) * velocity(u + half * velocity(u, t), t + half)
 

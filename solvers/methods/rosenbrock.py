@@ -106,7 +106,8 @@ class Rosenbrock(ImplicitSolver[Tracer], FSALSolver):
         left = abs(stop_gradient(system.solve(stop_gradient(image)) / e))
         tiny = float(np.finfo(u.dtype).tiny)
         error = error / tnp.where(left < FADED, tnp.maximum(left, tiny), 1.0)
-        return Step(u1, slope, error.reshape(u.shape), k, change)
+        candidates = [x.reshape(u.shape) for x in (at_end, halfway)]
+        return Step(u1, slope, error.reshape(u.shape), k, change, candidates=candidates)
 
     def dense(
         self, f: VectorField, u: Tracer, step: Step[Tracer], t: Tracer, h: Tracer

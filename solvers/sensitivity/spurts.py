@@ -46,5 +46,7 @@ class Spurt(NamedTuple):
         ratio = rate * tnp.minimum(elapsed.astype(u0.dtype), 1 / self.slowest)
         wanted = tnp.maximum(HARMLESS / ratio, TIGHTEST[u0.dtype] / within.rtol)
         wanted = tnp.where(wanted < 1, wanted, 1.0)
-        factor = tnp.minimum(tnp.maximum(wanted, self.factor / MOST_CHANGE), self.factor * MOST_CHANGE)
+        factor = tnp.minimum(
+            tnp.maximum(wanted, self.factor / MOST_CHANGE), self.factor * MOST_CHANGE
+        )
         return Spurt(tnp.minimum(self.slowest, rate), factor)

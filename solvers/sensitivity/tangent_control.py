@@ -14,6 +14,7 @@ tangent of the history must keep up with the steps.
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from functools import reduce
 from math import log
 from typing import NamedTuple
 
@@ -42,8 +43,8 @@ AS_STRICT = 1.25  # it sleeps unless the state asks for more than this multiple 
 AT_REST = log(1e-7)  # the level at which the state's estimate says nothing
 KINK = log(30.0)  # a rise in roughness, from one step to the next, that betrays a kink
 RELENTING = 0.7
-OVERDUE = 100.0  # a multistep method starts at low order, so it is excused longer than one step
-NEGLIGIBLE = 1e-7  # of the time elapsed: it never asks for less, even at a singularity
+OVERDUE = 100.0  # a stiff method that takes over must be free to show how long its steps can be
+NEGLIGIBLE = 1e-13  # of the time elapsed: it never asks for less, even at a singularity
 
 
 class TangentState(NamedTuple):
@@ -107,8 +108,9 @@ class TangentControl:
     ) -> TangentState:
         """The other method's `carry`, for this one to restart with a `state` and a step of `dt`."""
         history = None if self.system.solver.one_step else map_leaves(tnp.zeros_like, state)
+        excused = dt if self.stability else OVERDUE * (carry.excused if history is None else dt)
         return self.woken(carry)._replace(
-            excused=dt if history is None else OVERDUE * dt,
+            excused=excused,
             roughness=tnp.zeros_like(dt) + np.inf,
             fastest=fastest if self.stability else None,
             history=history,
@@ -140,7 +142,8 @@ class TangentControl:
     def disturbed(self, carry: TangentState, u: Tracer) -> TangentState:
         """The state after a jump in the state, which may depend on anything."""
         kick = _size(rms(stop_gradient(u))) * self.noise
-        return self.woken(carry._replace(tangent=carry.tangent + kick))
+        excused = tnp.zeros_like(carry.excused)  # the fast modes that this excites are real
+        return self.woken(carry._replace(tangent=carry.tangent + kick, excused=excused))
 
     def fired(
         self,
@@ -196,7 +199,8 @@ class TangentControl:
         due = kinked | (accepted & ((h >= carry.wakes_at) | resting))
         carry = cond(kinked, lambda: self._facing_kink(carry, attempt), lambda: carry)
         carry, stands, wish = self._look_if(due, carry, attempt, accepted, wish)
-        roughness = tnp.where(stands, roughness, carry.roughness)
+        # Cut short for the tangent's sake, a step has an error of mere rounding, which looks rough.
+        roughness = tnp.where(stands, roughness, tnp.where(accepted, np.inf, carry.roughness))
         return carry._replace(roughness=roughness, kink_before=kink_before), stands, wish
 
     def _facing_kink(self, carry: TangentState, attempt: Attempt) -> TangentState:
@@ -301,12 +305,12 @@ class TangentControl:
         if step.error_order is not None:
             order = step.error_order.astype(u.dtype)
         tangents = [self.pieces.read(recall) for recall, _ in read if self.pieces]
-        tangent, error, history, piece = tape.push(
+        tangent, errors, history, piece = tape.push(
             [u, history, [seen for _, seen in read], *system.inputs.theta],
             [carry.tangent, carry.history, stop_gradient(tangents), *self.directions],
-            (step.u, step.estimate, None if one_step else step.state, piece),
+            (step.u, [step.estimate, *step.candidates], None if one_step else step.state, piece),
         )
         if self.pieces and piece:
             piece = piece._replace(terms=finite_part(piece.terms))
             self.pieces.stack.write(piece, attempt.stretch.recall.pieces)
-        return tape.values(step.u), order, tangent, error, history
+        return tape.values(step.u), order, tangent, reduce(tnp.maximum, map(abs, errors)), history

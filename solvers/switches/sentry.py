@@ -49,10 +49,11 @@ def look_for_jump(
     allowed = inputs.tolerance.allowed(abs(u))
 
     def slope(u: Tracer, t: Tracer) -> Tracer:
-        if (noise := f.noise) is None:
+        if (noise := f.noise) is None or system.plan.noise is None:
             return f(u, t)
         typical = weak((inputs.t1 - inputs.t0) ** -0.5)
-        return f(u, t) + noise.euler(u, t, typical * scattered(noise.path.zeros, 0))
+        g = system.call(system.plan.noise.g, u, t)  # at a stop too, which may follow a fitted time
+        return f(u, t) + noise.form.applied(g, typical * scattered(noise.path.zeros, 0))
 
     def at(s: Tracer) -> _End:
         return _End(s, slope(u + weak(s) * (u1 - u), t + s * (t1 - t)))
@@ -76,11 +77,13 @@ def look_for_jump(
         _Halved(at(zero), at(zero + 1), counter(), zero + 1),
     )
     jumps = (found.turns == HALVINGS) & (found.share > STAYS) & stands_out(found)
-    # A state that starts on a threshold leaves it at a time that something else decides.
-    jumps, time = jumps & (found.low.s > 0), t + found.high.s * (t1 - t)
+    time = t + found.high.s * (t1 - t)
 
     def sighted() -> Sighting:
         later = _End(found.high.s, slope(u + weak(found.low.s) * (u1 - u), time))
-        return Sighting(time, change(found.low, later) < change(later, found.high))
+        by_state = change(found.low, later) < change(later, found.high)
+        # A state that starts on a threshold leaves it at a time that something else decides.
+        counts = (found.low.s > 0) | (~by_state & (t > inputs.t0))
+        return Sighting(tnp.where(counts, time, np.nan), by_state)
 
     return cond(jumps, sighted, lambda: Sighting(t + np.nan, lift(False)))

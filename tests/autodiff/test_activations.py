@@ -93,3 +93,19 @@ def test_under_a_memory_limit_they_are_recomputed_and_then_it_raises(row_bytes):
     assert row_bytes[-1] < row_bytes[0]
     with pytest.raises(MemoryError, match="checkpoints"):
         within(needed // 20)
+
+
+def test_a_small_networks_are_stored_until_they_take_too_much_room(row_bytes, monkeypatch):
+    start = np.linspace(0.5, 1.5, 64)
+
+    def loss(k):  # sinh(u) decays as exp(-k t)
+        problem = node.ODEProblem(lambda u, k, t: -np.tanh(k[0] * u) * k[1], start, (0, 1), k)
+        return np.sum(node.solve(problem, **TIGHT).u_final)
+
+    sinh = np.sinh(start) * np.exp(-0.7)
+    for room in (running.SMALL_ACTIVATIONS, 1000):
+        monkeypatch.setattr(running, "SMALL_ACTIVATIONS", room)
+        running.executable.cache_clear()
+        gradient = node.jit(node.grad(loss))(np.array([1, 0.7]))
+        assert gradient[1] == pytest.approx(-np.sum(sinh / np.hypot(1, sinh)), rel=1e-7)
+    assert row_bytes[0] >= row_bytes[-1] + 5 * start.nbytes

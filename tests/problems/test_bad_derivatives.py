@@ -123,3 +123,17 @@ def test_a_line_search_that_tries_such_a_point_goes_on(throw):
 
     fit = node.sciml_train(loss, 0.9, node.BFGS(), bounds=(0, 9), compile=False)
     assert any(tried) and fit.minimizer == pytest.approx(np.log(0.7) ** 2, rel=1e-2)
+
+
+def test_a_third_derivative_in_a_time_raises_and_one_in_a_rate_is_right():
+    def end(k, span):
+        problem = node.ODEProblem(lambda u, k, t: -k * u, 1.0, (0, span), k)
+        return node.solve(problem, rtol=1e-8, compile=False).u_final
+
+    def slope(function, place):
+        return lambda *x: node.jvp(function, x, tuple(np.eye(2)[place]))[1]
+
+    bend = slope(slope(end, 1), 1)  # k² exp(-k span)
+    assert slope(bend, 0)(1.0, 1.0) == pytest.approx(np.exp(-1), rel=1e-6)
+    with pytest.raises(node.SolverError, match="third derivative in a time"):
+        slope(bend, 1)(1.0, 1.0)

@@ -536,3 +536,16 @@ def test_threads_may_share_a_buffer_and_a_log():
         list(pool.map(work, np.linspace(0, 1, 100)))
     assert sorted(filter(None, log)) == pytest.approx(np.exp(np.linspace(-1, 0, 100)))
     assert type(du) is np.ndarray
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_key_is_not_taken_for_a_global_of_its_name_unless_globals_are_looked_up():
+    names = {"rate": iter([1, 2, 3])}
+    exec("def f(u, p, t): return -p['rate'] * u", names)
+    problem = node.ODEProblem(names["f"], 1.0, (0, 1), {"rate": 1.0})
+    assert node.solve(problem).u_final == pytest.approx(np.exp(-1), rel=1e-5)
+
+    source = "def f(u, p, t): globals()['calls'] += 1; return -globals()['calls'] * u"
+    exec(source, names := {"calls": 0})
+    with pytest.raises(ValueError, match="changed during the solve"):
+        node.solve(node.ODEProblem(names["f"], 1.0, (0, 1)))

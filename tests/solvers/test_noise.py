@@ -349,3 +349,16 @@ def test_each_schedule_of_the_gpu_follows_the_same_paths(backend):
     expected = node.grad(total)(RATES)
     compile = True
     assert run(backend, node.grad(total), [RATES]) == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("tstops", [[], [0.5]])
+@pytest.mark.parametrize("has_begun", [np.greater, np.greater_equal])
+def test_a_fitted_onset_of_noise_warns_even_at_the_end_of_a_step(has_begun, tstops):
+    def end(onset):
+        problem = node.SDEProblem(
+            lambda u, p, t: -u, lambda u, p, t: np.where(has_begun(t, p), 1.0, 0), 1, (0, 1), onset
+        )
+        return node.solve(problem, dt=0.125, seed=0, tstops=tstops).u_final
+
+    with pytest.warns(UserWarning, match="jumps at t = 0.5. If that time is being fitted"):
+        node.grad(end)(0.5)

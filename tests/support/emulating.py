@@ -18,7 +18,7 @@ from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from neuralode.autodiff import activations
 from neuralode.compiler import building
-from neuralode.compiler.codegen import nests
+from neuralode.compiler.codegen import nest_plans
 from neuralode.compiler.cpu import composites, products, transposing
 from neuralode.compiler.cpu import lowering as cpu_lowering
 from neuralode.compiler.kernels import lowering, rows, shapes, steps
@@ -57,7 +57,7 @@ def everything_large():
         mock.patch.multiple(cpu_lowering, RECOMPUTED_SIZE=32, LEAST_TRANSPOSED=16),
         mock.patch.multiple(products, LEAST_WORK=1, LEAST_ROWS=2, LEAST_TERMS=2, DEPTH=32),
         mock.patch.object(transposing, "LEAST_TRANSPOSED", 16),
-        mock.patch.object(nests, "LARGE_WORK", 16),
+        mock.patch.object(nest_plans, "LARGE_WORK", 16),
         mock.patch.object(building, "_version", lambda: version),
     ):
         yield
@@ -117,8 +117,8 @@ class EmulatedKernels(Executable):
 
     free_bytes = cpu.CpuExecutable.free_bytes
 
-    def __call__(self, values):
-        return super().__call__([np.array(x, order="C") for x in values])  # copies are aligned
+    def __call__(self, values, frozen=()):
+        return super().__call__([np.array(x, order="C") for x in (*frozen, *values)])  # aligned
 
     def run(self, table, io, frame, heap, capacity, status, _):
         def address(argument):

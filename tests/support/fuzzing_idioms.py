@@ -60,7 +60,7 @@ def load(source, seed):
 
 
 def interpreted(graph, device):
-    return np.errstate(all="ignore")(functools.partial(interpret, graph))
+    return np.errstate(all="ignore")(lambda values, frozen=(): interpret(graph, [*frozen, *values]))
 
 
 def compare_values(new, points):

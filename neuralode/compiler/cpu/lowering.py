@@ -10,7 +10,16 @@ from neuralode.compiler.cpu import lapack, products, sparse_lu
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, moved, through_window, view
 from neuralode.compiler.loops.fusion import LEAST_TRANSPOSED
-from neuralode.compiler.loops.ir import REDUCED, Apply, Coordinate, Expr, Load, Number, Reduce, Scalar
+from neuralode.compiler.loops.ir import (
+    REDUCED,
+    Apply,
+    Coordinate,
+    Expr,
+    Load,
+    Number,
+    Reduce,
+    Scalar,
+)
 from neuralode.compiler.loops.lowering import Builder
 from neuralode.compiler.loops.pairs import PairBuilder, is_cheaper_than_its_table
 from neuralode.compiler.loops.teams import Team

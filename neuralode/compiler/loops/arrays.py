@@ -201,7 +201,7 @@ class ArrayBuilder:
         return self.array(Apply(name, [ready[x] for x in args], result.dtype), result.shape)
 
     def ends_in_one_loop(self, x: Array) -> bool:
-        """Whether what follows the reduction in `x` is written once, not for each point of a tile."""
+        """Whether what follows the reduction in `x` is written once, not all over a tile."""
         return self.team.cooperates
 
     def transpose(self, x: Array, axes: Shape) -> Array:

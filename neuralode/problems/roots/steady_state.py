@@ -58,7 +58,7 @@ _BROKE = (
 )
 _RESTLESS = (
     "steady_state found no state of rest: the solution oscillates or drifts. If it only settles "
-    "slowly, raise maxiters or loosen rtol and atol; if it is stiff, use Rodas5P()."
+    "slowly, raise maxiters or loosen rtol and atol; if it is stiff, keep the default solver."
 )
 
 

@@ -46,6 +46,7 @@ _UNSAID = {f"__{form}{name}__" for name in _OPERATORS for form in ("", "r", "i")
 }
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 _BY_ANY_NAME = {"getattr", "vars", "__dict__"}
+_BY_STRING = {"globals", "eval", "exec", "__globals__", "f_globals", "modules"}
 _WRAPPED = {
     MethodType: ("__func__", "__self__"),
     BuiltinFunctionType: ("__self__",),
@@ -78,6 +79,11 @@ def _mentioned(code: CodeType) -> frozenset[str]:
             items = constant if isinstance(constant, tuple) else [constant]
             found.update(x for x in items if isinstance(x, str))
     return frozenset(found)
+
+
+@lru_cache(maxsize=4096)
+def _named_in(code: CodeType) -> frozenset[str]:
+    return frozenset(name for inner in _with_inner([code]) for name in inner.co_names)
 
 
 def _is_users_module(module: ModuleType) -> bool:
@@ -145,6 +151,7 @@ class Reach:
         self.long_lists: list[list[object]] = []
         self.iterators: list[Iterator[object]] = []
         self._seen: dict[int, object] = {}
+        self._said: dict[ObjectStore, frozenset[str]] = {}  # by the functions of these globals
         self._named: list[ObjectStore] = []  # those that show more as more names turn up
         self._followed = (0, 0), 0  # how many names and codes there were, and stores read by them
         self._pending = list(roots)
@@ -246,7 +253,10 @@ class Reach:
                 function.__globals__, set()
             )
             self._named.append(store)
-        store.names = _mentioned(code).union(store.names or ())
+        # A key such as p["rate"] is no global, unless code may look those up by a string.
+        said = self._said[store] = _mentioned(code).union(self._said.get(store, ()))
+        store.names = _named_in(code).union(store.names or ())
+        store.names = store.names if said.isdisjoint(_BY_STRING) else said
         for cell in function.__closure__ or ():
             if self._seen.setdefault(id(cell), function) is function:
                 self._read(SlotStore(cell, ("cell_contents",)))

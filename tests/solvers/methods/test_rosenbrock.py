@@ -6,6 +6,7 @@ from scipy.integrate import solve_ivp
 from scipy.special import j0
 
 import neuralode as node
+from support.marks import long
 
 RATES = np.array([0.04, 1e4, 3e7])
 each_solver = pytest.mark.parametrize("solver", [node.Rodas5P(), node.Rosenbrock23()], ids=repr)
@@ -184,3 +185,41 @@ def test_a_fast_rate_that_fades_is_not_stepped_over():
     problem = node.ODEProblem(lambda u, p, t: 0.01 - 1e12 * np.exp(-t) * (u - 1), 1.0, (0, 100))
     exact = 1 + 0.01 * (100 - np.log(1e12) - np.euler_gamma)
     assert node.solve(problem, node.Rodas5P()).u_final == pytest.approx(exact, rel=1e-5)
+
+
+def binding(u, p, t):
+    """Two pools that exchange at once, so that each soon has half of what is added."""
+    flux = p["rate"] * (u[0] - u[1])
+    return [np.where(t > p["onset"], 1.0, 0.0) - flux, flux]
+
+
+@pytest.mark.parametrize("solver", [node.Rodas5P(), node.BDF(), *long(node.Auto())], ids=repr)
+def test_a_jump_that_excites_a_fast_mode_in_the_derivative_alone(solver, xp):
+    def level(p, when):
+        dose = node.TimedEvent([when], lambda u, p, t: [u[0] + p["dose"], u[1]])
+        problem = node.ODEProblem(binding, np.ones(2), (0, 2), p)
+        return node.solve(problem, solver, saveat=[1.0], events=[dose]).u[0, 0]
+
+    gradient = node.jit(node.grad(level))
+    for rate in (1e4, 1e6, 1e8):
+        for when in np.linspace(0.11, 0.93, 6):
+            p = {"rate": rate, "onset": 1.02 - when, "dose": 0.0}
+            found = node.cpu(gradient({k: xp.asarray(x) for k, x in p.items()}, when))
+            np.testing.assert_allclose([found["dose"], found["onset"]], [0.5, -0.5], rtol=2e-4)
+
+
+def test_robertsons_gradient_is_near_its_tolerance():
+    times = np.logspace(-2, 5, 8)
+
+    def loss(logs):
+        problem = node.ODEProblem(robertson, np.array([1.0, 0, 0]), (0, 1e5), RATES * np.exp(logs))
+        sol = node.solve(problem, node.Rodas5P(), saveat=times, rtol=1e-6, atol=1e-10)
+        return np.mean((sol.u - 0.5) ** 2)
+
+    def scipys(k):  # by a complex step
+        options = {"t_eval": times, "rtol": 1e-11, "atol": 1e-16}
+        y = solve_ivp(lambda t, u: robertson(u, k, t), (0, 1e5), [1 + 0j, 0, 0], "BDF", **options).y
+        return np.mean((y - 0.5) ** 2).imag / 1e-8
+
+    expected = [scipys(RATES * (1 + 1e-8j * way)) for way in np.eye(3)]
+    assert np.linalg.norm(node.grad(loss)(np.zeros(3)) - expected) < 3e-6 * np.linalg.norm(expected)
