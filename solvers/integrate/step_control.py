@@ -13,6 +13,7 @@ from neuralode.solvers.integrate.dense_output import weak
 from neuralode.solvers.interface import Proposal, Solver, Step, StepController, VectorField
 from neuralode.solvers.norms import Tolerance, rms
 from neuralode.tracing import tnp
+from neuralode.tracing.primitives.stacks import counter
 from neuralode.tracing.tracer import Tracer
 
 SAFETY, MOST_SHRINKING, MOST_GROWTH = 0.9, 0.2, 10.0
@@ -83,7 +84,7 @@ def controller_of(solver: Solver) -> StepController:
 
 def unless_stalled(code: Tracer, dt: Tracer, t: Tracer, level: Tracer) -> Tracer:
     """The status, given that a step of `dt` from `t` is to follow an attempt of that `level`."""
-    cause = tnp.where(level == level, status.DT_TOO_SMALL, status.UNSTABLE)
+    cause = tnp.where(level == level, counter(status.DT_TOO_SMALL), counter(status.UNSTABLE))
     return status.unless_ended(code, dt <= smallest_step(t, dt), cause)
 
 

@@ -45,6 +45,7 @@ KINK = log(30.0)  # a rise in roughness, from one step to the next, that betrays
 RELENTING = 0.7
 OVERDUE = 100.0  # a stiff method that takes over must be free to show how long its steps can be
 NEGLIGIBLE = 1e-13  # of the time elapsed: it never asks for less, even at a singularity
+NEGLIGIBLE_IN_A_DAE = 1e-7  # at a kink an algebraic tangent jumps, and shorter steps only round
 
 
 class TangentState(NamedTuple):
@@ -234,11 +235,14 @@ class TangentControl:
 
     def _negligible(self, attempt: Attempt) -> Tracer:
         elapsed = (attempt.t - self.system.inputs.t0).astype(attempt.u.dtype)
-        return NEGLIGIBLE * (elapsed + self.first_step)
+        part = NEGLIGIBLE_IN_A_DAE if self.system.constrained else NEGLIGIBLE
+        return part * (elapsed + self.first_step)
 
     def _look(
         self, carry: TangentState, attempt: Attempt, h: Tracer, wish: Tracer
     ) -> tuple[TangentState, Tracer, Tracer]:
+        if self.system.constrained and self.system.solver.one_step:
+            carry = carry._replace(tangent=self._consistent(carry.tangent, attempt))
         u, order, tangent, error, history = self._push(carry, attempt)
         rtol, atol = self.system.inputs.tolerance
         rtol = tnp.maximum(rtol, 0.4 * float(np.finfo(h.dtype).eps) ** (2 / 3))
@@ -263,6 +267,16 @@ class TangentControl:
             carry = carry._replace(is_steep=carry.is_steep | is_steep)
         # A step that passed with room to spare, such as one cut short by a stop, limits nothing.
         return carry, stands, tnp.where(level < AT_REST, wish, tnp.minimum(wish, proposal))
+
+    def _consistent(self, tangent: Tracer, attempt: Attempt) -> Tracer:
+        """Off the algebraic equations, it would show an error that no shorter step reduces."""
+        dae = self.system.dae(self.system.field(attempt.stretch))
+        with Tape(reverse=False) as tape:
+            u, system = self._watched(tape, attempt.u)
+            slope = system.field(attempt.stretch)(u, attempt.t)
+        moved = tape.push([u, *system.inputs.theta], [tangent, *self.directions], slope)
+        matrix, _ = dae.linearised(attempt.u, attempt.t)
+        return tangent - matrix.solve(dae.mass.algebraic(moved.reshape(-1))).reshape(tangent.shape)
 
     def _is_steep(self, attempt: Attempt, u: Tracer, tangent: Tracer) -> Tracer:
         """Whether the true derivative of `f` along the `tangent` is infinite at the step's end."""

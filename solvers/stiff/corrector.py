@@ -36,7 +36,8 @@ from neuralode.tracing.traces import current, interpret, stage
 
 # What a cotangent's residual adds to a gradient is its product with the tangent of the correction,
 # which is of the size of a step's error. So this part of that error is all that it costs.
-COTANGENT_RESIDUAL = 1e-3
+# A DAE's steps may not be short enough for its fastest tangents, whose corrections are then large.
+COTANGENT_RESIDUAL, COTANGENT_RESIDUAL_IN_A_DAE = 1e-3, 1e-6
 TANGENT_ERROR = 0.1  # of the tolerance
 LINEAR_ITERATIONS = 8
 STUCK = 0.1  # an element of the residual that changes by less than this part is not converging
@@ -238,9 +239,13 @@ class _Iteration(_OfEquation):
         the next step's cotangent, so it must stay small once that step has divided it."""
         units, scale = _units(at), tnp.max(abs(at.given))
         b, zeros = at.given / scale, tnp.zeros_like(at.given)
+        first, mass = matrix.solve(b, transposed=True), self.equation.mass
+        allowed = COTANGENT_RESIDUAL_IN_A_DAE if mass and mass.is_singular else COTANGENT_RESIDUAL
+        # Small beside what survives the step: the cotangent of a fast unknown can be far larger.
+        kept = self.equation.mass_times(first, transposed=True)
         # Both norms, since a tangent may or may not be in proportion to the state.
-        weights = (units / tnp.max(abs(units * b))) ** 2
-        weights = 1 / tnp.sum(b * b) + weights / tnp.sum(weights * b * b)
+        weights = (units / tnp.max(abs(units * kept))) ** 2
+        weights = 1 / tnp.sum(kept * kept) + weights / tnp.sum(weights * kept * kept)
 
         def dot(x: Tracer, y: Tracer) -> Tracer:
             return tnp.sum(weights * x * y)
@@ -257,17 +262,13 @@ class _Iteration(_OfEquation):
             rest = cond(is_fresh, lambda: zeros, lambda: matrix.solve(residual, transposed=True))
             passed_on = self.equation.mass_times(rest, transposed=True)
             left = tnp.maximum(dot(residual, residual), dot(passed_on, passed_on))
-            found = Iterated(
-                x, last.found.iterations + 1, is_fresh | (left <= COTANGENT_RESIDUAL**2)
-            )
+            found = Iterated(x, last.found.iterations + 1, is_fresh | (left <= allowed**2))
             return _Descent(found, residual, rest, direction, image)
 
         found = while_loop(
             lambda s: ~s.found.converged & (s.found.iterations < LINEAR_ITERATIONS),
             turn,
-            _Descent(
-                Iterated(zeros, counter(), lift(False)), b, matrix.solve(b, True), zeros, zeros
-            ),
+            _Descent(Iterated(zeros, counter(), lift(False)), b, first, zeros, zeros),
         ).found
         return found._replace(x=scale * found.x)
 

@@ -17,7 +17,7 @@ from neuralode.tracing.tracer import Tracer
 HIGHEST = 5
 AIM = log(0.15)  # the level of the next step: a rejection costs the order, and often the factors
 WORTH_GROWING, WORTH_SHRINKING = 1.25, 0.85
-MOST_GROWTH = 10.0  # at order 1; at order k, 2 / (k + 1) of it
+MOST_GROWTH = 10.0  # over the order: a long run of greater growth magnifies the early errors
 # Of orders that all allow this growth the highest is taken, since a derivative may be holding the
 # steps back, and the state's errors are then mere noise.
 AMPLE = 2.0
@@ -72,7 +72,7 @@ class OrderController:
         falls = is_free & ~rises & (lower > same) & (same < AMPLE)
         order = k + counter(rises) - counter(falls)
         best = tnp.where(rises, higher, tnp.where(falls, lower, same))
-        best = tnp.minimum(best, 2 * MOST_GROWTH / (order + 1).astype(level.dtype))
+        best = tnp.minimum(best, MOST_GROWTH / order.astype(level.dtype))
         grows = is_free & (best > WORTH_GROWING)
         factor = tnp.where(grows | (best < WORTH_SHRINKING), best, 1.0)
         onward = Held(order, tnp.where(grows | (order != k), 0, steps))

@@ -261,10 +261,12 @@ class Vectors:
 
     def gather(self, dtype: np.dtype) -> str:
         """(pointer, indices) -> the vector of those elements."""
-        elements = ", ".join(f"a[b[{lane}]]" for lane in range(self.lanes))
-        body = f"return ({self.type(dtype)}){{{elements}}};"
-        if dtype == BOOL or self._is_pair(dtype):
-            body = f"{C_TYPES[dtype]} v[] = {{{elements}}}; "
+        elements, half = [f"a[b[{lane}]]" for lane in range(self.lanes)], self.lanes // 2
+        if dtype != BOOL and self._is_pair(dtype):  # in registers: a load would wait for its stores
+            elements = [f"{{{', '.join(x)}}}" for x in (elements[:half], elements[half:])]
+        body = f"return ({self.type(dtype)}){{{', '.join(elements)}}};"
+        if dtype == BOOL:
+            body = f"{C_TYPES[dtype]} v[] = {{{', '.join(elements)}}}; "
             body += f"return {self.load(dtype)}(v, {self.lanes});"
         body = (
             f"if ({self._in_a_row('b')}) return {self.load(dtype)}(a + b[0], {self.lanes}); {body}"

@@ -208,6 +208,24 @@ def test_a_jump_that_excites_a_fast_mode_in_the_derivative_alone(solver, xp):
             np.testing.assert_allclose([found["dose"], found["onset"]], [0.5, -0.5], rtol=2e-4)
 
 
+@pytest.mark.parametrize("is_dae", [True, *long(False)])
+@pytest.mark.parametrize("solver", [node.BDF(), *long(node.Rodas5P())], ids=repr)
+def test_the_same_through_an_unknown_that_carries_the_exchange(solver, is_dae):
+    def f(u, p, t):
+        flux, lag = p["rate"] * u[2], u[0] - u[1] - u[2]
+        return [np.where(t > p["onset"], 1.0, 0.0) - flux, flux, lag * (is_dae or 10 * p["rate"])]
+
+    def level(p):
+        mass = np.diag([1.0, 1, 0]) if is_dae else None
+        problem = node.ODEProblem(f, np.array([1.0, 1, 0]), (0, 2), p, mass_matrix=mass)
+        return node.solve(problem, solver, saveat=[1.0], atol=1e-9).u[0, 0]
+
+    gradient = node.jit(node.grad(level))
+    for rate in (1e4, 1e6, 1e8):
+        found = [gradient({"rate": rate, "onset": x})["onset"] for x in np.linspace(0.1, 0.9, 6)]
+        np.testing.assert_allclose(found, -0.5, rtol=2e-4)
+
+
 def test_robertsons_gradient_is_near_its_tolerance():
     times = np.logspace(-2, 5, 8)
 
