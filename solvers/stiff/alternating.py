@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # Turns. They are the same at any load, since the members of an ensemble wait for one another.
 EXPLICIT_LEG = 30
-ONE_STEP_LEG, MULTISTEP_LEG = 6, 20  # a multistep method needs time to raise its order
+ONE_STEP_LEG, MULTISTEP_LEG = 6, 32  # a multistep method needs time to raise its order
 POOR_LEGS = 2  # in a row, after which the stiff method is given up
 PATIENCE = 4.0  # explicit steps at full load before a trial, times the price of a stiff step
 PUTTING_OFF = 4.0
