@@ -4,10 +4,12 @@ python overheads.py [--gpu]
 """
 
 import functools
+import runpy
 import statistics
 import subprocess
 import sys
 import time
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +82,19 @@ def iterations(name, w, put):
     print(f"{name}: gradient {alone * 1e3:.3f} ms, iteration of Adam {each * 1e3:.3f} ms")
 
 
+def flagship():
+    """The fit of examples/diffusion_sorption.py, a second time."""
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "diffusion_sorption.py"))
+    observed = example["simulate"](example["true_rhs"], {})[: example["SEEN"], -1]
+    start = {"net": example["net"].init(0), "physics": example["KNOWN"]}
+    args = Namespace(sensealg="discrete", vjp="vectorized", learn_stencil=False, maxiters=800)
+    example["train"](start, observed, args)
+    begun = time.perf_counter()
+    fits = example["train"](start, observed, args)
+    elapsed, count = time.perf_counter() - begun, sum(fit.iterations for fit in fits)
+    print(f"the README's fit, once compiled: {elapsed:.2f} s for {count} iterations")
+
+
 if __name__ == "__main__":
     gpu = arguments(__doc__).parse_args().gpu
     put = node.gpu if gpu else node.cpu
@@ -90,3 +105,4 @@ if __name__ == "__main__":
     unjitted(put)
     iterations("lotka", lotka(gpu), put)
     iterations("sorption", sorption(gpu), put)
+    flagship()
