@@ -316,7 +316,7 @@ class _TwoPieces(NamedTuple):
         return self.pieces.read(self.number - counter(earlier)).at(time)
 
 
-class Remembering:
+class _Remembering:
     """Gives stages at one time the same staged state, so that `f` is evaluated once for them."""
 
     def __init__(self, piece: Interpolant) -> None:
@@ -349,7 +349,8 @@ class OverInterpolant(Marching[Interpolant]):
 
     def recall(self, number: Tracer) -> Interpolant:
         piece = self.pieces.read(number)
-        return _TwoPieces(self.pieces, number, piece.t) if self.may_overlap() else piece
+        both = _TwoPieces(self.pieces, number, piece.t)
+        return _Remembering(both if self.may_overlap() else piece)
 
     def state_at(self, piece: Interpolant, t: Tracer) -> Tracer:
         return piece.at(t)
@@ -359,8 +360,6 @@ class OverInterpolant(Marching[Interpolant]):
         return self.pieces.read(number).u, back._replace(own=own)
 
     def field(self, entry: Entry, piece: Interpolant) -> VectorField:
-        piece = Remembering(piece)
-
         def slope(lam: Tracer, back: Tracer) -> Tracer:
             def f(_: Tape, system: System, u: Tracer) -> Tracer:
                 return system.field(entry.stretch)(u, -back)

@@ -8,7 +8,6 @@ from neuralode.adjoints.continuous import (
     ContinuousAdjoint,
     Interpolant,
     OverInterpolant,
-    Remembering,
 )
 from neuralode.adjoints.gauss import GaussSweep
 from neuralode.adjoints.sweep import Back, Sweep
@@ -47,7 +46,6 @@ class _Augmented(OverInterpolant):
         return back._replace(lam=self._lam(y))
 
     def field(self, entry: Entry, piece: Interpolant) -> VectorField:
-        piece = Remembering(piece)
         return VectorField(
             lambda y, back: self.joined(
                 self.products(entry, piece.at(-back), -back, self._lam(y))[1:]

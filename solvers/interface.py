@@ -158,7 +158,7 @@ class Solver(Generic[State]):
         return self
 
     def held_to(self, within: Tolerance) -> Self:
-        """The method at work, for one step under tighter tolerances than it was given."""
+        """The method at work, under other tolerances than it was given."""
         return self
 
     def choose(self, state: State, memory: Any) -> Tracer:

@@ -23,7 +23,7 @@ from neuralode.solvers.integrate.selecting import choose
 from neuralode.solvers.integrate.state import LoopState
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import Stretch, System
-from neuralode.solvers.interface import Proposal, Step, VectorField
+from neuralode.solvers.interface import Proposal, Step, StepController, VectorField
 from neuralode.solvers.magnitudes import lingering, unresolved
 from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.solvers.noise.brownian import Walk
@@ -74,7 +74,6 @@ class Integrator:
         self.system, self.inputs = system, system.inputs
         self.recorder, self.tangent_control = recorder or Recorder(), tangent_control
         self.solver = system.method_at_work(self.recorder.role)
-        self.controller = controller_of(self.solver)
         self.moving, self.degree = moving, system.solver.degree
         self.restarts = restarts = Restarts(system, self.recorder, tangent_control, moving)
         self.events, self.timetable, self.lookout = (
@@ -86,6 +85,10 @@ class Integrator:
         self.path = system.path if system.plan.noise else None
         self.path_rows = self.path and Stack(self.path.zeros, max(system.rows, 1), np.nan)
 
+    @property
+    def controller(self) -> StepController:
+        return controller_of(self.solver)
+
     def of_method(self, place: int) -> "Integrator":
         """The loop of one of the methods of `Auto`, which fills the same rows and logs."""
         own, restarts, control = copy(self), copy(self.restarts), self.tangent_control
@@ -93,7 +96,7 @@ class Integrator:
         own.solver = restarts.solver = own.system.method_at_work(self.recorder.role)
         own.recorder = restarts.recorder = self.recorder.of_method(place)
         own.tangent_control = restarts.tangent_control = control and control.of_method(place)
-        own.restarts, own.controller = restarts, controller_of(own.solver)
+        own.restarts = restarts
         return own
 
     def run_while(self, goes_on: Callable[[LoopState], Tracer], state: LoopState) -> LoopState:
@@ -318,7 +321,7 @@ class Integrator:
             code = status.unless_ended(state.status, ~accepted, status.UNSTABLE)
             code = status.unless_ended(code, end <= state.t, status.DT_TOO_SMALL)
             return state._replace(status=code), accepted
-        controller = controller_of(attempt.method) if state.spurt else self.controller
+        controller = controller_of(attempt.method)
         level = controller.level(state.tolerance(self.inputs), state.u, step)
         proposal = controller.propose(state.proposal, step, attempt.h, level, arrives)
         accepted, tangent = level <= 0, state.tangent

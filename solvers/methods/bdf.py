@@ -64,18 +64,17 @@ class BDF(ImplicitSolver[Differences]):
     _order: Tracer
 
     def at_work(self, u: Tracer, within: Tolerance, role: Pass) -> Self:
-        working, within = copy(self), stop_gradient(within)
         matrix = IterationMatrix.blank(self.structure_for(u), self.mass, u.dtype)
+        working = copy(self)
         working._corrector = Corrector(matrix, within, _EFFORTS[role])
-        working.controller = OrderController(within)
-        return working
+        return working.held_to(within)
 
     def held_to(self, within: Tolerance) -> Self:
         assert self._corrector is not None
-        tighter, within = copy(self), stop_gradient(within)
-        tighter._corrector = self._corrector._replace(within=within)
-        tighter.controller = OrderController(within)
-        return tighter
+        held, within = copy(self), stop_gradient(within)
+        held._corrector = self._corrector._replace(within=within)
+        held.controller = OrderController(within)
+        return held
 
     def choose(self, state: Differences, memory: Held) -> Tracer:
         return tnp.minimum(memory.order, state.known)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from functools import reduce
 from math import log
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,8 @@ from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond
 from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.trees import Tree, map_leaves
+
+T = TypeVar("T")
 
 LOOSENESS = 10.0
 OUTGROWN = 2.0  # asleep, it wakes at this multiple of the step that it last proposed
@@ -108,13 +110,13 @@ class TangentControl:
         self, carry: TangentState, state: Tree, fastest: Fastest, dt: Tracer
     ) -> TangentState:
         """The other method's `carry`, for this one to restart with a `state` and a step of `dt`."""
-        history = None if self.system.solver.one_step else map_leaves(tnp.zeros_like, state)
-        excused = dt if self.stability else OVERDUE * (carry.excused if history is None else dt)
+        one_step = self.system.solver.one_step
+        overdue = OVERDUE * (carry.excused if one_step else dt)
         return self.woken(carry)._replace(
-            excused=excused,
+            excused=dt if self.stability else overdue,
             roughness=tnp.zeros_like(dt) + np.inf,
             fastest=fastest if self.stability else None,
-            history=history,
+            history=None if one_step else map_leaves(tnp.zeros_like, state),
         )
 
     def start(self, u: Tracer, t: Tracer, dt: Tracer) -> TangentState:
@@ -129,11 +131,11 @@ class TangentControl:
             self.pieces = Pieces(self.blank_piece)
         if self.system.solver.one_step:
             return carry
-        with Tape(reverse=False) as tape:
-            u, system = self._watched(tape, stop_gradient(u))
-            state = system.solver_state(system.first_stretch(), u, system.inputs.t0)
-        history = tape.push([u, *system.inputs.theta], [carry.tangent, *self.directions], state)
-        return carry._replace(history=history)
+
+        def first_state(system: System, u: Tracer) -> Tree:
+            return system.solver_state(system.first_stretch(), u, system.inputs.t0)
+
+        return carry._replace(history=self._along(carry.tangent, first_state, stop_gradient(u)))
 
     def skip_piece(self, number: Tracer) -> None:
         """Fill the row of an entry that is no step. Such a piece has no length to be read over."""
@@ -160,10 +162,7 @@ class TangentControl:
         kicked = self.disturbed(carry, after)
         if carry.is_steep is None:
             return kicked
-        with Tape(reverse=False) as tape:
-            u, system = self._watched(tape, before)
-            result = affect(system, u)
-        own = tape.push([u, *system.inputs.theta], [carry.tangent, *self.directions], result)
+        own = self._along(carry.tangent, affect, before)
         is_empty = (after == 0) & (self.system.field(stretch)(after, t) == 0)
         return kicked._replace(tangent=tnp.where(is_empty, own, kicked.tangent))
 
@@ -271,10 +270,9 @@ class TangentControl:
     def _consistent(self, tangent: Tracer, attempt: Attempt) -> Tracer:
         """Off the algebraic equations, it would show an error that no shorter step reduces."""
         dae = self.system.dae(self.system.field(attempt.stretch))
-        with Tape(reverse=False) as tape:
-            u, system = self._watched(tape, attempt.u)
-            slope = system.field(attempt.stretch)(u, attempt.t)
-        moved = tape.push([u, *system.inputs.theta], [tangent, *self.directions], slope)
+        moved = self._along(
+            tangent, lambda system, u: system.field(attempt.stretch)(u, attempt.t), attempt.u
+        )
         matrix, _ = dae.linearised(attempt.u, attempt.t)
         return tangent - matrix.solve(dae.mass.algebraic(moved.reshape(-1))).reshape(tangent.shape)
 
@@ -282,11 +280,19 @@ class TangentControl:
         """Whether the true derivative of `f` along the `tangent` is infinite at the step's end."""
         # A state that has just underflowed to zero may have a tangent that has not.
         tangent = tnp.where(abs(tangent) > float(np.finfo(u.dtype).tiny) ** 0.5, tangent, 0.0)
+
+        def true_slope(system: System, u: Tracer) -> Tracer:
+            system = System(system.plan._replace(flattens_roots=False), system.inputs, system.view)
+            return system.field(attempt.stretch)(u, attempt.t + attempt.h)
+
+        return ~all_finite(self._along(tangent, true_slope, u))
+
+    def _along(self, tangent: Tracer, function: Callable[[System, Tracer], T], u: Tracer) -> T:
+        """The derivative of `function` at `u`, along `tangent` and the parameters' directions."""
         with Tape(reverse=False) as tape:
             u, system = self._watched(tape, u)
-            system = System(system.plan._replace(flattens_roots=False), system.inputs, system.view)
-            slope = system.field(attempt.stretch)(u, attempt.t + attempt.h)
-        return ~all_finite(tape.push([u, *system.inputs.theta], [tangent, *self.directions], slope))
+            result = function(system, u)
+        return tape.push([u, *system.inputs.theta], [tangent, *self.directions], result)
 
     def _watched(self, tape: Tape, u: Tracer) -> tuple[Tracer, System]:
         u = tape.watch(u)

@@ -6,7 +6,8 @@ from math import gcd, prod
 
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text, identity
 from neuralode.compiler.codegen.text import C_TYPES, Code
-from neuralode.compiler.loops.ir import REDUCED, Expr, Loop, Reduce, runs_along
+from neuralode.compiler.loops.elements import REDUCED, Expr, Reduce, runs_along
+from neuralode.compiler.loops.ir import Loop
 from neuralode.compiler.loops.teams import GRID_THREADS, WARP, Team, round_up
 from neuralode.tracing.ir import Shape
 

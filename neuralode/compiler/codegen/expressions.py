@@ -10,7 +10,7 @@ import numpy as np
 from neuralode.compiler.codegen import vector_maths
 from neuralode.compiler.codegen.text import C_TYPES, Code, literal, scalar_operation
 from neuralode.compiler.codegen.vectors import Vectors
-from neuralode.compiler.loops.ir import (
+from neuralode.compiler.loops.elements import (
     MEMBER,
     POSITION,
     Apply,
@@ -18,14 +18,13 @@ from neuralode.compiler.loops.ir import (
     Coordinate,
     Expr,
     Load,
-    Loop,
     Number,
     Reduce,
     Scalar,
     SegmentSum,
-    Store,
     Strides,
 )
+from neuralode.compiler.loops.ir import Loop, Store
 from neuralode.compiler.loops.teams import Team
 from neuralode.tracing.ir import BOOL, FLOAT32, FLOAT64, INT32
 

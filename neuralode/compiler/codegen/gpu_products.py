@@ -6,7 +6,8 @@ from neuralode.compiler.codegen.cooperative import unravel
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.loops import products
-from neuralode.compiler.loops.ir import REDUCED, Load, Loop
+from neuralode.compiler.loops.elements import REDUCED, Load
+from neuralode.compiler.loops.ir import Loop
 
 
 def write_product(writer: Expressions, loop: Loop, product: products.TiledProduct) -> None:

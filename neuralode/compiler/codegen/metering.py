@@ -8,6 +8,7 @@ over members reports its work so far once in many turns, since that takes a trip
 from math import prod
 
 from neuralode.compiler.loops import ir
+from neuralode.compiler.loops.elements import REDUCED
 from neuralode.compiler.loops.teams import GRID_THREADS, Team
 
 LARGE, LOOP_TASKS = 200_000, 16
@@ -28,7 +29,7 @@ def _points(loop: ir.Loop) -> int:
     """Those of the largest array that it reads or writes."""
     if loop.reduction is None:
         return prod(loop.shape)
-    extents = [*enumerate(loop.shape), *enumerate(loop.reduction.extents, ir.REDUCED)]
+    extents = [*enumerate(loop.shape), *enumerate(loop.reduction.extents, REDUCED)]
     read = (prod(n for k, n in extents if x.stride(k)) for x in loop.reduction.body.loads())
     return max(prod(loop.shape), *read, 1)
 

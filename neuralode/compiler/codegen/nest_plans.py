@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from neuralode.compiler.codegen.expressions import Expressions, identity, is_long_chain
 from neuralode.compiler.codegen.vectors import NATIVE
-from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Loop, Reduce
+from neuralode.compiler.loops.elements import REDUCED, Apply, Expr, Load, Reduce
+from neuralode.compiler.loops.ir import Loop
 from neuralode.compiler.loops.teams import SHORT
 
 UNROLLED_WORK = 4096  # a GPU thread keeps an array in registers only if its loops are unrolled

@@ -7,7 +7,8 @@ from math import gcd, prod
 
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text, identity
 from neuralode.compiler.codegen.nest_plans import UNROLLED_WORK, AxisPart, NestPlan, without
-from neuralode.compiler.loops.ir import REDUCED, Load, Loop, Reduce
+from neuralode.compiler.loops.elements import REDUCED, Load, Reduce
+from neuralode.compiler.loops.ir import Loop
 from neuralode.tracing.ir import BOOL, INT32
 
 GUARDED_WORK = 2**7  # from here on, worth a second copy of a guarded product

@@ -17,7 +17,8 @@ from neuralode.compiler.codegen.vectors import Vectors
 from neuralode.compiler.cpu import fourier, lapack, transposing
 from neuralode.compiler.cpu import products as cpu_products
 from neuralode.compiler.loops import ir, products
-from neuralode.compiler.loops.ir import Block, Buffer, Function, Load, Scalar, statements
+from neuralode.compiler.loops.elements import Apply, Buffer, Load, Scalar
+from neuralode.compiler.loops.ir import Block, Function, statements
 from neuralode.compiler.loops.memory import Needs, in_total
 from neuralode.compiler.loops.teams import WARP, Team
 from neuralode.tracing.ir import BOOL, INT32
@@ -241,7 +242,7 @@ class Writer(Expressions):
 
     def _among(self, lanes: Text, each: Scalar, common: Scalar) -> Text:
         """Those of the `lanes` in which `each` has the `common` value."""
-        same = self.value(ir.Apply("equal", [each, common], BOOL), Point())
+        same = self.value(Apply("equal", [each, common], BOOL), Point())
         return self.operation("logical_and", [lanes, same], BOOL)
 
     def _write_linetransform(self, job: ir.LineTransform) -> None:

@@ -10,7 +10,8 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 from neuralode.compiler.loops import ir
-from neuralode.compiler.loops.ir import Block, Buffer, Scalar
+from neuralode.compiler.loops.elements import CAPACITY, Buffer, Scalar
+from neuralode.compiler.loops.ir import Block
 
 LONG_RUN, PART = 400, 64  # statements
 
@@ -36,7 +37,7 @@ class Run(NamedTuple):
 def free_variables(block: Block) -> list[Variable]:
     """The scalars and pointer parameters that `block` uses but does not declare."""
     used: dict[Variable, None] = {}
-    declared: set[Variable] = {ir.CAPACITY}
+    declared: set[Variable] = {CAPACITY}
     for statement in ir.statements(block):
         declared.update(x for x in statement.targets() if isinstance(x, Scalar))
         declared.update(statement.declared())
@@ -80,5 +81,5 @@ class Splitter:
         """What enters a block of plain statements, and what leaves it."""
         inside = Counter(x for statement in block for x in self._variables[statement])
         declared = dict.fromkeys(x for statement in block for x in statement.declared())
-        taken = [x for x in inside if x not in declared and x is not ir.CAPACITY]
+        taken = [x for x in inside if x not in declared and x is not CAPACITY]
         return taken, [x for x in declared if self._mentions[x] > inside[x]]

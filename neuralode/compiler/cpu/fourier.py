@@ -8,7 +8,8 @@ from neuralode.compiler.codegen.expressions import Expressions
 from neuralode.compiler.codegen.nests import Share
 from neuralode.compiler.codegen.text import literal
 from neuralode.compiler.cpu.templates import Template, offset, shared_range
-from neuralode.compiler.loops.ir import LineTransform, Load
+from neuralode.compiler.loops.elements import Load
+from neuralode.compiler.loops.ir import LineTransform
 from neuralode.compiler.loops.teams import round_up
 
 

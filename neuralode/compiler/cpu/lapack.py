@@ -13,7 +13,8 @@ from neuralode.compiler.codegen.expressions import Expressions
 from neuralode.compiler.cpu import sparse_lu
 from neuralode.compiler.cpu.templates import Template
 from neuralode.compiler.loops.arrays import Array, ArrayBuilder, dense_strides, view
-from neuralode.compiler.loops.ir import LapackCall, Load
+from neuralode.compiler.loops.elements import Load
+from neuralode.compiler.loops.ir import LapackCall
 from neuralode.tracing.adapting.stores import forkable_lock
 from neuralode.tracing.ir import INT32, INT64
 from neuralode.tracing.primitives.composites import DenseRoutine

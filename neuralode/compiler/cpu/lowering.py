@@ -9,8 +9,7 @@ from neuralode.compiler.codegen.vectors import NATIVE
 from neuralode.compiler.cpu import lapack, products, sparse_lu
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, moved, through_window, view
-from neuralode.compiler.loops.fusion import LEAST_TRANSPOSED
-from neuralode.compiler.loops.ir import (
+from neuralode.compiler.loops.elements import (
     REDUCED,
     Apply,
     Coordinate,
@@ -20,6 +19,7 @@ from neuralode.compiler.loops.ir import (
     Reduce,
     Scalar,
 )
+from neuralode.compiler.loops.fusion import LEAST_TRANSPOSED
 from neuralode.compiler.loops.lowering import Builder
 from neuralode.compiler.loops.pairs import PairBuilder, is_cheaper_than_its_table
 from neuralode.compiler.loops.teams import Team

@@ -9,7 +9,8 @@ from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.nest_plans import can_vectorize, without
 from neuralode.compiler.codegen.nests import Share
 from neuralode.compiler.cpu.templates import Template, digits, merged, offset, shared_range
-from neuralode.compiler.loops.ir import REDUCED, Apply, Load, Loop, Reduce, Scalar
+from neuralode.compiler.loops.elements import REDUCED, Apply, Load, Reduce, Scalar
+from neuralode.compiler.loops.ir import Loop
 from neuralode.compiler.loops.teams import round_up
 from neuralode.tracing.ir import Shape
 

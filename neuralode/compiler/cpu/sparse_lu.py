@@ -6,7 +6,8 @@ from neuralode.compiler.codegen.expressions import Expressions
 from neuralode.compiler.codegen.vectors import Vectors
 from neuralode.compiler.cpu.templates import Template
 from neuralode.compiler.loops.arrays import Array
-from neuralode.compiler.loops.ir import LapackCall, Load
+from neuralode.compiler.loops.elements import Load
+from neuralode.compiler.loops.ir import LapackCall
 from neuralode.compiler.loops.lowering import Builder
 from neuralode.tracing.ir import Type
 from neuralode.tracing.primitives.composites import CHUNK, PANEL, SparseRoutine, refinement_limits

@@ -12,8 +12,9 @@ from neuralode.compiler.codegen.expressions import Expressions, Point
 from neuralode.compiler.codegen.nests import Share
 from neuralode.compiler.codegen.vectors import Vectors
 from neuralode.compiler.cpu.templates import Template, shared_range
+from neuralode.compiler.loops.elements import Load
 from neuralode.compiler.loops.fusion import LEAST_TRANSPOSED
-from neuralode.compiler.loops.ir import Load, Loop
+from neuralode.compiler.loops.ir import Loop
 
 
 class Transposition(NamedTuple):

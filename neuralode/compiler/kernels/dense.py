@@ -10,7 +10,7 @@ import numpy as np
 
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, ArrayBuilder, dense_strides, integer, view
-from neuralode.compiler.loops.ir import Apply, Coordinate, Expr, Load, Number
+from neuralode.compiler.loops.elements import Apply, Coordinate, Expr, Load, Number
 from neuralode.tracing.ir import BOOL, INT32, INT64
 from neuralode.tracing.primitives.composites import DenseRoutine
 

@@ -7,8 +7,9 @@ from math import prod
 from neuralode.compiler.kernels import shapes
 from neuralode.compiler.kernels.rows import RowLoop
 from neuralode.compiler.loops import ir
+from neuralode.compiler.loops.elements import CAPACITY, Buffer, Expr, Load, Scalar
 from neuralode.compiler.loops.fusion import Footprint, drop_local_buffers, fuse_block
-from neuralode.compiler.loops.ir import Assign, Block, Buffer, Load, Loop, Scalar, Statement
+from neuralode.compiler.loops.ir import Assign, Block, Loop, Statement
 from neuralode.compiler.loops.teams import Team
 
 MAX_STORES, MAX_REDUCTIONS, MAX_SMALL = 16, 4, 400
@@ -32,7 +33,7 @@ class Kernel(Statement):
     def inside(self) -> list[Statement]:
         return list(ir.statements(self.prologue + self.body + self.epilogue))
 
-    def expressions(self) -> list[ir.Expr]:
+    def expressions(self) -> list[Expr]:
         return [x for statement in self.inside() for x in statement.expressions()]
 
     def targets(self) -> list[Load | Scalar]:
@@ -133,7 +134,7 @@ def _through_memory(block: Block, team: Team) -> None:
     kernels = [s for s in ir.statements(block) if isinstance(s, Kernel)]
     taken: dict[Kernel, list[Scalar]] = {}
     for kernel in kernels:
-        declared = {x for s in kernel.inside() for x in s.declared()} | {ir.CAPACITY}
+        declared = {x for s in kernel.inside() for x in s.declared()} | {CAPACITY}
         used = [x for x in (*ir.reads(kernel), *kernel.targets()) if isinstance(x, Scalar)]
         taken[kernel] = [x for x in dict.fromkeys(used) if x not in declared]
     branches = [s for s in ir.statements(block) if isinstance(s, (ir.While, ir.If))]

@@ -11,7 +11,17 @@ from neuralode.compiler.kernels import dense, shapes
 from neuralode.compiler.kernels import rows as row_loops
 from neuralode.compiler.loops import ir, pairs
 from neuralode.compiler.loops.arrays import Array, clamp, dense_strides, integer, moved, view
-from neuralode.compiler.loops.ir import Apply, Buffer, Expr, Load, SegmentSum
+from neuralode.compiler.loops.elements import (
+    MEMBER,
+    POSITION,
+    Apply,
+    Buffer,
+    Coordinate,
+    Expr,
+    Load,
+    Reduce,
+    SegmentSum,
+)
 from neuralode.compiler.loops.lowering import Builder, Shared
 from neuralode.compiler.loops.teams import Team
 from neuralode.tracing.ir import INT32, INT64, Graph, Shape, Type, Var
@@ -113,13 +123,13 @@ class KernelBuilder(pairs.PairBuilder):
         return dense.lower(self, routine, args)
 
     def _parts(self, kind: str, extents: Shape, body: Expr, shape: Shape) -> int:
-        return shapes.parts(ir.Reduce(kind, extents, body), shape)
+        return shapes.parts(Reduce(kind, extents, body), shape)
 
     def tests_bounds(self, source: Array) -> bool:
         """Where one test serves a wide load."""
         return source.shape[-1] * source.expr.dtype.itemsize % 16 == 0
 
-    def is_tiled(self, reduction: ir.Reduce, shape: Shape) -> bool:
+    def is_tiled(self, reduction: Reduce, shape: Shape) -> bool:
         return shapes.product(reduction, shape) is not None
 
     def _dense(self, x: Array) -> Load:
@@ -153,8 +163,8 @@ class KernelBuilder(pairs.PairBuilder):
         row = ((1, 1),) if rows > 1 else ()
         first, last = (Load(starts.buffer, k, row) for k in (0, 1))
         if parts > 1:
-            first = Apply("add", [first, ir.Coordinate(0, ((0, 1),))], INT32)  # type: ignore[assignment]
-        term = moved(updates, [ir.MEMBER, *range(2, 2 + len(rest))])
+            first = Apply("add", [first, Coordinate(0, ((0, 1),))], INT32)  # type: ignore[assignment]
+        term = moved(updates, [MEMBER, *range(2, 2 + len(rest))])
         sums = Array(SegmentSum(first, last, parts, order, term), (parts, rows, *rest))
         if parts > 1:
             return self.reduce(self.copied(sums), (0,), "sum")
@@ -187,7 +197,7 @@ class KernelBuilder(pairs.PairBuilder):
         self.block.append(
             ir.Routine("segments", [keys, *found], found, [n, rows], max(n, rows + 1))
         )
-        return Load(order.buffer, 0, ((ir.POSITION, 1),)), starts
+        return Load(order.buffer, 0, ((POSITION, 1),)), starts
 
 
 def _has_segment(expr: Expr) -> bool:

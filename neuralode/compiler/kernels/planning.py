@@ -15,7 +15,8 @@ from neuralode.compiler.kernels.steps import (
     Node,
 )
 from neuralode.compiler.loops import ir
-from neuralode.compiler.loops.ir import Block, Buffer, Load, Statement
+from neuralode.compiler.loops.elements import Buffer, Expr, Load
+from neuralode.compiler.loops.ir import Block, Statement
 from neuralode.compiler.loops.memory import Memory, Needs, allocate
 
 Span = tuple[str, int, int]  # a space, and a range in it
@@ -33,7 +34,7 @@ def _argument(buffer: Buffer) -> Argument:
     return buffer.space, buffer.offset
 
 
-def _spans(accesses: Iterable[ir.Expr]) -> set[Span]:
+def _spans(accesses: Iterable[Expr]) -> set[Span]:
     buffers = {x.buffer for x in accesses if isinstance(x, Load) and x.buffer.is_passed}
     return {(x.space, x.offset, x.offset + (1 if x.space == "io" else x.nbytes)) for x in buffers}
 

@@ -8,7 +8,8 @@ from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.kernels import shapes
 from neuralode.compiler.kernels.shapes import BLOCK, LOAD_BYTES
-from neuralode.compiler.loops.ir import MEMBER, POSITION, Apply, Expr, Load, Loop, SegmentSum
+from neuralode.compiler.loops.elements import MEMBER, POSITION, Apply, Expr, Load, SegmentSum
+from neuralode.compiler.loops.ir import Loop
 from neuralode.compiler.loops.teams import SHORT
 
 

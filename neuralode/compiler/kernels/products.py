@@ -6,7 +6,8 @@ from neuralode.compiler.codegen.cooperative import unravel
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.kernels import shapes
-from neuralode.compiler.loops.ir import REDUCED, Coordinate, Load, Loop
+from neuralode.compiler.loops.elements import REDUCED, Coordinate, Load
+from neuralode.compiler.loops.ir import Loop
 
 Axes = list[tuple[int, int]]  # the length and stride of each, outermost first
 

@@ -10,7 +10,8 @@ from neuralode.compiler.codegen.expressions import Expressions, Point, Text, ide
 from neuralode.compiler.codegen.text import C_TYPES
 from neuralode.compiler.kernels import shapes
 from neuralode.compiler.kernels.shapes import BLOCK
-from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Loop, Reduce
+from neuralode.compiler.loops.elements import REDUCED, Apply, Expr, Reduce
+from neuralode.compiler.loops.ir import Loop
 from neuralode.compiler.loops.teams import WARP
 
 Result = tuple[Reduce, Point]  # one of a thread's results; the point's `reduced` is its total

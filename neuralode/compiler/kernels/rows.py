@@ -16,7 +16,7 @@ from neuralode.compiler.graph.chains import RowChain, first_chain
 from neuralode.compiler.kernels.shapes import PROCESSORS
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, dense_strides, integer, view
-from neuralode.compiler.loops.ir import Apply, Buffer, Coordinate, Expr, Load, Number, Scalar
+from neuralode.compiler.loops.elements import Apply, Buffer, Coordinate, Expr, Load, Number, Scalar
 from neuralode.compiler.loops.lowering import Builder
 from neuralode.compiler.loops.teams import Team, round_up, work_of
 from neuralode.tracing.ir import INT32, Graph, Op, Primitive, Shape, Type, Value, Var

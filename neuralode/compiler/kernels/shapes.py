@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from neuralode.compiler.loops.ir import (
+from neuralode.compiler.loops.elements import (
     REDUCED,
     Apply,
     Coordinate,

@@ -20,8 +20,9 @@ from neuralode.compiler.kernels.rows import RowLoop
 from neuralode.compiler.kernels.shapes import BLOCK
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.barriers import order_by_phase, place_barriers
+from neuralode.compiler.loops.elements import Buffer, Load
 from neuralode.compiler.loops.fusion import drop_local_buffers, fuse_block
-from neuralode.compiler.loops.ir import Buffer, Load, Loop
+from neuralode.compiler.loops.ir import Loop
 from neuralode.compiler.loops.memory import Needs, allocate, in_total
 from neuralode.compiler.loops.serial import isolate_scalar_loops
 from neuralode.compiler.loops.teams import WARP, Team

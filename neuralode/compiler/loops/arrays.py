@@ -9,22 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.compiler.loops import ir, products
-from neuralode.compiler.loops.ir import (
+from neuralode.compiler.loops.elements import (
     REDUCED,
     Apply,
-    Assign,
     AxisMap,
     Buffer,
     Coordinate,
     Expr,
     Load,
-    Loop,
     Number,
     Reduce,
     Scalar,
-    Store,
     runs_along,
 )
+from neuralode.compiler.loops.ir import Assign, Loop, Store
 from neuralode.compiler.loops.teams import GRID_THREADS, WARP, Team
 from neuralode.errors import CompileError
 from neuralode.tracing.ir import BOOL, FLOAT32, INT32, Shape, Type

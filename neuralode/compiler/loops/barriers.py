@@ -2,15 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from neuralode.compiler.loops.elements import Buffer, Load
 from neuralode.compiler.loops.fusion import Footprint
 from neuralode.compiler.loops.ir import (
     Assign,
     Barrier,
     Block,
-    Buffer,
     Call,
     If,
-    Load,
     Loop,
     Map,
     Program,

@@ -5,16 +5,14 @@ from collections.abc import Container, Iterable
 from functools import cached_property
 from math import prod
 
+from neuralode.compiler.loops.elements import Buffer, Load, Scalar
 from neuralode.compiler.loops.ir import (
     Assign,
     Block,
-    Buffer,
     Call,
-    Load,
     Loop,
     Map,
     Program,
-    Scalar,
     Statement,
     buffers_used,
     reads,

@@ -9,16 +9,8 @@ from typing import Any, cast
 
 from neuralode.compiler.loops import ir
 from neuralode.compiler.loops.arrays import Array, ArrayBuilder, clamp, dense_strides, integer, view
-from neuralode.compiler.loops.ir import (
-    CAPACITY,
-    Apply,
-    Assign,
-    Expr,
-    Function,
-    Load,
-    Number,
-    Scalar,
-)
+from neuralode.compiler.loops.elements import CAPACITY, Apply, Expr, Load, Number, Scalar
+from neuralode.compiler.loops.ir import Assign, Function
 from neuralode.compiler.loops.teams import Team, member_team, round_up
 from neuralode.tracing.ir import BOOL, GROWING, INT32, Constant, Graph, Op, Shape, Type, Value, Var
 from neuralode.tracing.primitives.control import CALL

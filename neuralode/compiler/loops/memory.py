@@ -5,12 +5,11 @@ from dataclasses import astuple, dataclass
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from neuralode.compiler.loops.elements import Buffer, Load
 from neuralode.compiler.loops.ir import (
     Block,
-    Buffer,
     Call,
     Function,
-    Load,
     Map,
     Program,
     While,

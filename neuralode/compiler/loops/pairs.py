@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from neuralode.compiler.loops.arrays import Array
-from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Number
+from neuralode.compiler.loops.elements import REDUCED, Apply, Expr, Number
 from neuralode.compiler.loops.lowering import Builder
 from neuralode.compiler.loops.teams import SHORT
 from neuralode.tracing.ir import Shape, Type

@@ -3,7 +3,8 @@
 from math import prod
 from typing import NamedTuple
 
-from neuralode.compiler.loops.ir import REDUCED, Apply, Expr, Load, Loop, Program
+from neuralode.compiler.loops.elements import REDUCED, Apply, Expr, Load
+from neuralode.compiler.loops.ir import Loop, Program
 from neuralode.compiler.loops.teams import Team
 from neuralode.tracing.ir import Shape
 

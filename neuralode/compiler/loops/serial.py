@@ -3,16 +3,14 @@
 from itertools import count
 from math import prod
 
+from neuralode.compiler.loops.elements import Buffer, Load, Scalar
 from neuralode.compiler.loops.ir import (
     Assign,
     Block,
-    Buffer,
     Call,
-    Load,
     Loop,
     Map,
     Program,
-    Scalar,
     Serial,
     Store,
     While,

@@ -8,7 +8,17 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import count
 
 from neuralode.compiler.loops import ir
-from neuralode.compiler.loops.ir import Apply, Buffer, Expr, Load, Loop, Number, Reduce, Scalar
+from neuralode.compiler.loops.elements import (
+    Apply,
+    Buffer,
+    Coordinate,
+    Expr,
+    Load,
+    Number,
+    Reduce,
+    Scalar,
+)
+from neuralode.compiler.loops.ir import Loop
 from neuralode.compiler.loops.teams import Team
 
 LONG_BLOCK = 128  # loops; in a shorter one, no call is worth its nanoseconds
@@ -43,7 +53,7 @@ class _LoopPattern:
             return x.name
         if isinstance(x, Reduce):
             return x.kind, x.extents, x.parts
-        if isinstance(x, ir.Coordinate):
+        if isinstance(x, Coordinate):
             return x.offset, x.strides
         if isinstance(x, Number) and x.dtype.kind != "f":
             return x.value.item()
