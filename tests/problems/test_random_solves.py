@@ -13,6 +13,11 @@ def test_the_value_and_a_derivative_are_scipys(seed, device):
     assert mismatch(seed, device) is None
 
 
+@pytest.mark.gpu
+def test_a_warp_that_a_branch_has_split_is_whole_again_in_a_call():
+    assert mismatch(301, "gpu") is None
+
+
 def test_a_missing_derivative_is_caught(monkeypatch):
     dose = Model.dose
     monkeypatch.setattr(

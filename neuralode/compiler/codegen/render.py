@@ -25,6 +25,7 @@ from neuralode.tracing.ir import BOOL, INT32
 
 MOST_TASK_WORK = 2**27
 FILE_BYTES, MAX_FILES = 40_000, 4
+BLOCK_BARRIER = "__syncthreads();"
 
 
 @cache
@@ -283,9 +284,20 @@ class Writer(Expressions):
 
     def _write_barrier(self, _: ir.Barrier) -> None:
         self.busy = 0
-        warp = f"__syncwarp({cooperative.lanes_of(self)});"
-        block = warp if self.team.threads <= WARP else "__syncthreads();"
-        self.code.line("grid_barrier(status);" if self.team.kind == "grid" else block)
+        if self.team.kind == "grid":
+            self._converge()
+            self.code.line("grid_barrier(status);")
+        else:
+            warp = f"__syncwarp({cooperative.lanes_of(self)});"
+            self.code.line(warp if self.team.threads <= WARP else BLOCK_BARRIER)
+
+    def _converge(self) -> None:
+        """Before a call. ptxas may leave a warp split after a branch, and join it at the function's
+        next barrier, but not at one in a callee, which then counts it twice. `__syncwarp` does not
+        leave it joined. A group's barriers have masks, and check for themselves."""
+        is_joined = any(line.strip() == BLOCK_BARRIER for line in self.code.lines[-1:])
+        if self.team.cooperates and not self.team.is_group and not is_joined:
+            self.code.line(BLOCK_BARRIER)
 
     def _narrowed(self, flag: Text) -> tuple[Text, str]:
         """The active lanes in which `flag` holds, and C for whether there are any."""
@@ -343,6 +355,7 @@ class Writer(Expressions):
             self.block(loop.body)
 
     def _write_call(self, call: ir.Call) -> None:
+        self._converge()
         function = call.function
         args = ["PASS(member_frame, member_heap)" if self.inside_map else "PASS(frame, heap)"]
         for arg, parameter in zip(call.args, function.parameters, strict=True):
@@ -378,7 +391,7 @@ class Writer(Expressions):
         first, writer = self.code.name("w"), Writer(self.unit, map.team, self.code, True)
         writer.mask = Text("~0u", BOOL)
         with self.code.block():
-            self.code.line("__syncthreads();")  # a product may still be using shared memory
+            self.code.line(BLOCK_BARRIER)  # a product may still be using shared memory
             writer._claim_scratch(slot)
             writer.block(map.prologue)
             following = f"{first} + {slots}"
@@ -437,6 +450,7 @@ class Writer(Expressions):
                 else:
                     self.busy = cooperative.write_loop(writer, loop, self.busy)
                 writer.code.forget()
+        self._converge()
         self.code.line(f"{name}({', '.join(['PASS(frame, heap)', *(x.name for x in free)])});")
 
     def _in_threads(

@@ -11,11 +11,12 @@ from neuralode.compiler.graph.tiling import _apply, _by_tiles
 from neuralode.compiler.kernels import rows as row_loops
 from neuralode.compiler.kernels import shapes
 from neuralode.compiler.loops.teams import BLOCK_WORK, work_of
-from neuralode.tracing.ir import Graph, Op, Value, Var
+from neuralode.tracing.ir import FLOAT64, Graph, Op, Value, Var
 from neuralode.tracing.primitives import arrays, control
 from neuralode.tracing.traces import stage_closed
 
 TILES = 256  # about two for each multiprocessor
+DOUBLE_COST = 3  # of a layer in float64, with its activation, against one in float32
 MOST_WORK = 2**23  # of one product: with more, its own kernel is faster, on tensor cores
 
 
@@ -36,7 +37,7 @@ def with_tiles(graph: Graph) -> Graph:
 def gains_from_tiles(graph: Graph, looped: bool = False) -> bool:
     """Whether a loop has a chain that is too large for one block of a single kernel."""
     chain = _suitable_chain(graph.ops) if looped else None
-    if chain is not None and max(work_of(op)[1] for op in chain.products) > BLOCK_WORK:
+    if chain is not None and max(map(_cost_in_a_block, chain.products)) > BLOCK_WORK:
         return True
     return any(
         gains_from_tiles(inner, looped or op.primitive is control.WHILE)
@@ -44,6 +45,10 @@ def gains_from_tiles(graph: Graph, looped: bool = False) -> bool:
         if op.primitive is not control.MAP
         for inner in op.subgraphs()
     )
+
+
+def _cost_in_a_block(op: Op) -> int:
+    return work_of(op)[1] * (DOUBLE_COST if op.outs[0].dtype == FLOAT64 else 1)
 
 
 def _suitable_chain(ops: list[Op]) -> RowChain | None:

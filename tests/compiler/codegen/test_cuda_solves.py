@@ -1,5 +1,7 @@
 """Whole solves with their gradients as CUDA, without a GPU: built by NVRTC, and emulated."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -37,6 +39,18 @@ def traced(case):
 def test_nvrtc_builds_it(case):
     built, log = compile_with_nvrtc(cuda_source(traced(case)[1]))
     assert built, log
+
+
+@pytest.mark.parametrize("cells", [40, 9000])
+def test_a_block_meets_at_a_barrier_before_each_call(cells):
+    def f(u, k, t):
+        return np.tanh(np.sin(k * u) + np.roll(u, 1) * np.mean(np.cos(u)) - np.exp(u * t))
+
+    problem = node.ODEProblem(f, np.linspace(0, 1, cells), (0.0, 1.0))
+    slope = node.grad(lambda k: np.sum(node.solve(problem, p=k).u_final))
+    source = cuda_source(trace_function(slope, pack((RATE,))[1], [type_of(RATE)]).graph)
+    before_calls = re.findall(r"(.*)\n.*(?:function|loop)\d+\(PASS", source)
+    assert {line.strip() for line in before_calls} == {"__syncthreads();"}
 
 
 @pytest.mark.parametrize("case", CASES)

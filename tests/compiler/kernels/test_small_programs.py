@@ -51,7 +51,7 @@ def test_tiles_give_numpys_values_and_the_eager_gradient(dtype, xp):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "width"), [(80, 32), (300, 16), (1000, 50)])
+@pytest.mark.parametrize(("rows", "width"), [(80, 32), (500, 8), (300, 16), (1000, 50)])
 def test_a_solve_in_tiles_has_the_gradient_of_the_cpu(rows, width):
     args = network(rows, width)
     gradient = node.jit(node.grad(lambda *x: np.sum(final(*x) ** 2)))
@@ -66,6 +66,12 @@ def test_a_solve_in_tiles_has_the_gradient_of_the_cpu(rows, width):
 def test_which_solves_gain_from_tiles(rows, width, gains):
     graph = prepare(traced(final, network(rows, width))[1]).graph
     assert tiles.gains_from_tiles(graph) == gains
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_double_precision_outgrows_a_block_sooner(dtype):
+    graph = prepare(traced(final, network(500, 8, dtype))[1]).graph
+    assert tiles.gains_from_tiles(graph) == (dtype is np.float64)
 
 
 @pytest.mark.parametrize(("members", "is_few"), [(64, True), (1000, False)])
