@@ -40,7 +40,7 @@ class BacksolveAdjoint(ContinuousAdjoint, name="backsolve"):
             name = type(solver).__name__
             raise ValueError(
                 f"BacksolveAdjoint is unstable for the stiff problems that {name}() is for: run "
-                "backward, their fast decay is fast growth. Use GaussAdjoint() instead."
+                "backward, their fast decay is fast growth. Use the default, or GaussAdjoint()."
             )
         if not solver.one_step:
             raise ValueError(

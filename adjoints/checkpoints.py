@@ -13,6 +13,7 @@ from neuralode.solvers.integrate.entries import Entry, by_method, replayed
 from neuralode.solvers.integrate.events import NO_EVENT
 from neuralode.solvers.integrate.system import System
 from neuralode.solvers.interface import Pass
+from neuralode.solvers.stiff.defects import defect_at
 from neuralode.solvers.summation import compensated
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond, for_loop, while_loop
@@ -35,14 +36,15 @@ def stride(states: Tracer, slots: Tracer) -> Tracer:
     return counter(tnp.maximum(tnp.minimum(fewer, length - beyond), 1.0))
 
 
-class StepStart(NamedTuple):
-    """What a step starts from."""
+class Checkpoint(NamedTuple):
+    """What an entry starts from."""
 
     u: Tracer
     state: Tree  # the method's; None where it is to be made again from `u`
+    defect: Tracer | None  # if it is a firing
 
 
-_Replay = tuple[StepStart, Tracer | None]  # and what rounding owes to its `u`
+_Replay = tuple[Checkpoint, Tracer | None]  # and what rounding owes to its `u`
 
 
 class Checkpoints:
@@ -54,20 +56,20 @@ class Checkpoints:
         self.methods = [own.method_at_work(Pass.AGAIN) for own in self.systems]
         last = self.systems[-1]  # of the methods of `Auto`, only the stiff one may have a history
         u0, t0, one_step = system.inputs.u0, system.inputs.t0, last.solver.one_step
-        self.first = StepStart(
-            u0, None if one_step else last.solver_state(system.first_stretch(), u0, t0)
-        )
+        state = None if one_step else last.solver_state(system.first_stretch(), u0, t0)
+        has_defects = system.has_defects and system.has_firings
+        self.first = Checkpoint(u0, state, tnp.zeros_like(u0) if has_defects else None)
         self.slots = Stack((counter(), self.first), count)
 
-    def start(self) -> tuple[Tracer, StepStart]:
+    def start(self) -> tuple[Tracer, Checkpoint]:
         self.slots.write((counter(), self.first), counter())
         return counter(), self.first
 
-    def recall(self, wanted: Tracer, top: Tracer) -> tuple[Tracer, StepStart]:
+    def recall(self, wanted: Tracer, top: Tracer) -> tuple[Tracer, Checkpoint]:
         """The new top of the stack, and the point before the entry `wanted`."""
         top = tnp.where(self.slots.refs[0].read(top) > wanted, top - 1, top)
 
-        def advance(state: tuple[Tracer, Tracer, StepStart]) -> tuple[Tracer, Tracer, StepStart]:
+        def advance(state: tuple[Tracer, Tracer, Checkpoint]) -> tuple[Tracer, Tracer, Checkpoint]:
             top, at, point = state
             has_room = top + 1 < self.count
             further = tnp.where(has_room, at + stride(wanted - at + 1, self.count - top), wanted)
@@ -79,24 +81,26 @@ class Checkpoints:
         top, _, point = while_loop(lambda s: s[1] < wanted, advance, (top, *self.slots.read(top)))
         return top, point
 
-    def _replay(self, number: Tracer, point: StepStart, owed: Tracer | None) -> _Replay:
+    def _replay(self, number: Tracer, point: Checkpoint, owed: Tracer | None) -> _Replay:
         entry = self.entries.read(number)
         firing = entry.firing
         if firing is None:
-            return self._step(entry, point, owed)
+            return self._step(number, entry, point, owed)
         return cond(
             firing.event == NO_EVENT,
-            lambda: self._step(entry, point, owed),
+            lambda: self._step(number, entry, point, owed),
             lambda: (point._replace(u=replayed(self.system, entry, point.u)), owed),
         )
 
-    def _step(self, entry: Entry, point: StepStart, owed: Tracer | None) -> _Replay:
+    def _step(
+        self, number: Tracer, entry: Entry, point: Checkpoint, owed: Tracer | None
+    ) -> _Replay:
         if len(self.systems) == 1:
-            return self._step_with(0, entry, point, owed)
-        return by_method(entry, lambda place: self._step_with(place, entry, point, owed))
+            return self._step_with(0, number, entry, point, owed)
+        return by_method(entry, lambda place: self._step_with(place, number, entry, point, owed))
 
     def _step_with(
-        self, place: int, entry: Entry, point: StepStart, owed: Tracer | None
+        self, place: int, number: Tracer, entry: Entry, point: Checkpoint, owed: Tracer | None
     ) -> _Replay:
         system, solver = self.systems[place], self.methods[place].as_chosen(entry.choice)
         u, t, h = point.u, entry.t, weak(entry.end - entry.t)
@@ -109,10 +113,18 @@ class Checkpoints:
         end = step.u
         if owed is not None:
             end, owed = compensated(u, step.change_from(u), owed)
+
+        def piece() -> DenseOutput:
+            return DenseOutput(t, h, u, solver.dense(f, u, step, t, h))
+
         if cut is not None:
-            end = cond(
-                cut < entry.end,
-                lambda: DenseOutput(t, h, u, solver.dense(f, u, step, t, h)).at(cut),
-                lambda: end,
+            end = cond(cut < entry.end, lambda: piece().at(cut), lambda: end)
+        defect = point.defect
+        if defect is not None and (coming := self.entries.read(number + 1).firing):
+            time = entry.end if cut is None else cut
+            defect = cond(
+                coming.event == NO_EVENT,
+                lambda: tnp.zeros_like(u),
+                lambda: defect_at(system, entry.stretch, piece(), end, time),
             )
-        return StepStart(end, point.state if solver.one_step else step.state), owed
+        return Checkpoint(end, point.state if solver.one_step else step.state, defect), owed

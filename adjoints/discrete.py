@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from neuralode.adjoints.base import Sensealg
-from neuralode.adjoints.checkpoints import Checkpoints, StepStart
+from neuralode.adjoints.checkpoints import Checkpoint, Checkpoints
 from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
@@ -47,6 +47,11 @@ class DiscreteAdjoint(Sensealg, name="discrete"):
             return (_StoredInTurn if alternates else _Stored)(system, active)
         kind = _CheckpointedInTurn if alternates else _Checkpointed
         return kind(system, active, int(self.checkpoints))
+
+
+class StepStart(NamedTuple):
+    u: Tracer
+    state: Tree  # the method's; None where it is to be made again from `u`
 
 
 class _Discrete(Sweep):
@@ -193,14 +198,14 @@ class _Stored(_Discrete):
 
 class _Recalled(NamedTuple):
     top: Tracer  # of the stack of checkpoints
-    start: StepStart  # of the entry
+    start: Checkpoint  # of the entry
     state_bar: Tree
 
 
 class _Checkpointed(_Discrete):
     """The state of a one-step method is made again for each step, and so has no cotangent."""
 
-    role = Pass.FIRST
+    role, stores_defects = Pass.FIRST, False
 
     def __init__(self, system: System, active: Sequence[bool], count: int) -> None:
         super().__init__(system, active)
@@ -220,11 +225,16 @@ class _Checkpointed(_Discrete):
         if self.solver.one_step:
             bar, save = self.cross(entry, back, StepStart(own.start.u, None), None)
             return Back(bar.u, save, own)
-        crossed = self.cross_with_state(entry, back, own.start, own.state_bar)
+        start = StepStart(own.start.u, own.start.state)
+        crossed = self.cross_with_state(entry, back, start, own.state_bar)
         return crossed._replace(own=own._replace(state_bar=crossed.own))
 
     def before_jump(self, number: Tracer, firing: Firing, back: Back) -> tuple[Tracer, Back]:
         return back.own.start.u, back
+
+    def defect_before(self, number: Tracer, back: Back) -> Tracer | None:
+        own: _Recalled = back.own
+        return own.start.defect
 
     def finish(self, back: Back) -> tuple[Tracer, Tracer, Tracer]:
         if self.solver.one_step:
@@ -239,7 +249,7 @@ class _StoredInTurn(_Discrete):
         super().__init__(system, active)
         self.parts = [_Stored(system.of_method(place), active) for place in range(2)]
         for part in self.parts:
-            part.entries, part.past_bar = self.entries, self.past_bar
+            part.entries, part.defects, part.past_bar = self.entries, self.defects, self.past_bar
             self.stacks.append(part.stages)
 
     def of_method(self, place: int) -> _Stored:

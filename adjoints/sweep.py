@@ -51,12 +51,15 @@ class Gradient(NamedTuple):
 
 class Sweep(Recorder):
     can_fail = False
+    stores_defects = True
 
     def __init__(self, system: System, active: Sequence[bool]) -> None:
         self.system, self.solver, self.inputs = system, system.solver, system.inputs
         self.active = active
         self.entries = Stack(blank_entry(system, system.first_stretch()))
         self.stacks: list[Stack] = [self.entries]
+        stores = system.has_defects and system.has_firings and self.stores_defects
+        self.defects = self.new_stack(self.inputs.u0) if stores else None
         self.past_bar: Pieces | None = None  # the cotangents of a delay equation's pieces
         if past := system.past:
             u0, t0 = map(tnp.zeros_like, (self.inputs.u0, self.inputs.t0))
@@ -73,6 +76,10 @@ class Sweep(Recorder):
 
     def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
         self._note(number, entry)
+
+    def defect(self, number: Tracer, defect: Tracer) -> None:
+        if self.defects:
+            self.defects.write(defect, number)
 
     def _note(self, number: Tracer, entry: Entry) -> None:
         self.entries.write(entry, number)
@@ -98,6 +105,9 @@ class Sweep(Recorder):
     def before_jump(self, number: Tracer, firing: Firing, back: Back) -> tuple[Tracer, Back]:
         """The state just before a firing."""
         raise NotImplementedError
+
+    def defect_before(self, number: Tracer, back: Back) -> Tracer | None:
+        return self.defects.read(number) if self.defects else None
 
     def finish(self, back: Back) -> tuple[Tracer, Tracer, Tracer]:
         """The cotangent of u0, the status of the reverse pass, and the time of a failure."""
@@ -219,18 +229,21 @@ class Sweep(Recorder):
         return cond(
             firing.event == NO_EVENT,
             lambda: self.reverse_step(number, entry, back),
-            lambda: self._reverse_jump(entry, firing, *self.before_jump(number, firing, back)),
+            lambda: self._reverse_jump(number, entry, firing, back),
         )
 
-    def _reverse_jump(self, entry: Entry, firing: Firing, u: Tracer, back: Back) -> Back:
-        triggers = self.system.plan.triggers
+    def _reverse_jump(self, number: Tracer, entry: Entry, firing: Firing, back: Back) -> Back:
+        triggers, defect = self.system.plan.triggers, self.defect_before(number, back)
+        u, back = self.before_jump(number, firing, back)
 
         def reverse(k: int) -> Tracer:
             lam, (time, state) = back.lam, of_the_log(k) if k < len(triggers) else (None, None)
             if bar := self.piece_bar(entry):
                 lam, time = lam + bar.terms[0], bar.shift if time is None else time + bar.shift
             seeds = lam, time, state
-            return self.pull(lambda _, system, u: fired_again(system, entry, k, u), u, seeds)
+            return self.pull(
+                lambda _, system, u: fired_again(system, entry, k, u, defect), u, seeds
+            )
 
         def of_the_log(k: int) -> tuple[Tracer | None, Tracer | None]:
             trigger, log = triggers[k], self.seeds.logs[k]

@@ -40,6 +40,7 @@ class VectorField:
 
     noise: "Diffusion | None" = None  # of a stochastic equation, whose drift this is
     replays = False  # whether `keep` gives back what the step kept before, whatever it is given
+    span: Tracer | None = None  # of the solve, if a time that has a derivative may shift its steps
 
     def __init__(
         self,

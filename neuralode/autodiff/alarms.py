@@ -33,6 +33,14 @@ def arm(alarm: Alarm, overrules: bool) -> None:
         trace = trace.parent
 
 
+def order_of_derivative() -> int:
+    """How many tapes stand around this call."""
+    trace, count = current(), 0
+    while trace is not ROOT:
+        trace, count = trace.parent, count + isinstance(trace, Tape)
+    return count
+
+
 def disarm() -> None:
     """Leave the derivatives of the current tape to a caller that looks at them itself."""
     _armed.pop(current(), None)

@@ -7,7 +7,7 @@ import numpy as np
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.compiler.modes import Mode
 from neuralode.parallel.rows import over_rows
-from neuralode.problems.failures import voice_doubts
+from neuralode.problems.failures import doubt_stiff_times, voice_doubts
 from neuralode.problems.functions.traced import Prepare
 from neuralode.problems.normalising import NormalisedProblem
 from neuralode.problems.planning import plan_solve
@@ -31,6 +31,11 @@ from neuralode.tracing.tracer import Tracer, lift
 from neuralode.tracing.traces import ROOT, current
 
 
+def _kept_for_velocity(outcome: Outcome, rows: Any) -> tuple[Tracer | None, Tracer | None]:
+    modes, defects = (x if x is None else x[rows] for x in (outcome.modes, outcome.defects))
+    return stop_gradient((modes, defects))
+
+
 class Driver:
     """A problem that is ready to be solved, for any save times.
 
@@ -41,6 +46,8 @@ class Driver:
         self.problem, self.span, self.backend = problem, problem.span, mode.backend
         self.plan, inputs, self.f = plan_solve(problem, prepare)
         self.end_moves = is_watched(self.span.given[1]) or "tspan" in problem.moving
+        start_moves = is_watched(self.span.given[0]) or "tspan" in problem.moving
+        self.plan = self.plan._replace(start_moves=start_moves)
         mode.announce()
         self.on_gpu = any_on_gpu((inputs.u0, inputs.theta))
         if problem.initialises:
@@ -55,7 +62,7 @@ class Driver:
     def _start(self, system: System) -> Tracer:
         """u0, with the derivatives that come from the first time and from algebraic equations."""
         u0, t0, given = system.inputs.u0, system.inputs.t0, self.span.given[0]
-        moves = is_watched(given) or "tspan" in self.problem.moving
+        moves = self.plan.start_moves
         shift = self._shift(given, self.span.start) if moves else 0.0
         if current() is not ROOT:
             u0 = system.anchored_start(shift)
@@ -92,8 +99,9 @@ class Driver:
         inputs = self.inputs
         if saves is not None:
             inputs = inputs._replace(saves=lift(saves.sorted, weak=False))
-        if (self.end_moves or (saves and self._moves(saves))) and System(self.plan, inputs).slides:
-            self.plan = self.plan._replace(keeps_modes=True)
+        if self.end_moves or (saves and self._moves(saves)):
+            system = System(self.plan, inputs)
+            self.plan = self.plan._replace(keeps_modes=system.slides, keeps_defects=system.is_stiff)
         while True:
             spec, args = self.operands(inputs)
             outcome = spec.outcome(SolveRule(spec, self.backend)(*args))
@@ -109,28 +117,44 @@ class Driver:
         if len(u) and self._moves(saves):
             shifts = self._shift(saves.given, settled(saves.given, moving=True))
             order = slice(-1) if saves.rank is None else saves.rank
-            modes = None if outcome.modes is None else outcome.modes[order]
-            rows = u, lift(times, weak=False), shifts, modes
+            rows = u, lift(times, weak=False), shifts, *_kept_for_velocity(outcome, order)
             u = over_rows(lambda row: self._moved(*row), rows, self.backend)
         t = Tracer(saves.given.value, weak=True)
         return Rows(t, self.outward(u, 1), saves.rank, outcome.saved)
 
-    def _moved(self, u: Tracer, t: Tracer, shift: Tracer, modes: Tracer | None) -> Tracer:
+    def _moved(
+        self, u: Tracer, t: Tracer, shift: Tracer, modes: Tracer | None, defect: Tracer | None
+    ) -> Tracer:
         stretch = None if modes is None else Stretch.unpacked(modes)
-        return carried(System(self.plan, self.inputs).velocity_at(t, -1, stretch), u, t, shift)
+        velocity = System(self.plan, self.inputs).velocity_at(t, -1, stretch, defect)
+        return carried(velocity, u, t, shift)
 
     def _moves(self, saves: Saves) -> bool:
         return is_watched(saves.given) or "saveat" in self.problem.moving
 
+    def _has_moving_times(self) -> bool:
+        """Beside those of saves and the end."""
+        plan, switches = self.plan, self.plan.rhs.function.switches
+        times = [self.inputs.theta[x.times] for x in plan.triggers if x.times is not None]
+        return (
+            plan.start_moves
+            or any(x.condition for x in plan.triggers)
+            or any(is_watched(x) or (self.problem.member and not x.is_constant) for x in times)
+            or bool(switches and switches.on_state)
+        )
+
     def solution(self, outcome: Outcome, rows: Rows | None) -> Solution:
-        report_new_path(System(self.plan, self.inputs), outcome)
+        report_new_path(system := System(self.plan, self.inputs), outcome)
+        is_local = system.is_stiff and self.plan.delays is None
+        if is_local and (self.plan.keeps_defects or self._has_moving_times()):
+            doubt_stiff_times(system, outcome)
         voice_doubts(self.plan, outcome, self.problem.default_atol)
         u, t, span = outcome.u, outcome.t, self.span
         if self.end_moves:
             shift = self._shift(span.given[1], span.end)
             ended = outcome.status == status.SUCCESS
-            modes = None if outcome.modes is None else outcome.modes[-1]
-            u = tnp.where(ended, self._moved(u, self.inputs.t1, shift, modes), u)
+            moved = self._moved(u, self.inputs.t1, shift, *_kept_for_velocity(outcome, -1))
+            u = tnp.where(ended, moved, u)
             t = tnp.where(ended, t + shift, t)
         return Solution(
             Tracer(span.mirrored(t).value, weak=True),

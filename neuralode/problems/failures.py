@@ -10,15 +10,19 @@ from typing import Any, SupportsFloat, SupportsInt
 
 import numpy as np
 
-from neuralode.autodiff.alarms import arm
+from neuralode.autodiff.alarms import arm, order_of_derivative
 from neuralode.errors import user_stacklevel
 from neuralode.problems.times import require
 from neuralode.problems.values import settled
 from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Outcome
 from neuralode.solvers.integrate.plan import Plan
+from neuralode.solvers.integrate.system import System
+from neuralode.solvers.stiff.defects import stiffness
+from neuralode.tracing import tnp
 
 MANY_SINGLE_STEPS = 2**13  # whose roundings can add up to 5e-4 of a float32 state
+MOST_ROUNDING, MOST_ERROR = 0.01, 1e-3  # in a stiff solve, once multiplied by its stiffness
 
 _nested = ContextVar("nested", default=False)
 
@@ -36,7 +40,7 @@ class SolverError(RuntimeError):
 _ADVICE = {
     status.DT_TOO_SMALL: "The step fell below what the time can resolve. The solution may blow up "
     "here, or a small component may have gone negative within atol: then lower that. If f jumps "
-    "here, add the time to tstops.",
+    "here, add the time to tstops. Far from t = 0, BDF() may fail to restart: use Rodas5P().",
     status.UNSTABLE: "The state or f became NaN or infinite. Check that the state stays where f is "
     "defined, and with fixed steps try a smaller dt. find_nan names the operation.",
     status.BAD_STATE: "u0 holds NaN or infinity.",
@@ -200,6 +204,37 @@ class _LostInRounding:
             "float64.",
             stacklevel=user_stacklevel(),
         )
+
+
+@dataclass(frozen=True)
+class _LostInStiffness:
+    is_second: bool
+
+    def __call__(self) -> None:
+        which, what, remedy = "A", "rounding", "Make u0 float64."
+        if self.is_second:
+            which, what = "A second", "the solve's error"
+            remedy = "Tighten rtol and atol until it settles, or take differences of the gradient."
+        warnings.warn(
+            f"{which} derivative in a time, such as an event's, a switch's or a save's, may be far "
+            f"off: this problem is stiff, and its fastest rate multiplies {what}. {remedy}",
+            stacklevel=user_stacklevel(),
+        )
+
+
+def doubt_stiff_times(system: System, outcome: Outcome) -> None:
+    """Warn, for a stiff method's solve in which some time has a derivative."""
+    order, (u0, _, t0, *_) = order_of_derivative(), system.inputs
+    in_single = u0.dtype == np.float32
+    if order < (1 if in_single else 2) or system.graph is None or not may_warn():
+        return
+    most = tnp.maximum(stiffness(system, u0, t0), stiffness(system, outcome.u, outcome.t))
+    if in_single:
+        rounding = most * float(np.finfo(np.float32).eps)
+        require(settled(rounding <= MOST_ROUNDING), _LostInStiffness(False))
+    if order > 1:
+        error = most * tnp.max(system.inputs.tolerance.rtol)
+        require(settled(error <= MOST_ERROR), _LostInStiffness(True))
 
 
 def guard_derivatives(throw: bool) -> None:

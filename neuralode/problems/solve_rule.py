@@ -41,7 +41,8 @@ class SolveSpec(NamedTuple):
         """The outcome whose leaves are `results`."""
         plan, supply = self.plan, iter(results)
         size = len(Log._fields)
-        optional = plan.notes_sizes, plan.counts_crossings, plan.keeps_modes, bool(plan.noise)
+        at_saves = plan.keeps_modes, plan.keeps_defects, bool(plan.noise)
+        optional = plan.notes_sizes, plan.counts_crossings, *at_saves
         always = [True] * (len(Outcome._fields) - len(optional) - 2)
         has_rows = len(results) > len(always) + sum(optional) + size * len(plan.triggers)
         main = [next(supply) if has else None for has in (has_rows, *always, *optional)]

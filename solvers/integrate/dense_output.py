@@ -34,3 +34,9 @@ class DenseOutput(NamedTuple):
 
     def at(self, time: Operand) -> Tracer:
         return self.at_position(self.position(time))
+
+    def velocity(self, time: Operand) -> Tracer:
+        first, *rest = [k * c for k, c in enumerate(self.coefficients, 1)]
+        return (self._replace(u=first, coefficients=rest).at(time) if rest else first) / weak(
+            self.h
+        )

@@ -56,16 +56,18 @@ def kinds_of_firing(system: System) -> int:
     return len(system.plan.triggers) + system.plan.has_crossings + bool(system.past)
 
 
-def fired_again(system: System, entry: Entry, kind: int, u: Tracer) -> Jump:
+def fired_again(
+    system: System, entry: Entry, kind: int, u: Tracer, defect: Tracer | None = None
+) -> Jump:
     """A firing that has been recorded, and is of this `kind`."""
     firing, after = entry.firing, entry.after or entry.stretch
     assert firing is not None
     if system.past and kind == kinds_of_firing(system) - 1:
         return echoed(system, entry.stretch, after, u, entry.t)
     if kind == len(system.plan.triggers):
-        return crossed(system, entry.stretch, after, firing.place, u, entry.t)
+        return crossed(system, entry.stretch, after, firing.place, u, entry.t, defect)
     trigger = system.plan.triggers[kind]
-    return moving_jump(system, trigger, u, entry.t, firing, entry.stretch, lambda _: after)
+    return moving_jump(system, trigger, u, entry.t, firing, entry.stretch, lambda _: after, defect)
 
 
 def replayed(system: System, entry: Entry, u: Tracer) -> Tracer:
@@ -94,6 +96,9 @@ class Recorder:
     def jump(self, number: Tracer, entry: Entry, u: Tracer) -> None:
         """Note a firing, and the state before it."""
 
+    def defect(self, number: Tracer, defect: Tracer) -> None:
+        """Note the defect before a firing."""
+
 
 class Log(NamedTuple):
     """The firings of one event, padded with NaN."""
@@ -115,6 +120,7 @@ class Outcome(NamedTuple):
     unresolved: Tracer | None  # the size of a component that is lost in atol, or zero
     crossings: Tracer | None  # of switches, as far as they have entries
     modes: Tracer | None  # `Stretch.packed` at each save time, and then at the end
+    defects: Tracer | None  # likewise
     path: Tracer | None  # W at each save time, in at least one row
     logs: list[Log]
 

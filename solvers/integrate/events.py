@@ -80,6 +80,7 @@ def moving_jump(
     firing: Firing,
     before: Stretch,
     after: Callable[[Tracer], Stretch],
+    defect: Tracer | None,
 ) -> Jump:
     """`jump`, with the derivatives that come from the event's time. It ends the stretch `before`,
     and the new state gives the one `after`.
@@ -87,7 +88,7 @@ def moving_jump(
     `u` is the state at the constant time `t`, and so is the result, unless the solve ends here.
     """
     t = stop_gradient(t)
-    velocity = system.velocity_at(t, -1, before)
+    velocity = system.velocity_at(t, -1, before, defect)
     if (placed := trigger.condition) is not None:
         shift = shift_of_root(system, lambda own, *at: own.call(placed, *at), velocity, u, t)
     elif trigger.times is not None:
@@ -152,7 +153,7 @@ class Events:
         if self.watched:
             zeros = lift(np.zeros(len(self.watched)), weak=False)
             blank = RootState(zeros, zeros > 0, zeros > 0, zeros, zeros - np.inf)
-            root_state = self._reoriented(blank, stretch, u, t, dt)
+            root_state = self._reoriented(blank, stretch, u, t, dt, None)
         return Agenda(root_state, scheduled, [counter() for _ in self.triggers])
 
     def due(self, agenda: Agenda, t: Tracer) -> Firing:
@@ -169,7 +170,14 @@ class Events:
         return Firing(tnp.where(event < len(self.triggers), event, NO_EVENT), place, number)
 
     def after(
-        self, agenda: Agenda, firing: Firing, stretch: Stretch, u: Tracer, t: Tracer, dt: Tracer
+        self,
+        agenda: Agenda,
+        firing: Firing,
+        stretch: Stretch,
+        u: Tracer,
+        t: Tracer,
+        dt: Tracer,
+        defect: Tracer | None,
     ) -> Agenda:
         """The agenda once `firing` has left the state at `u`."""
         root_state, scheduled = agenda.root_state, agenda.scheduled
@@ -180,17 +188,30 @@ class Events:
             )
         if root_state is not None:
             root_state = self._reoriented(
-                root_state._replace(crossed=root_state.crossed & ~fired), stretch, u, t, dt
+                root_state._replace(crossed=root_state.crossed & ~fired), stretch, u, t, dt, defect
             )
         counts = [count + counter(firing.event == k) for k, count in enumerate(agenda.counts)]
         return Agenda(root_state, scheduled, counts)
+
+    def blurred(self, root_state: RootState, u: Tracer, t: Tracer, move: Tracer) -> RootState:
+        """With room for `u` to `move` back over the zeros just found, and not cross them again."""
+        u, t = stop_gradient((u, t))
+        change = abs(self._values(u + move, t) - self._values(u, t))
+        wider = tnp.where(root_state.crossed & (change < np.inf), 4 * change, 0.0)
+        return root_state._replace(fuzz=root_state.fuzz + wider)
 
     def _values(self, u: Tracer, t: Tracer) -> Tracer:
         conditions = [trigger.condition for trigger in self.triggers if trigger.condition]
         return tnp.stack([self.system.call(c, u, t) for c in conditions]).astype(np.float64)
 
     def _reoriented(
-        self, root_state: RootState, stretch: Stretch, u: Tracer, t: Tracer, dt: Tracer
+        self,
+        root_state: RootState,
+        stretch: Stretch,
+        u: Tracer,
+        t: Tracer,
+        dt: Tracer,
+        defect: Tracer | None,
     ) -> RootState:
         """Find each condition's side. One that stands at zero takes the side that it heads for, or
         under noise has none until the next step shows it."""
@@ -198,7 +219,7 @@ class Events:
         values = self._values(u, t)
         t0, t1 = self.system.inputs.t0, self.system.inputs.t1
         reach = float(np.finfo(u.dtype).eps) ** 0.25 * tnp.minimum(dt, t1 - t0)
-        move = weak(reach) * self.system.during(stretch).velocity_at(t, 1)(u, t)
+        move = weak(reach) * self.system.during(stretch).velocity_at(t, 1, None, defect)(u, t)
         ahead = self._values(u + move, tnp.minimum(t + reach, t1))
         heading = ahead - self._values(u - move, tnp.maximum(t - reach, t0))
         clear = abs(values) > root_state.fuzz
@@ -223,6 +244,8 @@ class Events:
         def look(time: Tracer, bracket: _Bracket) -> _Bracket:
             values = self._values(piece.at(time), time)
             seen = bracket.root_state
+            if self.system.is_stiff:
+                values = tnp.where(~seen.armed & (abs(values) <= seen.fuzz), 0.0, values)
             found = self._crossings(seen, values)
             if self.has_edges:
                 found = found | ((values == values) != (seen.side == seen.side))
@@ -284,7 +307,8 @@ class Events:
             time - seen.last <= 16 * TIME_ROUNDING * abs(time)
         )
         code = tnp.where(tnp.any(crossed & again), counter(status.ENDLESS_EVENT), status.SUCCESS)
-        fuzz = tnp.where(crossed, 4 * (abs(bracket.below) + abs(bracket.above)), 0.0)
+        fuzz = tnp.where(seen.armed, 0.0, seen.fuzz) if self.system.is_stiff else 0.0
+        fuzz = tnp.where(crossed, 4 * (abs(bracket.below) + abs(bracket.above)), fuzz)
         last = tnp.where(crossed, time, seen.last)
         return seen._replace(crossed=crossed, fuzz=fuzz, last=last), time, code
 

@@ -31,6 +31,7 @@ from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.spurts import Spurt
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl
 from neuralode.solvers.stiff.alternating import Alternation
+from neuralode.solvers.stiff.defects import defect_at, without_a_sliver
 from neuralode.solvers.stiff.stalling import marked_if_stiff
 from neuralode.solvers.summation import compensated
 from neuralode.solvers.switches.crossing import Lookout, Vigil
@@ -59,6 +60,12 @@ class _Cut(NamedTuple):
     root_state: RootState | None
     vigil: Vigil | None
     status: Tracer
+
+    @property
+    def is_due(self) -> Tracer:
+        """Whether a firing or a crossing follows."""
+        fires = tnp.any(self.root_state.crossed) if self.root_state else lift(False)
+        return fires | self.vigil.is_due if self.vigil else fires
 
 
 class Integrator:
@@ -103,7 +110,9 @@ class Integrator:
         return while_loop(goes_on, lambda s: self._guarded(self._turn(s)), state)
 
     def run(self) -> Outcome:
-        state, self.modes = self._guarded(self._start()), None
+        state, self.modes, self.defects = self._guarded(self._start()), None, None
+        if self.system.plan.keeps_defects:
+            self.defects = Stack(state.u, self.system.rows + 1)
         if self.system.plan.keeps_modes:
             self.modes = Stack(state.stretch.packed(), self.system.rows + 1)
         if self.system.solver.methods:
@@ -112,11 +121,13 @@ class Integrator:
             state = self.run_while(self.is_running, state)
         if self.modes:
             self.modes.write(stop_gradient(state.stretch.packed()), self.system.rows)
+        if self.defects and state.defect is not None:
+            self.defects.write(state.defect, self.system.rows)
         self.doubts = Doubts(state.jumped, state.tangent.is_steep if state.tangent else None)
         unfinished = self._has_more(state)
         code = status.unless_ended(state.status, unfinished, status.MAX_ITERS)
         t = stop_gradient(state.t)
-        saved = self._save(state, lambda time: time <= t, lambda _: state.u)
+        saved = self._save(state, lambda time: time <= t)
         counts = state.agenda.counts if state.agenda else []
         attempts = state.attempts
         nf = attempts * self.solver.evaluations + 1 + (self.inputs.dt is None)
@@ -132,6 +143,7 @@ class Integrator:
             self._unresolved(state, code),
             state.crossings,
             self.modes.read() if self.modes else None,
+            self.defects.read() if self.defects else None,
             self.path_rows.read() if self.path_rows else None,
             [Log._make([*log.read(), count]) for log, count in zip(self.restarts.logs, counts)],
         )
@@ -179,6 +191,7 @@ class Integrator:
             tnp.zeros_like(u) if plan.notes_sizes else None,
             Walk.start(self.path, self.system.cuts_steps) if self.path else None,
             Spurt.start(first) if self.tangent_control and is_stiff else None,
+            tnp.zeros_like(u) if self.system.has_defects else None,
         )
 
     def _guarded(self, state: LoopState) -> LoopState:
@@ -240,7 +253,10 @@ class Integrator:
     def _attempt(self, state: LoopState) -> LoopState:
         memo, number = Recording(), state.number  # known early, it lets f write to the stacks
         dt = self.path.rest_of_cell(state.t) if self.path else state.dt(self.inputs)
-        end, h, arrives = aim(state.t, dt, self.system.target(state.stretch))
+        target = self.system.target(state.stretch)
+        if self.moving and self.system.has_defects and state.proposal:
+            dt = without_a_sliver(dt, target - state.t)
+        end, h, arrives = aim(state.t, dt, target)
         f = self.system.field(state.stretch, memo)
         if f.noise and state.walk:
             f.noise = f.noise._replace(owed=state.walk.owed)
@@ -266,7 +282,7 @@ class Integrator:
             total, owed = compensated(state.u, step.change_from(state.u), state.owed)
             step = replace(step, u=total)
             new = new._replace(owed=tnp.where(accepted, owed, state.owed))
-        new, t, u = self._interpolate(new, f, step, attempt, end, accepted, piece)
+        new, t, u = self._interpolate(new, f, step, attempt, end, accepted, arrives, piece)
         if self.path and (walk := state.walk):
             new = new._replace(walk=walk.after(self.path, state.t, h, step.stages[0], t))
         if (past := self.system.past) and piece:
@@ -347,6 +363,7 @@ class Integrator:
         attempt: Attempt,
         end: Tracer,
         accepted: Tracer,
+        arrives: Tracer,
         known: DenseOutput | None,
     ) -> tuple[LoopState, Tracer, Tracer]:
         """Save inside an accepted step and search it: the state, and where the step ends."""
@@ -354,13 +371,14 @@ class Integrator:
         if self.system.cuts_steps:
             root_state = agenda.root_state if agenda else None
             whole = _Cut(end, step.u, root_state, state.vigil, state.status)
-        if not (whole or always or self.rows):
+        if not (whole or always or self.rows or self.system.has_defects):
             return state, end, step.u
         needed = accepted
         if not (whole or always):
-            needed = accepted & (row(self.inputs.saves, state.save) < end)
+            needed = row(self.inputs.saves, state.save) < end
+            needed = accepted & (needed | arrives if self.system.has_defects else needed)
 
-        def interpolate() -> tuple[Tracer, _Cut | None]:
+        def interpolate() -> tuple[Tracer, _Cut | None, Tracer | None]:
             t, h = state.t, attempt.h
             piece = known or DenseOutput(
                 t, h, state.u, attempt.method.dense(f, state.u, step, t, h)
@@ -368,10 +386,16 @@ class Integrator:
             self.recorder.piece(state.number, piece.padded(self.degree))
             cut = self._search(state.stretch, whole, piece) if whole else None
             path = state.walk and DenseOutput(t, h, state.walk.value, [step.stages[0]])
-            return self._save(state, lambda x: x < (cut.t if cut else end), piece.at, path), cut
+            u, t = (cut.u, cut.t) if cut else (step.u, end)
+            save, defect = self._save(state, lambda x: x < t, piece, path), state.defect
+            if defect is not None:
+                at_end = partial(defect_at, self.system, state.stretch, piece, u, t)
+                stops = arrives | cut.is_due if cut else arrives
+                defect = cond(stops, at_end, lambda: tnp.zeros_like(u))
+            return save, cut, defect
 
-        save, cut = cond(needed, interpolate, lambda: (state.save, whole))
-        state = state._replace(save=save)
+        save, cut, defect = cond(needed, interpolate, lambda: (state.save, whole, state.defect))
+        state = state._replace(save=save, defect=defect)
         if self.solver.dense_evaluations:
             state = state.counted(self.solver.dense_evaluations * counter(needed | bool(known)))
         if not cut:
@@ -394,19 +418,30 @@ class Integrator:
         return _Cut(t, tnp.where(t < whole.t, piece.at(t), whole.u), root_state, vigil, code)
 
     def _save(
-        self, state: LoopState, is_due: _OfTime, state_at: _OfTime, path: DenseOutput | None = None
+        self,
+        state: LoopState,
+        is_due: _OfTime,
+        piece: DenseOutput | None = None,
+        path: DenseOutput | None = None,
     ) -> Tracer:
-        """Fill the next rows while their times are due, and return the one after."""
+        """Fill the next rows while their times are due, and return the one after.
+
+        They lie on the `piece`, or without one at the state itself.
+        """
         rows, saves, save = self.rows, self.inputs.saves, state.save
         if rows is None:
             return save
 
         def write(k: Tracer) -> Tracer:
-            rows.write(state_at(row(saves, k)), k)
+            t = row(saves, k)
+            rows.write(u := piece.at(t) if piece else state.u, k)
+            if self.defects and state.defect is not None:
+                own = defect_at(self.system, state.stretch, piece, u, t) if piece else state.defect
+                self.defects.write(own, k)
             if self.modes:
                 self.modes.write(stop_gradient(state.stretch.packed()), k)
             if self.path_rows and state.walk:
-                self.path_rows.write(path.at(row(saves, k)) if path else state.walk.value, k)
+                self.path_rows.write(path.at(t) if path else state.walk.value, k)
             return k + 1
 
         return while_loop(lambda k: is_due(row(saves, k)), write, save)

@@ -100,6 +100,10 @@ class Mass:
     def transposed(self) -> "Mass":
         return Mass(self.matrix.T, self.matrix.shape[0])
 
+    @cached_property
+    def magnitudes(self) -> "Mass":
+        return Mass(abs(self.matrix), self.matrix.shape[0])
+
     def times(self, x: Tracer) -> Tracer:
         return sparse_product(self.matrix, x)
 

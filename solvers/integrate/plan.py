@@ -110,6 +110,8 @@ class Plan(NamedTuple):
     flattens_roots: bool = False  # see roots.py
     extends_roots: bool = False
     keeps_modes: bool = False  # for derivatives in times, since on a surface the slope is not f
+    keeps_defects: bool = False  # for those too, since a stiff solution's velocity is not f
+    start_moves: bool = False  # whether the first time has a derivative
     culprit: Culprit | None = None  # None: nothing in f can fail
     names_stiffness: bool = False  # whether a stall is examined for it
     noise: Noise | None = None

@@ -23,6 +23,7 @@ from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import VectorField
 from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.tangent_control import TangentControl
+from neuralode.solvers.stiff.defects import setback
 from neuralode.solvers.switches.crossing import Crossing, Lookout
 from neuralode.solvers.switches.sliding import settled
 from neuralode.solvers.switches.surfaces import NO_LEAD, crossed, restored
@@ -119,7 +120,9 @@ class Restarts:
         def fire(k: int) -> tuple[Jump, Tracer]:
             trigger, code = triggers[k], state.status
             if self.moving:
-                fired = moving_jump(system, trigger, state.u, t, firing, state.stretch, after)
+                fired = moving_jump(
+                    system, trigger, state.u, t, firing, state.stretch, after, state.defect
+                )
             else:
                 fired = jump(system, trigger, state.u, t, firing)
             has_room = firing.number < trigger.capacity
@@ -141,12 +144,17 @@ class Restarts:
         if (control := self.tangent_control) and state.tangent:
             tangent = control.fired(state.tangent, stretch, t, (state.u, fired.u), affect)
             state = state._replace(tangent=tangent)
+        if state.defect is not None and agenda.root_state:
+            move = setback(system, state.stretch, state.u, t, state.defect)
+            agenda = agenda._replace(root_state=events.blurred(agenda.root_state, state.u, t, move))
         state = state._replace(
             stretch=stretch,
             t=tnp.where(code == status.TERMINATED, fired.t, t),
             u=fired.u,
             status=code,
-            agenda=events.after(agenda, firing, stretch, fired.u, t, state.dt(self.inputs)),
+            agenda=events.after(
+                agenda, firing, stretch, fired.u, t, state.dt(self.inputs), state.defect
+            ),
         )
         return self._restarted(state)
 
@@ -154,13 +162,17 @@ class Restarts:
         entry = blank_entry(self.system, state.stretch)
         entry = entry._replace(t=state.t, end=state.t, firing=firing, after=entry.after and after)
         self.recorder.jump(state.number, entry, state.u)
+        if state.defect is not None:
+            self.recorder.defect(state.number, state.defect)
 
     def cross(self, state: LoopState) -> LoopState:
         system, (u, t, dt) = self.system, stop_gradient((state.u, state.t, state.dt(self.inputs)))
 
         def on_state() -> Crossing:
             assert self.lookout and state.vigil
-            return self.lookout.cross(state.stretch, state.vigil, state.naccept, u, t, dt)
+            return self.lookout.cross(
+                state.stretch, state.vigil, state.naccept, u, t, dt, state.defect
+            )
 
         def timed() -> Crossing:
             assert self.timetable and state.horizon
@@ -175,13 +187,18 @@ class Restarts:
         new = state._replace(stretch=stretch, vigil=vigil, status=code)
         if system.plan.has_crossings and (self.moving or system.constrained):
             if self.moving:
-                beyond = crossed(system, state.stretch, stretch, lead, state.u, t)
+                beyond = crossed(system, state.stretch, stretch, lead, state.u, t, state.defect)
             else:
                 beyond = Jump(restored(system, stretch, state.u, t), t, state.u)
             stretch = self._broken(stretch, t, KINK_DEPTH, beyond)
             new = new._replace(u=beyond.u, crossings=self._crossed(state, 0, lead, stretch))
             if system.constrained:
-                stretch = settled(system.frozen(), stretch, u, stop_gradient(beyond.u), t, None)
+                # Only what the new equations change may throw a level, not the interpolant's error.
+                frozen = system.frozen()
+                old, now = (
+                    restored(frozen, stop_gradient(x), u, t) for x in (state.stretch, new.stretch)
+                )
+                stretch = settled(frozen, stretch, old, now, t, None)
         else:
             stretch = self._broken(stretch, t, KINK_DEPTH)
         if self.tangent_control and state.tangent:

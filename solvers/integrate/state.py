@@ -45,6 +45,7 @@ class LoopState(NamedTuple):
     peak: Tracer | None  # the largest size of each component so far
     walk: Walk | None  # along the Brownian path
     spurt: Spurt | None
+    defect: Tracer | None  # at the end of the last step, if a firing or a stop was there
 
     @property
     def number(self) -> Tracer:

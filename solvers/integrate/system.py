@@ -120,6 +120,8 @@ class System:
         self.restarts = inputs.stops is not None or self.has_firings or self.has_switches
         self.restarts |= plan.solver.place is not None  # where one method takes over from another
         self.cuts_steps = on_state or any(trigger.condition for trigger in plan.triggers)
+        self.is_stiff = isinstance(plan.solver, ImplicitSolver) or plan.solver.place is not None
+        self.has_defects = self.is_stiff and (self.has_firings or plan.keeps_defects)
         self.slides = on_state and self.mass is None and plan.delays is None
         graph = graph if switches is None else field_graph(switches, self.slides)
         flat = flat_at_zero(graph, plan.extends_roots) if graph and plan.flattens_roots else None
@@ -307,6 +309,8 @@ class System:
         f = self._field_between(*self.bounds(stretch), stretch, memo)
         f.opened = partial(self._opened, stretch)  # type: ignore[method-assign]
         f.replays = isinstance(memo, Replaying)
+        if self.has_firings or self.plan.start_moves:
+            f.span = self.inputs.t1 - self.inputs.t0
         return f
 
     def _opened(self, stretch: Stretch) -> Opened:
@@ -382,9 +386,13 @@ class System:
         near = tnp.where(near >= t0, near, t0)
         return self._field_between(near, near, stretch)
 
-    def velocity_at(self, t: Tracer, side: int, stretch: Stretch | None = None) -> Velocity:
-        """du/dt, from `field_near`."""
-        f = self.field_near(t, side, stretch)
+    def velocity_at(
+        self, t: Tracer, side: int, stretch: Stretch | None = None, defect: Tracer | None = None
+    ) -> Velocity:
+        """du/dt, from `field_near` and the `defect` of defects.py."""
+        f = near = self.field_near(t, side, stretch)
+        if defect is not None:
+            f = VectorField(lambda u, t: near(u, t) + defect, near.timed)
         return f if self.mass is None else self.dae(f).velocity
 
     def dae(self, f: VectorField) -> DAE:

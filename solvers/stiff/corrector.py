@@ -38,6 +38,8 @@ from neuralode.tracing.traces import current, interpret, stage
 # which is of the size of a step's error. So this part of that error is all that it costs.
 # A DAE's steps may not be short enough for its fastest tangents, whose corrections are then large.
 COTANGENT_RESIDUAL, COTANGENT_RESIDUAL_IN_A_DAE = 1e-3, 1e-6
+# A time that moves shifts the steps after it, whose tangents grow as the span over their length.
+HARMLESS_SHIFT = 1e4  # that ratio, beyond which the residual shrinks with it
 TANGENT_ERROR = 0.1  # of the tolerance
 LINEAR_ITERATIONS = 8
 STUCK = 0.1  # an element of the residual that changes by less than this part is not converging
@@ -66,12 +68,14 @@ class _Terms(NamedTuple):
     given: Tracer
     base: Tracer
     gamma: Tracer
+    slack: Tracer  # a factor on the residual that a cotangent may leave
     within: Tolerance
     theta: Sequence[Tracer]  # all that f reads beside u
     refs: Sequence[Tracer]  # of the iteration matrix
 
     def flat(self) -> list[Tracer]:
-        return [self.given, self.base, self.gamma, *self.within, *self.theta, *self.refs]
+        numbers = self.gamma, self.slack, *self.within
+        return [self.given, self.base, *numbers, *self.theta, *self.refs]
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,9 @@ class _Equation:
     matrix: IterationMatrix | None  # if it runs eagerly; in a graph its refs are operands
 
     def operands(self, args: Sequence[Tracer]) -> _Terms:
-        given, base, gamma, rtol, atol, *rest = args
+        given, base, gamma, slack, rtol, atol, *rest = args
         within = Tolerance(rtol, atol)
-        return _Terms(given, base, gamma, within, rest[: self.count], rest[self.count :])
+        return _Terms(given, base, gamma, slack, within, rest[: self.count], rest[self.count :])
 
     def slope(self, at: _Terms, u: Tracer) -> Tracer:
         if isinstance(self.f, Graph):
@@ -240,7 +244,8 @@ class _Iteration(_OfEquation):
         units, scale = _units(at), tnp.max(abs(at.given))
         b, zeros = at.given / scale, tnp.zeros_like(at.given)
         first, mass = matrix.solve(b, transposed=True), self.equation.mass
-        allowed = COTANGENT_RESIDUAL_IN_A_DAE if mass and mass.is_singular else COTANGENT_RESIDUAL
+        is_dae = mass is not None and mass.is_singular
+        allowed = at.slack * (COTANGENT_RESIDUAL_IN_A_DAE if is_dae else COTANGENT_RESIDUAL)
         # Small beside what survives the step: the cotangent of a fast unknown can be far larger.
         kept = self.equation.mass_times(first, transposed=True)
         # Both norms, since a tangent may or may not be in proportion to the state.
@@ -262,7 +267,7 @@ class _Iteration(_OfEquation):
             rest = cond(is_fresh, lambda: zeros, lambda: matrix.solve(residual, transposed=True))
             passed_on = self.equation.mass_times(rest, transposed=True)
             left = tnp.maximum(dot(residual, residual), dot(passed_on, passed_on))
-            found = Iterated(x, last.found.iterations + 1, is_fresh | (left <= allowed**2))
+            found = Iterated(x, last.found.iterations + 1, is_fresh | (left <= allowed * allowed))
             return _Descent(found, residual, rest, direction, image)
 
         found = while_loop(
@@ -363,6 +368,9 @@ class Corrector(NamedTuple):
             None if staging else matrix,
         )
         refs = [Tracer(ref.handle) for ref in matrix.refs] if staging else []
-        at = _Terms(given, base, gamma, self.within, theta, refs)
+        slack = tnp.ones_like(gamma)
+        if f.span is not None:
+            slack = tnp.minimum(slack, HARMLESS_SHIFT * gamma / f.span.astype(gamma.dtype))
+        at = _Terms(given, base, gamma, stop_gradient(slack), self.within, theta, refs)
         x, count = (tnp.zeros_like(base), counter()) if f.replays else equation.iterated(at, base)
         return _KnownRoot(equation)(f.keep(x), *at.flat())[0], count

@@ -124,13 +124,20 @@ class Lookout:
         return cond(is_due, lambda: stretch.map_modes(held), lambda: stretch), code
 
     def cross(
-        self, stretch: Stretch, vigil: Vigil, steps: Tracer, u: Tracer, t: Tracer, dt: Tracer
+        self,
+        stretch: Stretch,
+        vigil: Vigil,
+        steps: Tracer,
+        u: Tracer,
+        t: Tracer,
+        dt: Tracer,
+        defect: Tracer | None,
     ) -> Crossing:
         """Pass the surface on which a step was cut, or begin to slide along it, or leave it."""
         system, modes = self.system.during(stretch), stretch.modes
         span = system.inputs.t1 - system.inputs.t0
         h = tnp.minimum(dt.astype(np.float64), span)
-        slope = system.velocity_at(t, -1, stretch)(u, t)
+        slope = system.velocity_at(t, -1, stretch, defect)(u, t)
         surface = surface_at(system, modes, vigil.seen, u, t, slope, h)
         reach = ROUNDINGS * self.epsilon * (surface.delay + h) + 2 * surface.distance
         reach = tnp.where(surface.arrives, tnp.minimum(reach, 1e-3 * h), 0.0)
@@ -145,12 +152,18 @@ class Lookout:
         behind = tnp.where(straddles, behind, np.nan)
         ahead = tnp.where(straddles, ahead, tnp.where(changed, vigil.seen, np.nan))
         earlier, later = (sliding.settled(system, stretch, u, u, t, x) for x in (behind, ahead))
-        beyond = system.velocity_at(t, 1, later)(u, t)
+        beyond = system.velocity_at(t, 1, later, defect)(u, t)
         jumps = is_jump(slope, beyond, u, span, system.inputs.tolerance)
         # At rest on a kink, both the jump and the speed of the level are rounding errors.
         is_real = surface.arrives & (jumps | (self.epsilon**0.5 * surface.delay < span))
-        speed = row(rates(system, modes, u, t, beyond), surface.lead)
-        sticks = is_real & tnp.where(surface.rises, speed < 0, speed > 0)
+
+        def turns_back(velocity: Tracer) -> Tracer:
+            speed = row(rates(system, modes, u, t, velocity), surface.lead)
+            return tnp.where(surface.rises, speed < 0, speed > 0)
+
+        sticks = is_real & turns_back(beyond)
+        if defect is not None:  # it is void if the switch has turned its fast mode off
+            sticks = sticks & turns_back(system.velocity_at(t, 1, later)(u, t))
         pace, is_endless = self._paced(vigil.pace, surface, steps, t)
         is_lost = (sticks & self._is_sliding(stretch)) | is_endless
         if stretch.slide is None:

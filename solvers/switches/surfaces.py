@@ -85,7 +85,13 @@ def restored(system: System, stretch: Stretch, u: Tracer, t: Tracer) -> Tracer:
 
 
 def crossed(
-    system: System, before: Stretch, after: Stretch, lead: Tracer, u: Tracer, t: Tracer
+    system: System,
+    before: Stretch,
+    after: Stretch,
+    lead: Tracer,
+    u: Tracer,
+    t: Tracer,
+    defect: Tracer | None,
 ) -> Jump:
     """The state just past a crossing at the constant time `t`, with the derivatives that come from
     that time: those of the saltation matrix, and of the next order."""
@@ -93,7 +99,7 @@ def crossed(
     def level(system: System, u: Tracer, t: Tracer) -> Tracer:
         return row(system.during(before).read(before.modes, u, t).levels, lead)
 
-    velocity = system.velocity_at(t, -1, before)
+    velocity = system.velocity_at(t, -1, before, defect)
     shift = tnp.where(lead == NO_LEAD, 0.0, shift_of_root(system, level, velocity, u, t))
     there = restored(system, after, carried(velocity, u, t, shift), t + shift)
     return Jump(carried(system.velocity_at(t, 1, after), there, t + shift, -shift), t + shift, u)

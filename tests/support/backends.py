@@ -135,6 +135,8 @@ def compile_with_nvrtc(source, architecture="sm_90a"):
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"program.cu", 0, None, None)
     major, minor = ctypes.c_int(), ctypes.c_int()
     nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    if architecture == "sm_70" and major.value >= 13:
+        pytest.skip("needs NVRTC 12, which still builds for compute capability 7.0")
     flags = [x.encode() for x in nvrtc_options(source, architecture, (major.value, minor.value))]
     status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))

@@ -1,0 +1,60 @@
+"""The *defect* of a stiff solution: by how much its interpolant misses M u' = f.
+
+At a state that is right to the tolerance, `f` is not the velocity: a fast mode multiplies the error
+by its rate. The interpolant's slope has no such fault, so whatever needs the velocity at the end of
+a step or at a save adds the defect to `f`.
+"""
+
+from neuralode.autodiff.transforms import stop_gradient
+from neuralode.linalg.factored import finite_part
+from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.system import Stretch, System
+from neuralode.solvers.norms import rms, scattered
+from neuralode.tracing import tnp
+from neuralode.tracing.tracer import Tracer
+
+EXPLAINED = 3.0  # tolerances in a step: a smaller defect may be the interpolant's own fault
+MOST_ERROR = 10.0  # of a state on the interpolant, in tolerances
+
+
+def defect_at(system: System, stretch: Stretch, piece: DenseOutput, u: Tracer, t: Tracer) -> Tracer:
+    """That at the point `u` of a piece, or zero if `f` is as good. It has no derivative."""
+    system, (stretch, piece, u, t) = system.frozen(), stop_gradient((stretch, piece, u, t))
+    slope, velocity = system.field(stretch)(u, t), piece.velocity(t)
+    allowed = system.inputs.tolerance.allowed(abs(u))
+    if (mass := system.mass) is None:
+        defect = velocity - slope
+    else:
+        flat = mass.times(velocity.reshape(-1)) - slope.reshape(-1)
+        defect = (flat - mass.algebraic(flat)).reshape(u.shape)
+        allowed = mass.magnitudes.times(allowed.reshape(-1)).reshape(u.shape)
+    matters = tnp.any(weak(piece.h) * abs(defect) > EXPLAINED * allowed)
+    return tnp.where(matters, finite_part(defect), 0.0)
+
+
+def stiffness(system: System, u: Tracer, t: Tracer) -> Tracer:
+    """A rough rate of the fastest mode at a point, times the span."""
+    system, (u, t) = system.frozen(), stop_gradient((u, t))
+    allowed = system.inputs.tolerance.allowed(abs(u))
+    response = system.field_near(t, 1).jvp(u, t, allowed * scattered(u, 0)).reshape(-1)
+    scale = allowed.reshape(-1)
+    if (mass := system.mass) is not None:
+        response, scale = response - mass.algebraic(response), mass.magnitudes.times(scale)
+    rate = rms(tnp.where(scale > 0, finite_part(response / scale), 0.0))
+    return rate * (system.inputs.t1 - system.inputs.t0)
+
+
+def without_a_sliver(dt: Tracer, left: Tracer) -> Tracer:
+    """The next step. The slope of a short last one would be its start's error over its length."""
+    half = (0.5 * left).astype(dt.dtype)
+    return tnp.where((half < dt) & (1.001 * dt < left), half, dt)
+
+
+def setback(system: System, stretch: Stretch, u: Tracer, t: Tracer, defect: Tracer) -> Tracer:
+    """A bound on the move by which fast modes and algebraic equations undo the error in `u`."""
+    system, (stretch, u, t) = system.frozen(), stop_gradient((stretch, u, t))
+    size = rms(tnp.where(defect == 0, 0.0, defect / system.inputs.tolerance.allowed(abs(u))))
+    move = defect * (MOST_ERROR / tnp.where(size > 0, size, 1.0))
+    if not system.constrained:
+        return move
+    return move + system.dae(system.field(stretch)).correction(u, t)

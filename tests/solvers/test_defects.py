@@ -1,0 +1,173 @@
+"""Derivatives in times, where a fast mode or an algebraic equation multiplies the state's error.
+
+The fast unknown follows the square of the slow one: u = exp(-2 t), and c = k / (k - 4) exp(-4 t).
+"""
+
+import warnings
+
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+
+import neuralode as node
+
+CHECKPOINTS = node.DiscreteAdjoint(checkpoints=3)
+PLACES = np.linspace(0.1, 0.9, 9)
+
+
+def smooth(u, k, t):
+    return [-2 * u[0], k * (u[0] ** 2 - u[1]), 0.0]
+
+
+def solve(f, k, end=1.0, dtype=np.float64, **options):
+    u0 = np.stack([1 + 0 * k, k / (k - 4), 0 * k]).astype(dtype)
+    return node.solve(node.ODEProblem(f, u0, (0.0, end), k), **options)
+
+
+def level_at(t, k):
+    return k / (k - 4) * np.exp(-4 * t)
+
+
+def time_of(level, k):
+    return np.log(k / (k - 4) / level) / 4
+
+
+def terminal(level, k, **options):
+    event = node.Event(lambda u, k, t: u[1] - level, terminal=True)
+    return solve(smooth, k, events=[event], **options).t_final
+
+
+def marked(level, k, **options):
+    event = node.Event(lambda u, k, t: u[1] - level, lambda u, k, t: [u[0], u[1], u[2] + t])
+    return solve(smooth, k, events=[event], **options).u_final[2]
+
+
+def switched(level, k, **options):
+    def f(u, k, t):
+        return [-(2.0 if u[1] > level else 1.0) * u[0], *smooth(u, k, t)[1:]]
+
+    return solve(f, k, **options).u_final[0]
+
+
+def frozen(time, k, **options):
+    return solve(lambda u, k, t: smooth(u, k * (t < time), t), k, **options).u_final[1]
+
+
+def sampled(time, k, **options):
+    event = node.TimedEvent([time], lambda u, k, t: [u[0], u[1], u[1]])
+    return solve(smooth, k, events=[event], **options).u_final[2]
+
+
+def saved(time, k, **options):
+    return solve(smooth, k, saveat=[time], **options).u[0, 1]
+
+
+def ended(time, k, **options):
+    return solve(smooth, k, time, **options).u_final[1]
+
+
+EXACT = dict.fromkeys([frozen, sampled, saved, ended], level_at)
+EXACT |= {terminal: time_of, marked: time_of, switched: lambda x, k: np.exp(-1 - time_of(x, k))}
+
+
+@pytest.mark.parametrize(
+    ("case", "solver", "sensealg"),
+    [
+        *[(case, node.Rodas5P(), "discrete") for case in EXACT],
+        (marked, node.BDF(), CHECKPOINTS),
+        (sampled, node.Rodas5P(), CHECKPOINTS),
+        (switched, node.Auto(), "discrete"),
+        (terminal, node.Rodas5P(), "gauss"),
+        (switched, node.Rodas5P(), "forward"),
+        (ended, node.BDF(), "discrete"),
+    ],
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
+def test_a_time_that_a_fast_unknown_sees(case, solver, sensealg, xp):
+    both = node.jit(node.value_and_grad(lambda x, k: case(x, k, solver=solver, sensealg=sensealg)))
+    for k in (1e2, 1e5, 1e8):
+        found = [node.cpu(both(xp.asarray(x), k)) for x in PLACES]
+        exact = EXACT[case](PLACES + 1e-20j, k)
+        np.testing.assert_allclose(found, np.c_[exact.real, 1e20 * exact.imag], rtol=1e-3)
+
+
+def test_each_member_has_its_own_defect():
+    def total(levels):
+        return np.sum(node.vmap(lambda x: marked(x, 1e8, solver=node.Rodas5P()))(levels))
+
+    np.testing.assert_allclose(node.jit(node.grad(total))(PLACES), -0.25 / PLACES, rtol=1e-3)
+
+
+def test_a_mass_matrix_scales_the_defect():
+    def f(u, k, t):
+        return [-2e3 * u[0], 1e-3 * k * (u[0] ** 2 - u[1]), u[2] - 2 * u[1]]
+
+    def algebraic(time):
+        problem = node.ODEProblem(f, [1.0, 1, 2], (0, 1), 1e8, mass_matrix=np.diag([1e3, 1e-3, 0]))
+        return node.solve(problem, node.Rodas5P(), saveat=time).u[:, 2].sum()
+
+    np.testing.assert_allclose(node.grad(algebraic)(PLACES), -8 * np.exp(-4 * PLACES), rtol=1e-3)
+
+
+@pytest.mark.parametrize("solver", [node.Rodas5P(), node.BDF()], ids=repr)
+@pytest.mark.parametrize("direction", [0, -1])
+def test_an_event_on_an_algebraic_unknown_fires_once(solver, direction):
+    def f(u, p, t):
+        return [-2 * u[1], u[1] ** 2 - u[0]]
+
+    dae = node.ODEProblem(f, [1.0, 1.0], (0, 0.95), mass_matrix=np.diag([1.0, 0]))
+    event = node.Event(lambda u, p, t: u[1] - p, lambda u, p, t: u, direction=direction)
+    for level in PLACES:
+        (times,) = node.solve(dae, solver, p=level, events=[event]).event_times
+        assert times.tolist() == pytest.approx([1 - level], abs=1e-4)
+
+
+@pytest.mark.parametrize("solver", [node.Rodas5P(), node.BDF()], ids=repr)
+def test_a_switch_on_an_algebraic_unknown_is_crossed_once(solver):
+    def f(u, level, t):
+        return [-(2.0 if u[1] > level else 1.0) * u[0], u[1] ** 2 - u[0]]
+
+    dae = node.ODEProblem(f, [1.0, 1.0], (0, 3), mass_matrix=np.diag([1.0, 0]))
+    slope = node.jit(node.grad(lambda level: node.solve(dae, solver, p=level).u_final[0]))
+    np.testing.assert_allclose([slope(x) for x in PLACES], np.exp(-3), rtol=1e-4)
+
+
+def binding(u, k, t):
+    bound = k * (u[0] * (3 - u[1]) - 0.7 * u[1])
+    return [-0.6 * u[0] - bound, bound]
+
+
+@pytest.mark.parametrize("as_a_dose", [True, False])
+def test_the_adjoint_of_bdf_moves_a_fast_transient(as_a_dose):
+    k, at_rest, dosed = 1e8, [2.8, 2.4], np.array([2.0, 0.0])
+
+    def ours(time):
+        dose = node.TimedEvent([time], lambda u, k, t: u + dosed)
+        start, u0, events = (0.0, at_rest, [dose]) if as_a_dose else (time, at_rest + dosed, [])
+        problem = node.ODEProblem(binding, u0, (start, 6.0), k)
+        return node.solve(problem, node.BDF(), events=events).u_final[0]
+
+    def after(u, time):
+        options = {"method": "Radau", "rtol": 1e-9, "atol": 1e-11}
+        return solve_ivp(lambda t, u: binding(u, k, t), (0, time), u, **options).y[:, -1]
+
+    ahead, behind = (
+        after((after(at_rest, t) if as_a_dose else at_rest) + dosed, 6 - t)[0] for t in (2.31, 2.29)
+    )
+    assert node.grad(ours)(2.3) == pytest.approx((ahead - behind) / 0.02, rel=1e-4)
+
+
+def test_a_second_derivative_in_a_time_is_right_or_warns():
+    curvature = node.jit(node.hessian(lambda x, k: saved(x, k, solver=node.Rodas5P())))
+    with warnings.catch_warnings(action="error"):
+        assert curvature(0.4, 100.0) == pytest.approx(16 * level_at(0.4, 100.0), rel=1e-3)
+    with pytest.warns(UserWarning, match="A second derivative in a time"):
+        curvature(0.4, 1e5)
+
+
+def test_a_derivative_in_a_time_in_single_precision_is_right_or_warns():
+    slope = node.jit(node.grad(lambda x, k: terminal(x, k, solver=node.BDF(), dtype=np.float32)))
+    with warnings.catch_warnings(action="error"):
+        assert slope(0.4, 1e4) == pytest.approx(-0.25 / 0.4, rel=1e-2)
+    with pytest.warns(UserWarning, match="Make u0 float64"):
+        slope(0.4, 1e6)
