@@ -36,7 +36,7 @@ def stride(states: Tracer, slots: Tracer) -> Tracer:
     return counter(tnp.maximum(tnp.minimum(fewer, length - beyond), 1.0))
 
 
-class Checkpoint(NamedTuple):
+class EntryStart(NamedTuple):
     """What an entry starts from."""
 
     u: Tracer
@@ -44,7 +44,7 @@ class Checkpoint(NamedTuple):
     defect: Tracer | None  # if it is a firing
 
 
-_Replay = tuple[Checkpoint, Tracer | None]  # and what rounding owes to its `u`
+_Replay = tuple[EntryStart, Tracer | None]  # and what rounding owes to its `u`
 
 
 class Checkpoints:
@@ -58,18 +58,18 @@ class Checkpoints:
         u0, t0, one_step = system.inputs.u0, system.inputs.t0, last.solver.one_step
         state = None if one_step else last.solver_state(system.first_stretch(), u0, t0)
         has_defects = system.has_defects and system.has_firings
-        self.first = Checkpoint(u0, state, tnp.zeros_like(u0) if has_defects else None)
+        self.first = EntryStart(u0, state, tnp.zeros_like(u0) if has_defects else None)
         self.slots = Stack((counter(), self.first), count)
 
-    def start(self) -> tuple[Tracer, Checkpoint]:
+    def start(self) -> tuple[Tracer, EntryStart]:
         self.slots.write((counter(), self.first), counter())
         return counter(), self.first
 
-    def recall(self, wanted: Tracer, top: Tracer) -> tuple[Tracer, Checkpoint]:
+    def recall(self, wanted: Tracer, top: Tracer) -> tuple[Tracer, EntryStart]:
         """The new top of the stack, and the point before the entry `wanted`."""
         top = tnp.where(self.slots.refs[0].read(top) > wanted, top - 1, top)
 
-        def advance(state: tuple[Tracer, Tracer, Checkpoint]) -> tuple[Tracer, Tracer, Checkpoint]:
+        def advance(state: tuple[Tracer, Tracer, EntryStart]) -> tuple[Tracer, Tracer, EntryStart]:
             top, at, point = state
             has_room = top + 1 < self.count
             further = tnp.where(has_room, at + stride(wanted - at + 1, self.count - top), wanted)
@@ -81,7 +81,7 @@ class Checkpoints:
         top, _, point = while_loop(lambda s: s[1] < wanted, advance, (top, *self.slots.read(top)))
         return top, point
 
-    def _replay(self, number: Tracer, point: Checkpoint, owed: Tracer | None) -> _Replay:
+    def _replay(self, number: Tracer, point: EntryStart, owed: Tracer | None) -> _Replay:
         entry = self.entries.read(number)
         firing = entry.firing
         if firing is None:
@@ -93,14 +93,14 @@ class Checkpoints:
         )
 
     def _step(
-        self, number: Tracer, entry: Entry, point: Checkpoint, owed: Tracer | None
+        self, number: Tracer, entry: Entry, point: EntryStart, owed: Tracer | None
     ) -> _Replay:
         if len(self.systems) == 1:
             return self._step_with(0, number, entry, point, owed)
         return by_method(entry, lambda place: self._step_with(place, number, entry, point, owed))
 
     def _step_with(
-        self, place: int, number: Tracer, entry: Entry, point: Checkpoint, owed: Tracer | None
+        self, place: int, number: Tracer, entry: Entry, point: EntryStart, owed: Tracer | None
     ) -> _Replay:
         system, solver = self.systems[place], self.methods[place].as_chosen(entry.choice)
         u, t, h = point.u, entry.t, weak(entry.end - entry.t)
@@ -127,4 +127,4 @@ class Checkpoints:
                 lambda: tnp.zeros_like(u),
                 lambda: defect_at(system, entry.stretch, piece(), end, time),
             )
-        return Checkpoint(end, point.state if solver.one_step else step.state, defect), owed
+        return EntryStart(end, point.state if solver.one_step else step.state, defect), owed

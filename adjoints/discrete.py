@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from neuralode.adjoints.base import Sensealg
-from neuralode.adjoints.checkpoints import Checkpoint, Checkpoints
+from neuralode.adjoints.checkpoints import Checkpoints, EntryStart
 from neuralode.adjoints.sweep import Back, Gradient, Sweep
 from neuralode.autodiff.tape import Tape
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
@@ -198,7 +198,7 @@ class _Stored(_Discrete):
 
 class _Recalled(NamedTuple):
     top: Tracer  # of the stack of checkpoints
-    start: Checkpoint  # of the entry
+    start: EntryStart  # of the entry
     state_bar: Tree
 
 

@@ -41,6 +41,14 @@ class Jump(NamedTuple):
     before: Tracer
 
 
+class Arrival(NamedTuple):
+    """How the solve has reached a firing."""
+
+    stretch: Stretch
+    u: Tracer
+    defect: Tracer | None
+
+
 class RootState(NamedTuple):
     """What is known of the conditions, with an element for each."""
 
@@ -49,6 +57,31 @@ class RootState(NamedTuple):
     crossed: Tracer  # whether it waits to fire
     fuzz: Tracer  # values this small count as zero, just after a crossing
     last: Tracer  # the time of its last crossing
+    returned: Tracer  # whether it made that unarmed, and has not been armed since
+
+
+class Bracket(NamedTuple):
+    """Two times, with the conditions at each. If `found`, a crossing lies between them."""
+
+    low: Tracer
+    high: Tracer
+    below: Tracer
+    above: Tracer
+    root_state: RootState  # as of `low`
+    found: Tracer
+    turn: Tracer
+
+    @property
+    def middle(self) -> Tracer:
+        return self.low + 0.5 * (self.high - self.low)
+
+    def past_edge(self) -> "Bracket":
+        """An empty bracket at `high`, where a condition has turned NaN or has ceased to be."""
+        seen, values = self.root_state, self.above
+        anew = (values != values) | (seen.side != seen.side)
+        side = tnp.where(anew, tnp.where(values == values, tnp.sign(values), np.nan), seen.side)
+        seen = seen._replace(side=side, armed=tnp.where(anew, abs(values) > 0, seen.armed))
+        return self._replace(low=self.high, below=values, root_state=seen, found=lift(False))
 
 
 class Agenda(NamedTuple):
@@ -152,8 +185,8 @@ class Events:
             scheduled = counter(tnp.sum(self.schedule.times < t))
         if self.watched:
             zeros = lift(np.zeros(len(self.watched)), weak=False)
-            blank = RootState(zeros, zeros > 0, zeros > 0, zeros, zeros - np.inf)
-            root_state = self._reoriented(blank, stretch, u, t, dt, None)
+            blank = RootState(zeros, zeros > 0, zeros > 0, zeros, zeros - np.inf, zeros > 0)
+            root_state = self._reoriented(blank, stretch, u, t, dt)
         return Agenda(root_state, scheduled, [counter() for _ in self.triggers])
 
     def due(self, agenda: Agenda, t: Tracer) -> Firing:
@@ -177,7 +210,7 @@ class Events:
         u: Tracer,
         t: Tracer,
         dt: Tracer,
-        defect: Tracer | None,
+        before: Arrival,
     ) -> Agenda:
         """The agenda once `firing` has left the state at `u`."""
         root_state, scheduled = agenda.root_state, agenda.scheduled
@@ -187,41 +220,45 @@ class Events:
                 tnp.where(tnp.any(fired), scheduled, scheduled + 1) if root_state else scheduled + 1
             )
         if root_state is not None:
-            root_state = self._reoriented(
-                root_state._replace(crossed=root_state.crossed & ~fired), stretch, u, t, dt, defect
-            )
+            root_state = root_state._replace(crossed=root_state.crossed & ~fired)
+            root_state = self._after_firing(root_state, stretch, u, t, dt, before)
         counts = [count + counter(firing.event == k) for k, count in enumerate(agenda.counts)]
         return Agenda(root_state, scheduled, counts)
 
-    def blurred(self, root_state: RootState, u: Tracer, t: Tracer, move: Tracer) -> RootState:
-        """With room for `u` to `move` back over the zeros just found, and not cross them again."""
-        u, t = stop_gradient((u, t))
-        change = abs(self._values(u + move, t) - self._values(u, t))
-        wider = tnp.where(root_state.crossed & (change < np.inf), 4 * change, 0.0)
-        return root_state._replace(fuzz=root_state.fuzz + wider)
+    def _after_firing(
+        self, old: RootState, stretch: Stretch, u: Tracer, t: Tracer, dt: Tracer, before: Arrival
+    ) -> RootState:
+        return self._reoriented(old, stretch, u, t, dt)
+
+    def _seen(self, root_state: RootState, values: Tracer) -> Tracer:
+        """The conditions, as a search takes them."""
+        return values
+
+    def _may_not_return(self, root_state: RootState) -> Tracer:
+        """Whether a crossing would be endless, if the condition has not been seen to leave."""
+        return root_state.last > -np.inf
+
+    def _heading(
+        self, stretch: Stretch, u: Tracer, t: Tracer, dt: Tracer, defect: Tracer | None = None
+    ) -> Tracer:
+        """A number with the sign of each condition's rate."""
+        t0, t1 = self.system.inputs.t0, self.system.inputs.t1
+        reach = float(np.finfo(u.dtype).eps) ** 0.25 * tnp.minimum(dt, t1 - t0)
+        move = weak(reach) * self.system.during(stretch).velocity_at(t, 1, None, defect)(u, t)
+        ahead = self._values(u + move, tnp.minimum(t + reach, t1))
+        return ahead - self._values(u - move, tnp.maximum(t - reach, t0))
 
     def _values(self, u: Tracer, t: Tracer) -> Tracer:
         conditions = [trigger.condition for trigger in self.triggers if trigger.condition]
         return tnp.stack([self.system.call(c, u, t) for c in conditions]).astype(np.float64)
 
     def _reoriented(
-        self,
-        root_state: RootState,
-        stretch: Stretch,
-        u: Tracer,
-        t: Tracer,
-        dt: Tracer,
-        defect: Tracer | None,
+        self, root_state: RootState, stretch: Stretch, u: Tracer, t: Tracer, dt: Tracer
     ) -> RootState:
         """Find each condition's side. One that stands at zero takes the side that it heads for, or
         under noise has none until the next step shows it."""
         u, t, dt = stop_gradient((u, t, dt))
-        values = self._values(u, t)
-        t0, t1 = self.system.inputs.t0, self.system.inputs.t1
-        reach = float(np.finfo(u.dtype).eps) ** 0.25 * tnp.minimum(dt, t1 - t0)
-        move = weak(reach) * self.system.during(stretch).velocity_at(t, 1, None, defect)(u, t)
-        ahead = self._values(u + move, tnp.minimum(t + reach, t1))
-        heading = ahead - self._values(u - move, tnp.maximum(t - reach, t0))
+        values, heading = self._values(u, t), self._heading(stretch, u, t, dt)
         clear = abs(values) > root_state.fuzz
         side = tnp.sign(tnp.where(~clear & (abs(heading) > 0), heading, values))
         side = tnp.where(clear, side, 0.0) if self.system.plan.noise else side
@@ -241,11 +278,9 @@ class Events:
         """
         piece = stop_gradient(piece)
 
-        def look(time: Tracer, bracket: _Bracket) -> _Bracket:
-            values = self._values(piece.at(time), time)
+        def look(time: Tracer, bracket: Bracket) -> Bracket:
             seen = bracket.root_state
-            if self.system.is_stiff:
-                values = tnp.where(~seen.armed & (abs(values) <= seen.fuzz), 0.0, values)
+            values = self._seen(seen, self._values(piece.at(time), time))
             found = self._crossings(seen, values)
             if self.has_edges:
                 found = found | ((values == values) != (seen.side == seen.side))
@@ -258,17 +293,17 @@ class Events:
                 bracket._replace(low=time, below=values, root_state=passed, turn=bracket.turn + 1),
             )
 
-        def sample(bracket: _Bracket) -> _Bracket:
+        def sample(bracket: Bracket) -> Bracket:
             time = piece.t + (end - piece.t) * ((bracket.turn + 1).astype(np.float64) / SAMPLES)
             return look(tnp.where(bracket.turn == SAMPLES - 1, end, time), bracket)
 
-        def sampled(bracket: _Bracket) -> _Bracket:
+        def sampled(bracket: Bracket) -> Bracket:
             return while_loop(lambda b: ~b.found & (b.turn < SAMPLES), sample, bracket)
 
-        def is_wide(b: _Bracket) -> Tracer:
+        def is_wide(b: Bracket) -> Tracer:
             return b.found & (b.turn < BISECTIONS) & (b.low < b.middle) & (b.middle < b.high)
 
-        def bisected(bracket: _Bracket) -> _Bracket:
+        def bisected(bracket: Bracket) -> Bracket:
             return while_loop(
                 is_wide, lambda b: look(b.middle, b), bracket._replace(turn=counter())
             )
@@ -284,7 +319,7 @@ class Events:
             return _Scan(sampled(choose(over, b, beyond)), scan.edges + 1, over, lost & ~crossed)
 
         zeros, no = tnp.zeros_like(root_state.side), lift(False)
-        first = sampled(_Bracket(piece.t, end, zeros, zeros, root_state, no, counter()))
+        first = sampled(Bracket(piece.t, end, zeros, zeros, root_state, no, counter()))
         if not self.has_edges:
             return self._concluded(bisected(first), end)
         scan = while_loop(
@@ -293,54 +328,29 @@ class Events:
         root_state, time, code = self._concluded(scan.bracket, end)
         return root_state, time, status.unless_ended(code, scan.lost, status.LOST_CONDITION)
 
-    def _is_lost(self, bracket: "_Bracket", earlier: Tracer) -> Tracer:
+    def _is_lost(self, bracket: Bracket, earlier: Tracer) -> Tracer:
         """Whether a condition turns NaN on its way to zero, which it may or may not reach."""
         nearing = (abs(bracket.below) < abs(earlier)) & (bracket.below * earlier > 0)
         wanted = bracket.root_state.side * self.directions <= 0
         return tnp.any(nearing & wanted & (bracket.above != bracket.above))
 
-    def _concluded(self, bracket: "_Bracket", end: Tracer) -> tuple[RootState, Tracer, Tracer]:
+    def _concluded(self, bracket: Bracket, end: Tracer) -> tuple[RootState, Tracer, Tracer]:
         seen, time = bracket.root_state, tnp.where(bracket.found, bracket.high, end)
         crossed = bracket.found & self._crossings(seen, bracket.above)
         # It came back without having been seen to leave, or sooner than time can resolve.
-        again = (~seen.armed & (seen.last > -np.inf)) | (
+        again = (~seen.armed & self._may_not_return(seen)) | (
             time - seen.last <= 16 * TIME_ROUNDING * abs(time)
         )
         code = tnp.where(tnp.any(crossed & again), counter(status.ENDLESS_EVENT), status.SUCCESS)
-        fuzz = tnp.where(seen.armed, 0.0, seen.fuzz) if self.system.is_stiff else 0.0
-        fuzz = tnp.where(crossed, 4 * (abs(bracket.below) + abs(bracket.above)), fuzz)
+        fuzz = tnp.where(crossed, 4 * (abs(bracket.below) + abs(bracket.above)), 0.0)
         last = tnp.where(crossed, time, seen.last)
         return seen._replace(crossed=crossed, fuzz=fuzz, last=last), time, code
-
-
-class _Bracket(NamedTuple):
-    """Two times, with the conditions at each. If `found`, a crossing lies between them."""
-
-    low: Tracer
-    high: Tracer
-    below: Tracer
-    above: Tracer
-    root_state: RootState  # as of `low`
-    found: Tracer
-    turn: Tracer
-
-    @property
-    def middle(self) -> Tracer:
-        return self.low + 0.5 * (self.high - self.low)
-
-    def past_edge(self) -> "_Bracket":
-        """An empty bracket at `high`, where a condition has turned NaN or has ceased to be."""
-        seen, values = self.root_state, self.above
-        anew = (values != values) | (seen.side != seen.side)
-        side = tnp.where(anew, tnp.where(values == values, tnp.sign(values), np.nan), seen.side)
-        seen = seen._replace(side=side, armed=tnp.where(anew, abs(values) > 0, seen.armed))
-        return self._replace(low=self.high, below=values, root_state=seen, found=lift(False))
 
 
 class _Scan(NamedTuple):
     """How far the search of a step has come."""
 
-    bracket: _Bracket
+    bracket: Bracket
     edges: Tracer
     over: Tracer
     lost: Tracer

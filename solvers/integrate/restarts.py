@@ -10,6 +10,7 @@ from neuralode.solvers.integrate.entries import Recorder, blank_entry
 from neuralode.solvers.integrate.events import (
     NO_EVENT,
     Agenda,
+    Arrival,
     Events,
     Firing,
     Jump,
@@ -23,7 +24,7 @@ from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import VectorField
 from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.tangent_control import TangentControl
-from neuralode.solvers.stiff.defects import setback
+from neuralode.solvers.stiff.events import StiffEvents
 from neuralode.solvers.switches.crossing import Crossing, Lookout
 from neuralode.solvers.switches.sliding import settled
 from neuralode.solvers.switches.surfaces import NO_LEAD, crossed, restored
@@ -46,7 +47,8 @@ class Restarts:
     ) -> None:
         self.system, self.solver, self.inputs = system, system.solver, system.inputs
         self.recorder, self.tangent_control, self.moving = recorder, tangent_control, moving
-        self.events = Events(system) if system.plan.triggers else None
+        kind = StiffEvents if system.is_stiff else Events
+        self.events = kind(system) if system.plan.triggers else None
         switches, first = system.plan.rhs.function.switches, (self.inputs.t0, self.inputs.u0)
         self.timetable = Timetable(system.frozen()) if switches and switches.timed else None
         self.lookout = Lookout(system.frozen(), moving) if switches and switches.on_state else None
@@ -144,17 +146,13 @@ class Restarts:
         if (control := self.tangent_control) and state.tangent:
             tangent = control.fired(state.tangent, stretch, t, (state.u, fired.u), affect)
             state = state._replace(tangent=tangent)
-        if state.defect is not None and agenda.root_state:
-            move = setback(system, state.stretch, state.u, t, state.defect)
-            agenda = agenda._replace(root_state=events.blurred(agenda.root_state, state.u, t, move))
+        before = Arrival(state.stretch, state.u, state.defect)
         state = state._replace(
             stretch=stretch,
             t=tnp.where(code == status.TERMINATED, fired.t, t),
             u=fired.u,
             status=code,
-            agenda=events.after(
-                agenda, firing, stretch, fired.u, t, state.dt(self.inputs), state.defect
-            ),
+            agenda=events.after(agenda, firing, stretch, fired.u, t, state.dt(self.inputs), before),
         )
         return self._restarted(state)
 

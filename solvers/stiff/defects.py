@@ -5,16 +5,20 @@ by its rate. The interpolant's slope has no such fault, so whatever needs the ve
 a step or at a save adds the defect to `f`.
 """
 
+import numpy as np
+
 from neuralode.autodiff.transforms import stop_gradient
 from neuralode.linalg.factored import finite_part
 from neuralode.solvers.integrate.dense_output import DenseOutput, weak
+from neuralode.solvers.integrate.events import Arrival
 from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.norms import rms, scattered
 from neuralode.tracing import tnp
 from neuralode.tracing.tracer import Tracer
 
 EXPLAINED = 3.0  # tolerances in a step: a smaller defect may be the interpolant's own fault
-MOST_ERROR = 10.0  # of a state on the interpolant, in tolerances
+MOST_ERROR = 3.0  # of a state on the interpolant, in tolerances
+VERY_STIFF = 1e5
 
 
 def defect_at(system: System, stretch: Stretch, piece: DenseOutput, u: Tracer, t: Tracer) -> Tracer:
@@ -35,12 +39,14 @@ def defect_at(system: System, stretch: Stretch, piece: DenseOutput, u: Tracer, t
 def stiffness(system: System, u: Tracer, t: Tracer) -> Tracer:
     """A rough rate of the fastest mode at a point, times the span."""
     system, (u, t) = system.frozen(), stop_gradient((u, t))
-    allowed = system.inputs.tolerance.allowed(abs(u))
-    response = system.field_near(t, 1).jvp(u, t, allowed * scattered(u, 0)).reshape(-1)
-    scale = allowed.reshape(-1)
-    if (mass := system.mass) is not None:
-        response, scale = response - mass.algebraic(response), mass.magnitudes.times(scale)
-    rate = rms(tnp.where(scale > 0, finite_part(response / scale), 0.0))
+    f, mass, allowed = system.field_near(t, 1), system.mass, system.inputs.tolerance.allowed(abs(u))
+    scale = allowed.reshape(-1) if mass is None else mass.magnitudes.times(allowed.reshape(-1))
+    direction = scattered(u, 0)
+    for _ in range(2):  # turns of the power method
+        response = f.jvp(u, t, allowed * direction).reshape(-1)
+        response = response if mass is None else response - mass.algebraic(response)
+        rate = rms(direction := finite_part(response / scale).reshape(u.shape))
+        direction = finite_part(direction / rate)
     return rate * (system.inputs.t1 - system.inputs.t0)
 
 
@@ -50,11 +56,15 @@ def without_a_sliver(dt: Tracer, left: Tracer) -> Tracer:
     return tnp.where((half < dt) & (1.001 * dt < left), half, dt)
 
 
-def setback(system: System, stretch: Stretch, u: Tracer, t: Tracer, defect: Tracer) -> Tracer:
-    """A bound on the move by which fast modes and algebraic equations undo the error in `u`."""
-    system, (stretch, u, t) = system.frozen(), stop_gradient((stretch, u, t))
-    size = rms(tnp.where(defect == 0, 0.0, defect / system.inputs.tolerance.allowed(abs(u))))
-    move = defect * (MOST_ERROR / tnp.where(size > 0, size, 1.0))
-    if not system.constrained:
-        return move
-    return move + system.dae(system.field(stretch)).correction(u, t)
+def setbacks(system: System, arrival: Arrival, t: Tracer) -> list[Tracer]:
+    """Bounds on the moves by which fast modes and algebraic equations undo the state's error."""
+    (stretch, u, defect), allowed = arrival, system.inputs.tolerance.allowed(abs(arrival.u))
+    assert defect is not None
+    size = rms(tnp.where(defect == 0, 0.0, defect / allowed))
+    # After short steps the defect is small, and the error need not be.
+    is_stiff = stiffness(system.during(stretch), u, t) > VERY_STIFF
+    anywhere = tnp.where(is_stiff, allowed, 8 * float(np.finfo(u.dtype).eps) * abs(u))
+    moves = [defect * (MOST_ERROR / tnp.where(size > 0, size, 1.0)), anywhere * scattered(u, 0)]
+    if system.constrained:
+        moves.append(system.dae(system.field(stretch)).correction(u, t))
+    return moves

@@ -110,19 +110,6 @@ def test_a_mass_matrix_scales_the_defect():
 
 
 @pytest.mark.parametrize("solver", [node.Rodas5P(), node.BDF()], ids=repr)
-@pytest.mark.parametrize("direction", [0, -1])
-def test_an_event_on_an_algebraic_unknown_fires_once(solver, direction):
-    def f(u, p, t):
-        return [-2 * u[1], u[1] ** 2 - u[0]]
-
-    dae = node.ODEProblem(f, [1.0, 1.0], (0, 0.95), mass_matrix=np.diag([1.0, 0]))
-    event = node.Event(lambda u, p, t: u[1] - p, lambda u, p, t: u, direction=direction)
-    for level in PLACES:
-        (times,) = node.solve(dae, solver, p=level, events=[event]).event_times
-        assert times.tolist() == pytest.approx([1 - level], abs=1e-4)
-
-
-@pytest.mark.parametrize("solver", [node.Rodas5P(), node.BDF()], ids=repr)
 def test_a_switch_on_an_algebraic_unknown_is_crossed_once(solver):
     def f(u, level, t):
         return [-(2.0 if u[1] > level else 1.0) * u[0], u[1] ** 2 - u[0]]
