@@ -6,6 +6,7 @@ import pytest
 import neuralode as node
 from neuralode.compiler.loops import arrays
 from neuralode.tracing import traces
+from neuralode.tracing.adapting import rehearsal
 from neuralode.tracing.ir import GROWING
 from neuralode.tracing.primitives import control
 from neuralode.tracing.primitives.refs import Ref
@@ -94,6 +95,15 @@ def test_limits_refuse_quickly(monkeypatch):
     monkeypatch.setattr(traces, "MAX_OPERATIONS", 1000)
     with pytest.raises(node.TraceError, match="more than 1,000 operations"):
         node.jit(endless, eager_fallback=False)(1.0)
+
+
+@pytest.mark.parametrize(("size", "is_checked"), [(100, True), (2300, False)])
+def test_a_very_large_result_is_not_computed_in_plain_python(size, is_checked, monkeypatch):
+    plain, calls = rehearsal._Rehearsal.plain, []
+    monkeypatch.setattr(rehearsal._Rehearsal, "plain", lambda *x: calls.append(1) or plain(*x))
+    x = np.arange(float(size))
+    assert np.array_equal(node.jit(lambda x: np.multiply.outer(x, x))(x), np.outer(x, x))
+    assert bool(calls) == is_checked
 
 
 def test_an_escaped_tracer_raises():

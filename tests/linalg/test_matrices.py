@@ -1,5 +1,7 @@
 """Factorisations and functions of matrices against NumPy, SciPy, closed forms and differences."""
 
+import warnings
+
 import numpy as np
 import pytest
 import scipy.linalg as sl
@@ -342,7 +344,7 @@ def test_compiled_signs_are_the_eager_ones(xp):
 
     with pytest.warns(RuntimeWarning, match="signs of eigenvectors"):
         found = compiled(loss)(xp.asarray(LAPLACIAN))
-    with pytest.warns(RuntimeWarning, match="signs of eigenvectors"):
+    with warnings.catch_warnings(action="ignore"):  # an eager function warns once in a process
         assert float(found) == pytest.approx(node.value_and_grad(loss)(LAPLACIAN)[0])
 
 

@@ -155,6 +155,9 @@ class _Rehearsal:
         self, call: Invocation, before: State, session: Session, result: trees.Tree
     ) -> None:
         self.call, self.before, self.solves = call, before, session.solves or []
+        # Such a result is not compared, but the plain function would still have to compute it.
+        if any(type(x) is Var and x.type.size > MOST_WORK for x in _parts(trees.leaves(result))):
+            raise Inconclusive
         self.expected = _numbers(_held(result))
         self.expected += _numbers([problem for problem, _ in self.solves])
         self.decisions = [pair for trace in explorers() for pair in trace.decisions]
