@@ -99,9 +99,12 @@ class Driver:
         inputs = self.inputs
         if saves is not None:
             inputs = inputs._replace(saves=lift(saves.sorted, weak=False))
-        if self.end_moves or (saves and self._moves(saves)):
+        saves_move = bool(saves and self._moves(saves))
+        if self.end_moves or saves_move:
             system = System(self.plan, inputs)
-            self.plan = self.plan._replace(keeps_modes=system.slides, keeps_defects=system.is_stiff)
+            self.plan = self.plan._replace(
+                keeps_modes=system.slides, keeps_defects=system.is_stiff, saves_move=saves_move
+            )
         while True:
             spec, args = self.operands(inputs)
             outcome = spec.outcome(SolveRule(spec, self.backend)(*args))

@@ -98,8 +98,10 @@ class SolveRule(Rule):
     def primal(self, *args: Tracer) -> list[Tracer]:
         return trees.leaves(_noted(Integrator(self.spec.system(args)).run()))
 
-    def _with_flat_roots(self, args: Sequence[Tracer]) -> System:
-        plan = self.spec.plan._replace(flattens_roots=self.spec.plan.controls_tangents)
+    def _for_derivative(self, args: Sequence[Tracer], active: Sequence[bool]) -> System:
+        plan = self.spec.plan
+        moves = any(x.times is not None and active[1 + x.times] for x in plan.triggers)
+        plan = plan._replace(flattens_roots=plan.controls_tangents, schedule_moves=moves)
         return self.spec._replace(plan=plan).system(args)
 
     def _differentiated(
@@ -121,7 +123,7 @@ class SolveRule(Rule):
         return _noted(loop.run()), loop.doubts
 
     def forward(self, active: Sequence[bool], *args: Tracer) -> tuple[list[Tracer], _Residuals]:
-        system = self._with_flat_roots(args)
+        system = self._for_derivative(args, active)
         sweep = self.spec.sensealg.sweep(system, active[1 : 1 + len(system.inputs.theta)])
         outcome, doubts = self._differentiated(system, active, sweep)
         return trees.leaves(outcome), (sweep, outcome, doubts)
@@ -148,7 +150,7 @@ class SolveRule(Rule):
         active = [t is not None for t in tangents]
 
         def run(*args: Tracer) -> list[Tracer]:
-            system = self._with_flat_roots(args)
+            system = self._for_derivative(args, active)
             outcome, (jumped, is_steep) = self._differentiated(system, active, None)
             report_new_path(system, outcome)
             _report_jump(self.spec.sensealg, system, jumped)

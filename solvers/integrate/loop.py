@@ -31,7 +31,8 @@ from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.spurts import Spurt
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl
 from neuralode.solvers.stiff.alternating import Alternation
-from neuralode.solvers.stiff.defects import defect_at, without_a_sliver
+from neuralode.solvers.stiff.approach import approaching
+from neuralode.solvers.stiff.defects import defect_at
 from neuralode.solvers.stiff.stalling import marked_if_stiff
 from neuralode.solvers.summation import compensated
 from neuralode.solvers.switches.crossing import Lookout, Vigil
@@ -254,8 +255,8 @@ class Integrator:
         memo, number = Recording(), state.number  # known early, it lets f write to the stacks
         dt = self.path.rest_of_cell(state.t) if self.path else state.dt(self.inputs)
         target = self.system.target(state.stretch)
-        if self.moving and self.system.has_defects and state.proposal:
-            dt = without_a_sliver(dt, target - state.t)
+        if self.system.has_defects and isinstance(self.solver, ImplicitSolver) and state.proposal:
+            dt = approaching(self.system, state, dt, self.moving)
         end, h, arrives = aim(state.t, dt, target)
         f = self.system.field(state.stretch, memo)
         if f.noise and state.walk:

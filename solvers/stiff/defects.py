@@ -50,12 +50,6 @@ def stiffness(system: System, u: Tracer, t: Tracer) -> Tracer:
     return rate * (system.inputs.t1 - system.inputs.t0)
 
 
-def without_a_sliver(dt: Tracer, left: Tracer) -> Tracer:
-    """The next step. The slope of a short last one would be its start's error over its length."""
-    half = (0.5 * left).astype(dt.dtype)
-    return tnp.where((half < dt) & (1.001 * dt < left), half, dt)
-
-
 def setbacks(system: System, arrival: Arrival, t: Tracer) -> list[Tracer]:
     """Bounds on the moves by which fast modes and algebraic equations undo the state's error."""
     (stretch, u, defect), allowed = arrival, system.inputs.tolerance.allowed(abs(arrival.u))

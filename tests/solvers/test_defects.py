@@ -91,6 +91,33 @@ def test_a_time_that_a_fast_unknown_sees(case, solver, sensealg, xp):
         np.testing.assert_allclose(found, np.c_[exact.real, 1e20 * exact.imag], rtol=1e-3)
 
 
+HALFWAY = {"tstops": [0.5]}, {"events": [node.Event(lambda u, k, t: t - 0.5)]}
+
+
+@pytest.mark.parametrize(
+    ("case", "solver", "restart"),
+    [
+        (ended, node.Rosenbrock23(), HALFWAY[0]),
+        (ended, node.Rodas5P(), HALFWAY[1]),
+        (saved, node.BDF(), HALFWAY[0]),
+        (sampled, node.Rosenbrock23(), HALFWAY[0]),
+        (frozen, node.Auto(), HALFWAY[0]),
+    ],
+    ids=lambda x: getattr(x, "__name__", str(x)[:12]),
+)
+def test_a_time_just_after_a_restart(case, solver, restart, xp):
+    slope = node.jit(node.grad(lambda x, k: case(x, k, solver=solver, **restart)))
+    times = 0.5 + np.logspace(-1, -12, 12)
+    found = [node.cpu(slope(xp.asarray(x), 1e8)) for x in times]
+    np.testing.assert_allclose(found, -4 * level_at(times, 1e8), rtol=1e-4)
+
+
+def test_an_end_just_beyond_a_whole_step():
+    slope = node.jit(node.grad(lambda x: ended(x, 1e8, solver=node.Rosenbrock23())))
+    times = np.linspace(0.1, 0.9, 81)
+    np.testing.assert_allclose([slope(x) for x in times], -4 * level_at(times, 1e8), rtol=1e-4)
+
+
 def test_each_member_has_its_own_defect():
     def total(levels):
         return np.sum(node.vmap(lambda x: marked(x, 1e8, solver=node.Rodas5P()))(levels))
