@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from neuralode.compiler.runtime import toolchain
+from neuralode.compiler.runtime import running, toolchain
 
 
 @functools.cache
@@ -48,6 +48,15 @@ def quick_builds(request, monkeypatch):
 def fresh_warnings(monkeypatch):
     """An `EagerWarning` comes once in a process, which would tie each test to those before it."""
     monkeypatch.setattr("neuralode.compiler.modes._warned", set())
+
+
+@pytest.fixture(autouse=True)
+def spare_gpu_memory(request):
+    """Workers share one GPU, and each would keep for ever the most that any of its tests took."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        running.executable.cache_clear()
+        pytest.importorskip("cupy").get_default_memory_pool().free_all_blocks()
 
 
 def pytest_collection_modifyitems(items):
