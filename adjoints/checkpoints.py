@@ -125,6 +125,6 @@ class Checkpoints:
             defect = cond(
                 coming.event == NO_EVENT,
                 lambda: tnp.zeros_like(u),
-                lambda: defect_at(system, entry.stretch, piece(), end, time),
+                lambda: defect_at(system, entry.stretch, piece(), end, time).value,
             )
         return EntryStart(end, point.state if solver.one_step else step.state, defect), owed

@@ -268,6 +268,10 @@ class Events:
         beyond = (root_state.side * values < 0) | (root_state.armed & (values == 0))
         return beyond & (root_state.side * self.directions <= 0)
 
+    def is_beyond(self, root_state: RootState, u: Tracer, t: Tracer) -> Tracer:
+        """Whether any would have crossed, on the way to this point."""
+        return tnp.any(self._crossings(root_state, self._seen(root_state, self._values(u, t))))
+
     def search(
         self, root_state: RootState, piece: DenseOutput, end: Tracer
     ) -> tuple[RootState, Tracer, Tracer]:

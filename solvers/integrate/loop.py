@@ -13,14 +13,11 @@ from neuralode.solvers import status
 from neuralode.solvers.integrate.blaming import blamed
 from neuralode.solvers.integrate.dense_output import DenseOutput
 from neuralode.solvers.integrate.entries import Log, Outcome, Recorder, blank_entry
-from neuralode.solvers.integrate.events import (
-    NO_EVENT,
-    RootState,
-)
+from neuralode.solvers.integrate.events import NO_EVENT
 from neuralode.solvers.integrate.keeping import Recording
 from neuralode.solvers.integrate.restarts import Restarts
 from neuralode.solvers.integrate.selecting import choose
-from neuralode.solvers.integrate.state import LoopState
+from neuralode.solvers.integrate.state import Cut, LoopState
 from neuralode.solvers.integrate.step_control import aim, controller_of, unless_stalled
 from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import Proposal, Step, StepController, VectorField
@@ -31,8 +28,8 @@ from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.spurts import Spurt
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl
 from neuralode.solvers.stiff.alternating import Alternation
-from neuralode.solvers.stiff.approach import approaching
-from neuralode.solvers.stiff.defects import defect_at
+from neuralode.solvers.stiff.approach import NEAR, backed_off, comes_near, without_a_sliver
+from neuralode.solvers.stiff.defects import Defect, defect_at
 from neuralode.solvers.stiff.stalling import marked_if_stiff
 from neuralode.solvers.summation import compensated
 from neuralode.solvers.switches.crossing import Lookout, Vigil
@@ -51,22 +48,6 @@ class Doubts(NamedTuple):
 
     jumped: Sighting | None
     is_steep: Tracer | None
-
-
-class _Cut(NamedTuple):
-    """Where the search for events and switches ends a step."""
-
-    t: Tracer
-    u: Tracer
-    root_state: RootState | None
-    vigil: Vigil | None
-    status: Tracer
-
-    @property
-    def is_due(self) -> Tracer:
-        """Whether a firing or a crossing follows."""
-        fires = tnp.any(self.root_state.crossed) if self.root_state else lift(False)
-        return fires | self.vigil.is_due if self.vigil else fires
 
 
 class Integrator:
@@ -96,6 +77,13 @@ class Integrator:
     @property
     def controller(self) -> StepController:
         return controller_of(self.solver)
+
+    @property
+    def approaches(self) -> bool:
+        """Whether it may take a step again, as it nears a time that has a derivative."""
+        plan, is_stiff = self.system.plan, isinstance(self.solver, ImplicitSolver)
+        has_such_times = plan.keeps_defects or (self.moving and self.system.has_defects)
+        return has_such_times and is_stiff and plan.adaptive
 
     def of_method(self, place: int) -> "Integrator":
         """The loop of one of the methods of `Auto`, which fills the same rows and logs."""
@@ -255,8 +243,8 @@ class Integrator:
         memo, number = Recording(), state.number  # known early, it lets f write to the stacks
         dt = self.path.rest_of_cell(state.t) if self.path else state.dt(self.inputs)
         target = self.system.target(state.stretch)
-        if self.system.has_defects and isinstance(self.solver, ImplicitSolver) and state.proposal:
-            dt = approaching(self.system, state, dt, self.moving)
+        if self.approaches:
+            dt = without_a_sliver(dt, stop_gradient(target) - state.t)
         end, h, arrives = aim(state.t, dt, target)
         f = self.system.field(state.stretch, memo)
         if f.noise and state.walk:
@@ -283,7 +271,10 @@ class Integrator:
             total, owed = compensated(state.u, step.change_from(state.u), state.owed)
             step = replace(step, u=total)
             new = new._replace(owed=tnp.where(accepted, owed, state.owed))
-        new, t, u = self._interpolate(new, f, step, attempt, end, accepted, arrives, piece)
+        new, (t, u), again = self._interpolate(new, f, step, attempt, end, accepted, arrives, piece)
+        if self.approaches:
+            back = backed_off(state, t)._replace(more_evaluations=new.more_evaluations)
+            new, accepted = cond(again, lambda: back, lambda: new), accepted & ~again
         if self.path and (walk := state.walk):
             new = new._replace(walk=walk.after(self.path, state.t, h, step.stages[0], t))
         if (past := self.system.past) and piece:
@@ -366,20 +357,23 @@ class Integrator:
         accepted: Tracer,
         arrives: Tracer,
         known: DenseOutput | None,
-    ) -> tuple[LoopState, Tracer, Tracer]:
-        """Save inside an accepted step and search it: the state, and where the step ends."""
+    ) -> tuple[LoopState, tuple[Tracer, Tracer], Tracer]:
+        """Save inside an accepted step and search it: the state, where the step ends, and whether
+        it must be taken again."""
         agenda, always, whole = state.agenda, self.recorder.wants_pieces, None
         if self.system.cuts_steps:
             root_state = agenda.root_state if agenda else None
-            whole = _Cut(end, step.u, root_state, state.vigil, state.status)
+            whole = Cut(end, step.u, root_state, state.vigil, state.status)
         if not (whole or always or self.rows or self.system.has_defects):
-            return state, end, step.u
+            return state, (end, step.u), lift(False)
         needed = accepted
         if not (whole or always):
             needed = row(self.inputs.saves, state.save) < end
-            needed = accepted & (needed | arrives if self.system.has_defects else needed)
+            if self.system.has_defects:
+                needed = needed | (self.system.target(state.stretch) <= end + NEAR * attempt.h)
+            needed = accepted & needed
 
-        def interpolate() -> tuple[Tracer, _Cut | None, Tracer | None]:
+        def interpolate() -> tuple[Tracer, Cut | None, Defect | None]:
             t, h = state.t, attempt.h
             piece = known or DenseOutput(
                 t, h, state.u, attempt.method.dense(f, state.u, step, t, h)
@@ -388,23 +382,32 @@ class Integrator:
             cut = self._search(state.stretch, whole, piece) if whole else None
             path = state.walk and DenseOutput(t, h, state.walk.value, [step.stages[0]])
             u, t = (cut.u, cut.t) if cut else (step.u, end)
-            save, defect = self._save(state, lambda x: x < t, piece, path), state.defect
-            if defect is not None:
-                at_end = partial(defect_at, self.system, state.stretch, piece, u, t)
-                stops = arrives | cut.is_due if cut else arrives
-                defect = cond(stops, at_end, lambda: tnp.zeros_like(u))
-            return save, cut, defect
+            if state.defect is None:
+                return self._save(state, lambda x: x < t, piece, path), cut, None
+            defect = self._defect(state, piece, cut or Cut(t, u, None, None, state.status), arrives)
+            return self._save(state, lambda x: (x < t) & ~defect.is_large, piece, path), cut, defect
 
-        save, cut, defect = cond(needed, interpolate, lambda: (state.save, whole, state.defect))
-        state = state._replace(save=save, defect=defect)
+        as_before = None if state.defect is None else Defect(state.defect, lift(False))
+        save, cut, defect = cond(needed, interpolate, lambda: (state.save, whole, as_before))
+        again = defect.is_large if defect else lift(False)
+        state = state._replace(save=save, defect=defect.value if defect else None)
         if self.solver.dense_evaluations:
             state = state.counted(self.solver.dense_evaluations * counter(needed | bool(known)))
         if not cut:
-            return state, end, step.u
+            return state, (end, step.u), again
         agenda = agenda._replace(root_state=cut.root_state) if agenda else None
-        return state._replace(agenda=agenda, vigil=cut.vigil, status=cut.status), cut.t, cut.u
+        state = state._replace(agenda=agenda, vigil=cut.vigil, status=cut.status)
+        return state, (cut.t, cut.u), again
 
-    def _search(self, stretch: Stretch, whole: _Cut, piece: DenseOutput) -> _Cut:
+    def _defect(self, state: LoopState, piece: DenseOutput, cut: Cut, arrives: Tracer) -> Defect:
+        """That at a step's end: zero unless a restart follows, and large only if that matters."""
+        stops, none = arrives | cut.is_due, Defect(tnp.zeros_like(cut.u), lift(False))
+        is_near = comes_near(self.restarts, state, piece, cut) if self.approaches else lift(False)
+        at_end = partial(defect_at, self.system, state.stretch, piece, cut.u, cut.t)
+        found = cond(stops | is_near, at_end, lambda: none)
+        return Defect(tnp.where(stops, found.value, 0.0), is_near & found.is_large)
+
+    def _search(self, stretch: Stretch, whole: Cut, piece: DenseOutput) -> Cut:
         (t, _, root_state, vigil, code), last = whole, whole.t
         if self.lookout and vigil:
             vigil, t = self.lookout.search(stretch, vigil, stop_gradient(piece), t)
@@ -416,7 +419,7 @@ class Integrator:
             t = tnp.where(fires | (time < t), time, t) if vigil else time
             vigil = vigil._replace(is_due=vigil.is_due & ~fires) if vigil else None
         t = stop_gradient(t)
-        return _Cut(t, tnp.where(t < whole.t, piece.at(t), whole.u), root_state, vigil, code)
+        return Cut(t, tnp.where(t < whole.t, piece.at(t), whole.u), root_state, vigil, code)
 
     def _save(
         self,
@@ -437,8 +440,8 @@ class Integrator:
             t = row(saves, k)
             rows.write(u := piece.at(t) if piece else state.u, k)
             if self.defects and state.defect is not None:
-                own = defect_at(self.system, state.stretch, piece, u, t) if piece else state.defect
-                self.defects.write(own, k)
+                own = piece and defect_at(self.system, state.stretch, piece, u, t)
+                self.defects.write(own.value if own else state.defect, k)
             if self.modes:
                 self.modes.write(stop_gradient(state.stretch.packed()), k)
             if self.path_rows and state.walk:

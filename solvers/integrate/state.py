@@ -7,7 +7,7 @@ to the program.
 from typing import NamedTuple
 
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers.integrate.events import Agenda
+from neuralode.solvers.integrate.events import Agenda, RootState
 from neuralode.solvers.integrate.plan import Inputs
 from neuralode.solvers.integrate.system import Stretch
 from neuralode.solvers.interface import Proposal
@@ -19,8 +19,24 @@ from neuralode.solvers.switches.crossing import Vigil
 from neuralode.solvers.switches.sentry import Sighting
 from neuralode.solvers.switches.timed import Horizon
 from neuralode.tracing import tnp
-from neuralode.tracing.tracer import Operand, Tracer
+from neuralode.tracing.tracer import Operand, Tracer, lift
 from neuralode.tracing.trees import Tree
+
+
+class Cut(NamedTuple):
+    """Where the search for events and switches ends a step."""
+
+    t: Tracer
+    u: Tracer
+    root_state: RootState | None
+    vigil: Vigil | None
+    status: Tracer
+
+    @property
+    def is_due(self) -> Tracer:
+        """Whether a firing or a crossing follows."""
+        fires = tnp.any(self.root_state.crossed) if self.root_state else lift(False)
+        return fires | self.vigil.is_due if self.vigil else fires
 
 
 class LoopState(NamedTuple):

@@ -1,45 +1,65 @@
 """The steps of a stiff method toward a time that has a derivative.
 
-A short step after a long one has the long one's error, over its own length, in its slope. Any
-stop or firing just before such a time would make that step, and spoil the velocity there. So steps
-shrink by degrees as they near it, and each damps the error that the last left in the fast modes.
+A step leaves an error in the fast modes, which they shed at their own rate. Just after its end the
+velocity is then far off, and so is a derivative in a time there. Such a step is taken again,
+shorter. Each of those that follow damps what the last left, until the defect is small.
 """
 
+import numpy as np
+
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers.integrate.state import LoopState
-from neuralode.solvers.integrate.system import System, nudge
+from neuralode.solvers.integrate.dense_output import DenseOutput
+from neuralode.solvers.integrate.restarts import Restarts
+from neuralode.solvers.integrate.state import Cut, LoopState
+from neuralode.solvers.integrate.system import nudge
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.stacks import row
-from neuralode.tracing.tracer import Tracer
+from neuralode.tracing.tracer import Tracer, lift
 
-SHARE = 0.75  # of the time that is left: the most that a step takes, unless it arrives
-CLOSE = 1e-6  # of the time since the start: from there a step may arrive
-
-
-def approaching(system: System, state: LoopState, dt: Tracer, moving: bool) -> Tracer:
-    """The next step, in place of `dt`. With `moving`, events and switches have derivatives."""
-    t, t0 = stop_gradient((state.t, system.inputs.t0))
-    if moving:  # a root may lie anywhere, so no last step is a sliver
-        left = stop_gradient(system.target(state.stretch)) - t
-        dt = tnp.where(left <= dt, dt, _within(left, dt))
-    for time in stop_gradient(_moving_times(system, state, moving)):
-        left = time - t
-        is_close = left <= CLOSE * (time - t0) + 8 * nudge(t)
-        dt = tnp.where(is_close & (left <= dt), dt, _within(left, dt))
-    return dt
+NEAR = 0.05  # of a step: so far beyond its end, its error is felt
+SHARE = 0.75  # of a step that is taken again
+CLOSE = 1e-6  # of the time since the start: no shorter step is taken again
 
 
-def _within(left: Tracer, dt: Tracer) -> Tracer:
-    return tnp.minimum(dt, (SHARE * left).astype(dt.dtype))
+def without_a_sliver(dt: Tracer, left: Tracer) -> Tracer:
+    """The next step. The slope of a short last one would be its start's error over its length."""
+    return tnp.where(left <= dt, dt, tnp.minimum(dt, (SHARE * left).astype(dt.dtype)))
 
 
-def _moving_times(system: System, state: LoopState, moving: bool) -> list[Tracer]:
-    """The next of each kind that is known beforehand."""
-    plan, schedule, stretch, times = system.plan, system.inputs.schedule, state.stretch, []
-    if plan.keeps_defects:  # a save lies inside a step, which only a restart can make short
-        times.append(system.target(stretch) if plan.saves_move else system.inputs.t1)
-    if plan.schedule_moves and schedule and state.agenda and state.agenda.scheduled is not None:
-        times.append(row(schedule.times, state.agenda.scheduled))
-    if moving and stretch.until is not None and system.switches.times_move:
-        times.append(stretch.until)
-    return times
+def backed_off(state: LoopState, end: Tracer) -> LoopState:
+    """The state from which a step to `end` is taken again."""
+    assert state.proposal
+    dt = (SHARE * (end - state.t)).astype(state.proposal.dt.dtype)
+    # A stiff method's error falls more slowly than its order says, which would pass for a kink.
+    tangent = state.tangent and state.tangent._replace(roughness=tnp.zeros_like(dt) + np.inf)
+    return state._replace(proposal=state.proposal._replace(dt=dt), tangent=tangent)
+
+
+def comes_near(restarts: Restarts, state: LoopState, piece: DenseOutput, cut: Cut) -> Tracer:
+    """Whether a step ends at such a time or just before it, and is long enough to be shortened."""
+    inputs, piece = stop_gradient((restarts.inputs, piece))
+    ahead = tnp.minimum(cut.t + NEAR * piece.h, inputs.t1)
+    is_near = _has_known_time(restarts, state, cut, ahead)
+    if restarts.moving:
+        u = piece.at(ahead)
+        # An affect may bring any condition close to its zero, so every firing counts.
+        if (events := restarts.events) and (roots := cut.root_state):
+            is_near = is_near | tnp.any(roots.crossed) | events.is_beyond(roots, u, ahead)
+        if restarts.lookout and cut.vigil:
+            is_near = is_near | restarts.lookout.is_beyond(state.stretch, cut.vigil, u, ahead)
+    return is_near & (cut.t - state.t > CLOSE * (cut.t - inputs.t0) + 8 * nudge(cut.t))
+
+
+def _has_known_time(restarts: Restarts, state: LoopState, cut: Cut, ahead: Tracer) -> Tracer:
+    system, stretch, agenda = restarts.system, state.stretch, state.agenda
+    plan, inputs = system.plan, system.inputs
+    found = inputs.t1 <= ahead if plan.keeps_defects else lift(False)
+    if plan.saves_move:  # a save lies inside a step, which only a restart can make short
+        restarts_soon = cut.is_due | (system.target(stretch) <= ahead)
+        found = found | (restarts_soon & (row(inputs.saves, state.save) <= ahead))
+    doses_count = plan.schedule_moves or (restarts.moving and system.cuts_steps)
+    if doses_count and inputs.schedule and agenda and agenda.scheduled is not None:
+        found = found | (row(inputs.schedule.times, agenda.scheduled) <= ahead)
+    if restarts.moving and stretch.until is not None and system.switches.times_move:
+        found = found | (stretch.until <= ahead)
+    return found

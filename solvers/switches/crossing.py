@@ -99,6 +99,13 @@ class Lookout:
         seen = tnp.concatenate([modes[:cut], search.sides_at(high)[:-2]])
         return vigil._replace(is_due=found, seen=seen, stride=stride), high.t
 
+    def is_beyond(self, stretch: Stretch, vigil: Vigil, u: Tracer, t: Tracer) -> Tracer:
+        """Whether any more would have been crossed, from the end of the search to this point."""
+        modes, sides = stretch.modes, self.system.during(stretch).read(stretch.modes, u, t).sides
+        is_held = (modes == modes) & ~(self._is_sliding(stretch) & vigil.surface)
+        has_moved = abs(sides - tnp.where(vigil.is_due, vigil.seen, modes)) > 0
+        return tnp.any((is_held & has_moved)[self.switches.cut :])
+
     def slack(self, t: Tracer, h: Tracer) -> Tracer:
         """An event that follows a crossing by this much is at the same place."""
         return ROUNDINGS * self.epsilon * h + 4 * nudge(t)

@@ -109,7 +109,68 @@ def test_a_time_just_after_a_restart(case, solver, restart, xp):
     slope = node.jit(node.grad(lambda x, k: case(x, k, solver=solver, **restart)))
     times = 0.5 + np.logspace(-1, -12, 12)
     found = [node.cpu(slope(xp.asarray(x), 1e8)) for x in times]
-    np.testing.assert_allclose(found, -4 * level_at(times, 1e8), rtol=1e-4)
+    rtol = 1e-4 if solver.one_step else 1e-3  # BDF restarts at the first order
+    np.testing.assert_allclose(found, -4 * level_at(times, 1e8), rtol=rtol)
+
+
+def copied_at(time):
+    return node.Event(lambda u, k, t: t - time, lambda u, k, t: [u[0], u[1], u[1]])
+
+
+def after_a_firing(time, k, **options):
+    return solve(smooth, k, events=[*HALFWAY[1]["events"], copied_at(time)], **options).u_final[2]
+
+
+def after_a_stop(time, k, **options):
+    return solve(smooth, k, events=[copied_at(time)], **HALFWAY[0], **options).u_final[2]
+
+
+def after_a_switch(time, k, **options):
+    def f(u, k, t):
+        return [*smooth(u, k * (u[0] > np.exp(-2 * time)), t)[:2], 1.0 * (u[0] > np.exp(-1))]
+
+    return solve(f, k, **options).u_final[1]
+
+
+def after_a_timer(time, k, **options):
+    wound = node.TimedEvent([0.5], lambda u, k, t: [u[0], u[1], 0.5 - time])
+    rings = node.Event(lambda u, k, t: u[2], terminal=True, direction=1)
+
+    def f(u, k, t):
+        return [*smooth(u, k, t)[:2], 1.0]
+
+    return solve(f, k, events=[wound, rings], **options).u_final[1]
+
+
+def saved_after_a_firing(time, k, **options):
+    return saved(time, k, **HALFWAY[1], **options)
+
+
+@pytest.mark.parametrize(
+    ("case", "solver", "sensealg"),
+    [
+        (after_a_firing, node.Rodas5P(), CHECKPOINTS),
+        (after_a_firing, node.Rosenbrock23(), "forward"),
+        (after_a_stop, node.BDF(), "discrete"),
+        (after_a_switch, node.Rodas5P(), "discrete"),
+        (after_a_timer, node.BDF(), "discrete"),
+        (saved_after_a_firing, node.BDF(), "discrete"),
+    ],
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
+def test_a_root_just_beside_a_restart(case, solver, sensealg, xp):
+    slope = node.jit(node.grad(lambda x, k: case(x, k, solver=solver, sensealg=sensealg)))
+    times = 0.5 + np.logspace(-1, -10, 10)
+    found = [node.cpu(slope(xp.asarray(x), 1e8)) for x in times]
+    np.testing.assert_allclose(found, -4 * level_at(times, 1e8), rtol=2e-3)
+
+
+def test_a_save_among_steps_far_shorter_than_the_tolerance_asks():
+    def level(time):
+        return saved(time, 1e8, end=0.1, solver=node.Rosenbrock23(), dtmax=1e-5)
+
+    slope, times = node.jit(node.grad(level)), 0.1 * PLACES + 3e-6
+    np.testing.assert_allclose([slope(x) for x in times], -4 * level_at(times, 1e8), rtol=1e-4)
 
 
 def test_an_end_just_beyond_a_whole_step():
