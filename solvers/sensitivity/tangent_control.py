@@ -44,6 +44,7 @@ OUTGROWN = 2.0  # asleep, it wakes at this multiple of the step that it last pro
 AS_STRICT = 1.25  # it sleeps unless the state asks for more than this multiple of its proposal
 AT_REST = log(1e-7)  # the level at which the state's estimate says nothing
 KINK = log(30.0)  # a rise in roughness, from one step to the next, that betrays a kink
+AUDIBLE = log(1e-3)  # below this level, in steps that the tangent limits, a rise may be rounding
 RELENTING = 0.7
 OVERDUE = 100.0  # a stiff method that takes over must be free to show how long its steps can be
 NEGLIGIBLE = 1e-13  # of the time elapsed: it never asks for less, even at a singularity
@@ -115,6 +116,7 @@ class TangentControl:
         return self.woken(carry)._replace(
             excused=dt if self.stability else overdue,
             roughness=tnp.zeros_like(dt) + np.inf,
+            kink_before=tnp.zeros_like(carry.kink_before) - np.inf,
             fastest=fastest if self.stability else None,
             history=None if one_step else map_leaves(tnp.zeros_like, state),
         )
@@ -190,14 +192,18 @@ class TangentControl:
         if not self.sleeps:
             return self._look_if(accepted, carry, attempt, accepted, wish)
         roughness = level - ((self.system.solver.error_order or 0) + 1) * rough.log(h)
-        meets_kink = roughness > carry.roughness + KINK
+        meets_kink = (roughness > carry.roughness + KINK) & (level > AT_REST)  # not mere rounding
         kink_before = tnp.where(meets_kink, attempt.t + attempt.h, carry.kink_before)
         kinked = accepted & (attempt.t < kink_before)
         f = self.system.field(attempt.stretch)
         at_end = self.system.solver.slope(f, step.u, step.state, attempt.t + attempt.h)
         resting = tnp.any((at_end == 0) & (self._slope(attempt) == 0)) | silent
         due = kinked | (accepted & ((h >= carry.wakes_at) | resting))
-        carry = cond(kinked, lambda: self._facing_kink(carry, attempt), lambda: carry)
+        faces = kinked
+        if not self.stability:  # each new tangent excites the fast modes, which must then die out
+            is_new = meets_kink & (attempt.t >= carry.kink_before)
+            faces = is_new & ((carry.wakes_at > 0) | (level > AUDIBLE))
+        carry = cond(faces, lambda: self._facing_kink(carry, attempt), lambda: carry)
         carry, stands, wish = self._look_if(due, carry, attempt, accepted, wish)
         # Cut short for the tangent's sake, a step has an error of mere rounding, which looks rough.
         roughness = tnp.where(stands, roughness, tnp.where(accepted, np.inf, carry.roughness))
