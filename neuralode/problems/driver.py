@@ -45,9 +45,9 @@ class Driver:
     def __init__(self, problem: NormalisedProblem, mode: Mode, prepare: Prepare) -> None:
         self.problem, self.span, self.backend = problem, problem.span, mode.backend
         self.plan, inputs, self.f = plan_solve(problem, prepare)
-        self.end_moves = is_watched(self.span.given[1]) or "tspan" in problem.moving
+        end_moves = is_watched(self.span.given[1]) or "tspan" in problem.moving
         start_moves = is_watched(self.span.given[0]) or "tspan" in problem.moving
-        self.plan = self.plan._replace(start_moves=start_moves)
+        self.plan = self.plan._replace(start_moves=start_moves, end_moves=end_moves)
         mode.announce()
         self.on_gpu = any_on_gpu((inputs.u0, inputs.theta))
         if problem.initialises:
@@ -100,7 +100,7 @@ class Driver:
         if saves is not None:
             inputs = inputs._replace(saves=lift(saves.sorted, weak=False))
         saves_move = bool(saves and self._moves(saves))
-        if self.end_moves or saves_move:
+        if self.plan.end_moves or saves_move:
             system = System(self.plan, inputs)
             self.plan = self.plan._replace(
                 keeps_modes=system.slides, keeps_defects=system.is_stiff, saves_move=saves_move
@@ -153,7 +153,7 @@ class Driver:
             doubt_stiff_times(system, outcome)
         voice_doubts(self.plan, outcome, self.problem.default_atol)
         u, t, span = outcome.u, outcome.t, self.span
-        if self.end_moves:
+        if self.plan.end_moves:
             shift = self._shift(span.given[1], span.end)
             ended = outcome.status == status.SUCCESS
             moved = self._moved(u, self.inputs.t1, shift, *_kept_for_velocity(outcome, -1))

@@ -96,7 +96,13 @@ class SolveRule(Rule):
             self.forward = self.backward = None  # type: ignore[assignment]
 
     def primal(self, *args: Tracer) -> list[Tracer]:
-        return trees.leaves(_noted(Integrator(self.spec.system(args)).run()))
+        system, plan, control = self.spec.system(args), self.spec.plan, None
+        # At the edge of stability an error in a fast mode never dies out, and spoils the velocity.
+        has_edge = plan.controls_tangents and plan.solver.stability < np.inf
+        if has_edge and (plan.end_moves or plan.saves_move):
+            in_state = [True] + [False] * len(system.inputs.theta)
+            control = TangentControl(system, in_state, sleeps=True)
+        return trees.leaves(_noted(Integrator(system, tangent_control=control).run()))
 
     def _for_derivative(self, args: Sequence[Tracer], active: Sequence[bool]) -> System:
         plan = self.spec.plan

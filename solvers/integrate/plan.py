@@ -112,7 +112,8 @@ class Plan(NamedTuple):
     keeps_modes: bool = False  # for derivatives in times, since on a surface the slope is not f
     keeps_defects: bool = False  # for those too, since a stiff solution's velocity is not f
     start_moves: bool = False  # whether the first time has a derivative
-    saves_move: bool = False  # likewise, the save times
+    end_moves: bool = False  # likewise, the last
+    saves_move: bool = False  # the save times
     schedule_moves: bool = False  # and those of any timed event
     culprit: Culprit | None = None  # None: nothing in f can fail
     names_stiffness: bool = False  # whether a stall is examined for it

@@ -173,6 +173,41 @@ def test_a_save_among_steps_far_shorter_than_the_tolerance_asks():
     np.testing.assert_allclose([slope(x) for x in times], -4 * level_at(times, 1e8), rtol=1e-4)
 
 
+@pytest.mark.parametrize("case", [ended, saved])
+def test_a_time_at_the_edge_of_an_explicit_methods_stability(case, xp):
+    slope = node.jit(node.grad(lambda x: case(x, 1e5, solver=node.Tsit5())))
+    found = [node.cpu(slope(xp.asarray(x))) for x in PLACES[:3]]
+    np.testing.assert_allclose(found, -4 * level_at(PLACES[:3], 1e5), rtol=1e-3)
+
+
+def following(u, k, t):
+    """It relaxes to 2 + sin(t)."""
+    return np.cos(t) - k * (u - np.sin(t) - 2)
+
+
+def test_an_end_in_the_tail_of_a_dose_while_auto_is_explicit():
+    def final(end):
+        dose = node.TimedEvent([1.0], lambda u, k, t: u + 1)
+        problem = node.ODEProblem(following, 2.0, (0, end), 1e6)
+        return node.solve(problem, node.Auto(), events=[dose]).u_final
+
+    slope, ends = node.jit(node.grad(final)), 1 + 1e-6 * np.array([25, 30, 40, 60])
+    np.testing.assert_allclose([slope(x) for x in ends], np.cos(ends), rtol=1e-2)
+
+
+@pytest.mark.parametrize("solver", [node.Rodas5P(), node.Auto()], ids=repr)
+def test_a_short_stiff_step_does_not_make_the_adjoint_crawl(solver):
+    def final(time, k):
+        dose = node.TimedEvent([time], lambda u, k, t: 0.5 * u)
+        problem = node.ODEProblem(following, 2.0, (0, 3), k)
+        options = {"events": [dose], "maxiters": 600, "sensealg": "discrete"}
+        return node.solve(problem, solver, **options).u_final
+
+    both = node.jit(node.value_and_grad(final))
+    found = [both(x, k) for x in np.linspace(0.3, 2.7, 40) for k in (1e7, 1e9)]
+    np.testing.assert_allclose(found, [[2 + np.sin(3), 0]] * 80, atol=1e-5)
+
+
 def test_an_end_just_beyond_a_whole_step():
     slope = node.jit(node.grad(lambda x: ended(x, 1e8, solver=node.Rosenbrock23())))
     times = np.linspace(0.1, 0.9, 81)
