@@ -37,6 +37,5 @@ class DenseOutput(NamedTuple):
 
     def velocity(self, time: Operand) -> Tracer:
         first, *rest = [k * c for k, c in enumerate(self.coefficients, 1)]
-        return (self._replace(u=first, coefficients=rest).at(time) if rest else first) / weak(
-            self.h
-        )
+        in_position = self._replace(u=first, coefficients=rest).at(time) if rest else first
+        return in_position / weak(self.h)

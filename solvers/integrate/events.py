@@ -59,6 +59,9 @@ class RootState(NamedTuple):
     last: Tracer  # the time of its last crossing
     returned: Tracer  # whether it made that unarmed, and has not been armed since
 
+    def has_changed_side(self, values: Tracer) -> Tracer:
+        return (self.side * values < 0) | (self.armed & (values == 0))
+
 
 class Bracket(NamedTuple):
     """Two times, with the conditions at each. If `found`, a crossing lies between them."""
@@ -265,8 +268,7 @@ class Events:
         return root_state._replace(side=tnp.where(values == values, side, np.nan), armed=clear)
 
     def _crossings(self, root_state: RootState, values: Tracer) -> Tracer:
-        beyond = (root_state.side * values < 0) | (root_state.armed & (values == 0))
-        return beyond & (root_state.side * self.directions <= 0)
+        return root_state.has_changed_side(values) & (root_state.side * self.directions <= 0)
 
     def is_beyond(self, root_state: RootState, u: Tracer, t: Tracer) -> Tracer:
         """Whether any would have crossed, on the way to this point."""

@@ -381,11 +381,13 @@ class Integrator:
             self.recorder.piece(state.number, piece.padded(self.degree))
             cut = self._search(state.stretch, whole, piece) if whole else None
             path = state.walk and DenseOutput(t, h, state.walk.value, [step.stages[0]])
-            u, t = (cut.u, cut.t) if cut else (step.u, end)
-            if state.defect is None:
-                return self._save(state, lambda x: x < t, piece, path), cut, None
-            defect = self._defect(state, piece, cut or Cut(t, u, None, None, state.status), arrives)
-            return self._save(state, lambda x: (x < t) & ~defect.is_large, piece, path), cut, defect
+            last = cut or Cut(end, step.u, None, None, state.status)
+            defect = None if state.defect is None else self._defect(state, piece, last, arrives)
+
+            def is_due(time: Tracer) -> Tracer:  # a step that is taken again saves nothing
+                return (time < last.t) & ~defect.is_large if defect else time < last.t
+
+            return self._save(state, is_due, piece, path), cut, defect
 
         as_before = None if state.defect is None else Defect(state.defect, lift(False))
         save, cut, defect = cond(needed, interpolate, lambda: (state.save, whole, as_before))

@@ -54,7 +54,7 @@ class StiffEvents(Events):
 
     def _concluded(self, bracket: Bracket, end: Tracer) -> tuple[RootState, Tracer, Tracer]:
         (new, time, code), old = super()._concluded(bracket, end), bracket.root_state
-        is_beyond = (old.side * bracket.above < 0) | (old.armed & (bracket.above == 0))
+        is_beyond = old.has_changed_side(bracket.above)
         new = new._replace(
             side=tnp.where(bracket.found & is_beyond, -old.side, old.side),
             fuzz=tnp.where(new.crossed | old.armed, new.fuzz, old.fuzz),

@@ -102,9 +102,13 @@ class Lookout:
     def is_beyond(self, stretch: Stretch, vigil: Vigil, u: Tracer, t: Tracer) -> Tracer:
         """Whether any more would have been crossed, from the end of the search to this point."""
         modes, sides = stretch.modes, self.system.during(stretch).read(stretch.modes, u, t).sides
-        is_held = (modes == modes) & ~(self._is_sliding(stretch) & vigil.surface)
         has_moved = abs(sides - tnp.where(vigil.is_due, vigil.seen, modes)) > 0
-        return tnp.any((is_held & has_moved)[self.switches.cut :])
+        return tnp.any(self._is_watched(stretch, vigil) & has_moved)
+
+    def _is_watched(self, stretch: Stretch, vigil: Vigil) -> Tracer:
+        """The held elements that the state moves, but for those along which it slides."""
+        modes, is_free = stretch.modes, self._is_sliding(stretch) & vigil.surface
+        return (np.arange(len(modes)) >= self.switches.cut) & (modes == modes) & ~is_free
 
     def slack(self, t: Tracer, h: Tracer) -> Tracer:
         """An event that follows a crossing by this much is at the same place."""
@@ -152,9 +156,7 @@ class Lookout:
         behind, ahead = (
             system.read(modes, u + weak(x) * slope, t + x).sides for x in (-reach, reach)
         )
-        is_free = self._is_sliding(stretch) & vigil.surface
-        is_own = (np.arange(len(modes)) >= self.switches.cut) & (modes == modes) & ~is_free
-        straddles = (behind != ahead) & surface.shares & is_own
+        straddles = (behind != ahead) & surface.shares & self._is_watched(stretch, vigil)
         changed = (abs(vigil.seen - modes) > 0) & surface.shares
         behind = tnp.where(straddles, behind, np.nan)
         ahead = tnp.where(straddles, ahead, tnp.where(changed, vigil.seen, np.nan))
