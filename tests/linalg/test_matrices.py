@@ -1,7 +1,5 @@
 """Factorisations and functions of matrices against NumPy, SciPy, closed forms and differences."""
 
-import warnings
-
 import numpy as np
 import pytest
 import scipy.linalg as sl
@@ -16,6 +14,7 @@ from neuralode.compiler.graph.passes import prepare
 from neuralode.errors import TraceError
 from neuralode.linalg.matrices import routines
 from neuralode.tracing import trees
+from neuralode.tracing.adapting import functions
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import type_of
 from neuralode.tracing.traces import interpret
@@ -344,7 +343,8 @@ def test_compiled_signs_are_the_eager_ones(xp):
 
     with pytest.warns(RuntimeWarning, match="signs of eigenvectors"):
         found = compiled(loss)(xp.asarray(LAPLACIAN))
-    with warnings.catch_warnings(action="ignore"):  # an eager function warns once in a process
+    functions._acquaintance.cache_clear()  # an eager function warns once in a process
+    with pytest.warns(RuntimeWarning, match="signs of eigenvectors"):
         assert float(found) == pytest.approx(node.value_and_grad(loss)(LAPLACIAN)[0])
 
 
