@@ -88,7 +88,7 @@ class Alternation:
 
         def leg(at: _Between) -> _Between:
             at = self._leg(self.implicit, at, turns)
-            pays = at.load > self.price
+            pays = (at.load > self.price) | (self._to_kink(at) > turns * self.price)
             return at._replace(
                 evidence=tnp.where(pays, 0.0, at.evidence + 1),
                 patience=tnp.where(pays, PATIENCE * self.price, at.patience),
@@ -121,6 +121,14 @@ class Alternation:
             ended,
         )
         return at._replace(state=state, evidence=zero)
+
+    def _to_kink(self, at: _Between) -> Tracer:
+        """The explicit steps to the end of an attempt that met a kink. The probe then takes a new
+        tangent, and the short steps in which its fast modes die out say nothing of the method."""
+        if (tangent := at.state.tangent) is None:
+            return tnp.zeros_like(at.load)
+        ahead = stop_gradient(tangent.kink_before - at.state.t).astype(at.load.dtype)
+        return ahead / self.stability.longest_step(at.fastest)
 
     def _handed_to(
         self, loop: "Integrator", state: LoopState, fastest: Fastest, longest: Operand
