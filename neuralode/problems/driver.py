@@ -136,19 +136,20 @@ class Driver:
         return is_watched(saves.given) or "saveat" in self.problem.moving
 
     def _has_moving_times(self, system: System) -> bool:
-        """Beside those of saves and the end."""
         plan = self.plan
         times = [self.inputs.theta[x.times] for x in plan.triggers if x.times is not None]
         return (
             plan.start_moves
+            or plan.end_moves
+            or plan.saves_move
             or system.cuts_steps
             or any(is_watched(x) or (self.problem.member and not x.is_constant) for x in times)
         )
 
     def solution(self, outcome: Outcome, rows: Rows | None) -> Solution:
         report_new_path(system := System(self.plan, self.inputs), outcome)
-        is_local = system.is_stiff and self.plan.delays is None
-        if is_local and (self.plan.keeps_defects or self._has_moving_times(system)):
+        may_be_stiff = system.is_stiff or self.plan.adaptive
+        if may_be_stiff and self.plan.delays is None and self._has_moving_times(system):
             doubt_stiff_times(system, outcome)
         voice_doubts(self.plan, outcome, self.problem.default_atol)
         u, t, span = outcome.u, outcome.t, self.span

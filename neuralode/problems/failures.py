@@ -18,6 +18,7 @@ from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Outcome
 from neuralode.solvers.integrate.plan import Plan
 from neuralode.solvers.integrate.system import System
+from neuralode.solvers.sensitivity.tightening import velocity_rtol
 from neuralode.solvers.stiff.defects import stiffness
 from neuralode.tracing import tnp
 
@@ -40,7 +41,8 @@ class SolverError(RuntimeError):
 _ADVICE = {
     status.DT_TOO_SMALL: "The step fell below what the time can resolve. The solution may blow up "
     "here, or a small component may have gone negative within atol: then lower that. If f jumps "
-    "here, add the time to tstops. Far from t = 0, BDF() may fail to restart: use Rodas5P().",
+    "here, add the time to tstops. Far from t = 0, times are coarse: count them from the start, "
+    "or use Rodas5P(), which needs the fewest short steps.",
     status.UNSTABLE: "The state or f became NaN or infinite. Check that the state stays where f is "
     "defined, and with fixed steps try a smaller dt. find_nan names the operation.",
     status.BAD_STATE: "u0 holds NaN or infinity.",
@@ -101,7 +103,7 @@ class GradientFailure:
     def __call__(self, code: SupportsInt, t: SupportsFloat) -> None:
         retcode = status.RETCODES[int(status.cause(np.array(int(code))))]
         raise SolverError(
-            f"Differentiating with {self.sensealg} failed at t = {float(t):.9g} ({retcode}). "
+            f"Differentiating with {self.sensealg} failed at t = {float(t):.12g} ({retcode}). "
             + _advice(int(code)),
             retcode,
             float(t),
@@ -223,9 +225,10 @@ class _LostInStiffness:
 
 
 def doubt_stiff_times(system: System, outcome: Outcome) -> None:
-    """Warn, for a stiff method's solve in which some time has a derivative."""
+    """Warn, for a solve in which some time has a derivative."""
     order, (u0, _, t0, *_) = order_of_derivative(), system.inputs
-    in_single = u0.dtype == np.float32
+    # An explicit method would need so many steps that `_LostInRounding` comes first.
+    in_single = u0.dtype == np.float32 and system.is_stiff
     if order < (1 if in_single else 2) or system.graph is None or not may_warn():
         return
     most = tnp.maximum(stiffness(system, u0, t0), stiffness(system, outcome.u, outcome.t))
@@ -233,7 +236,8 @@ def doubt_stiff_times(system: System, outcome: Outcome) -> None:
         rounding = most * float(np.finfo(np.float32).eps)
         require(settled(rounding <= MOST_ROUNDING), _LostInStiffness(False))
     if order > 1:
-        error = most * tnp.max(system.inputs.tolerance.rtol)
+        rtol = tnp.max(system.inputs.tolerance.rtol)
+        error = most * (rtol if system.is_stiff else velocity_rtol(rtol, most, u0))
         require(settled(error <= MOST_ERROR), _LostInStiffness(True))
 
 

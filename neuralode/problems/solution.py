@@ -217,7 +217,7 @@ class Solution:
             text = self._failures.split("\n\n")[culprit - 1]
             advice = f"There, or just ahead, an operation in f fails: {text}"
         retcode = status.RETCODES[cause]
-        return SolverError(f"{who} failed at t = {t:.9g} ({retcode}). {advice}", retcode, t, self)
+        return SolverError(f"{who} failed at t = {t:.12g} ({retcode}). {advice}", retcode, t, self)
 
 
 class _Firings(list[Any]):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
-from neuralode.solvers import status
+from neuralode.solvers import rough, status
 from neuralode.solvers.integrate.blaming import blamed
 from neuralode.solvers.integrate.dense_output import DenseOutput
 from neuralode.solvers.integrate.entries import Log, Outcome, Recorder, blank_entry
@@ -25,8 +25,8 @@ from neuralode.solvers.magnitudes import lingering, unresolved
 from neuralode.solvers.methods.implicit import ImplicitSolver
 from neuralode.solvers.noise.brownian import Walk
 from neuralode.solvers.norms import all_finite
-from neuralode.solvers.sensitivity.spurts import Spurt
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl
+from neuralode.solvers.sensitivity.tightening import Spurt, for_velocity
 from neuralode.solvers.stiff.alternating import Alternation
 from neuralode.solvers.stiff.approach import NEAR, backed_off, comes_near, without_a_sliver
 from neuralode.solvers.stiff.defects import Defect, defect_at
@@ -84,6 +84,14 @@ class Integrator:
         plan, is_stiff = self.system.plan, isinstance(self.solver, ImplicitSolver)
         has_such_times = plan.keeps_defects or (self.moving and self.system.has_defects)
         return has_such_times and is_stiff and plan.adaptive
+
+    @property
+    def needs_velocity(self) -> bool:
+        """Whether a time after the start has a derivative."""
+        system, plan = self.system, self.system.plan
+        switches_move = system.has_switches and system.switches.times_move
+        restarts_move = system.cuts_steps or plan.schedule_moves or switches_move
+        return plan.end_moves or plan.saves_move or (self.moving and restarts_move)
 
     def of_method(self, place: int) -> "Integrator":
         """The loop of one of the methods of `Auto`, which fills the same rows and logs."""
@@ -329,13 +337,18 @@ class Integrator:
             code = status.unless_ended(state.status, ~accepted, status.UNSTABLE)
             code = status.unless_ended(code, end <= state.t, status.DT_TOO_SMALL)
             return state._replace(status=code), accepted
-        controller = controller_of(attempt.method)
-        level = controller.level(state.tolerance(self.inputs), state.u, step)
+        controller, within = controller_of(attempt.method), state.tolerance(self.inputs)
+        level = plain = controller.level(within, state.u, step)
+        if self.needs_velocity and state.tangent and (fastest := state.tangent.fastest):
+            span = self.inputs.t1 - self.inputs.t0
+            factor = for_velocity(within, state.u, step.u, attempt.h, fastest.rate, span)
+            level = plain - rough.log(factor)
         proposal = controller.propose(state.proposal, step, attempt.h, level, arrives)
         accepted, tangent = level <= 0, state.tangent
         if self.tangent_control and tangent:
+            # At the tightened level, rounding would pass for kinks.
             tangent, accepted, dt = self.tangent_control.review(
-                tangent, attempt, step, level, proposal.dt
+                tangent, attempt, step, plain, accepted, proposal.dt
             )
             proposal = proposal._replace(dt=dt)
         if spurt := state.spurt:

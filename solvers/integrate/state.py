@@ -13,8 +13,8 @@ from neuralode.solvers.integrate.system import Stretch
 from neuralode.solvers.interface import Proposal
 from neuralode.solvers.noise.brownian import Walk
 from neuralode.solvers.norms import Tolerance
-from neuralode.solvers.sensitivity.spurts import Spurt
 from neuralode.solvers.sensitivity.tangent_control import TangentState
+from neuralode.solvers.sensitivity.tightening import Spurt
 from neuralode.solvers.switches.crossing import Vigil
 from neuralode.solvers.switches.sentry import Sighting
 from neuralode.solvers.switches.timed import Horizon

@@ -172,12 +172,17 @@ class TangentControl:
         return carry._replace(wakes_at=tnp.zeros_like(carry.wakes_at))
 
     def review(
-        self, carry: TangentState, attempt: Attempt, step: Step, level: Tracer, wish: Tracer
+        self,
+        carry: TangentState,
+        attempt: Attempt,
+        step: Step,
+        level: Tracer,
+        accepted: Tracer,
+        wish: Tracer,
     ) -> tuple[TangentState, Tracer, Tracer]:
         """The new state, whether the step stands, and the next, given the state's `wish`."""
         carry, attempt = stop_gradient((carry, attempt))
-        accepted, h = level <= 0, attempt.h.astype(wish.dtype)
-        silent = level < AT_REST
+        h, silent = attempt.h.astype(wish.dtype), level < AT_REST
         if self.stability and carry.fastest:
             f = self.system.field(attempt.stretch)
             fastest = self.stability.update(

@@ -208,6 +208,48 @@ def test_a_short_stiff_step_does_not_make_the_adjoint_crawl(solver):
     np.testing.assert_allclose(found, [[2 + np.sin(3), 0]] * 80, atol=1e-5)
 
 
+def test_auto_stays_stiff_while_the_probe_settles_at_a_kink(xp):
+    def f(u, k, t):
+        gap = np.sin(2 * t) - u
+        return k * (np.maximum(gap, 0) - 0.2 * np.maximum(-gap, 0))
+
+    def final(k):
+        problem = node.ODEProblem(f, 0.0, (0, 4.1), k)
+        return node.solve(problem, node.Auto(), maxiters=15_000, sensealg="discrete").u_final
+
+    # As the sine falls, u lags it by 1 / (0.2 k).
+    slope = node.cpu(node.jit(node.grad(final))(xp.asarray(1e5)))
+    assert slope == pytest.approx(2 * np.cos(8.2) / (0.2 * 1e10), rel=1e-3)
+
+
+def warmed(u, k, t):
+    return k * (20 + np.sin(t) - u)
+
+
+def warmed_at(t, k):
+    return 20 + k * (k * np.sin(t) - np.cos(t) + np.exp(-k * t)) / (k**2 + 1)
+
+
+def read_at(time, k, **options):
+    return node.solve(node.ODEProblem(warmed, 20.0, (0, 5), k), saveat=[time], **options).u[0]
+
+
+def copied(time, k, **options):
+    problem = node.ODEProblem(lambda u, k, t: [warmed(u[0], k, t), 0.0], [20.0, 0.0], (0, 5), k)
+    event = node.Event(lambda u, k, t: t - time, lambda u, k, t: [u[0], u[0]])
+    return node.solve(problem, events=[event], **options).u_final[1]
+
+
+@pytest.mark.parametrize(
+    ("case", "sensealg"), [(read_at, "discrete"), (copied, "discrete"), (copied, "forward")]
+)
+def test_a_time_at_rates_that_an_explicit_method_still_resolves(case, sensealg, xp):
+    slope, times = node.jit(node.grad(lambda x, k: case(x, k, sensealg=sensealg))), 5 * PLACES
+    for k in (100.0, 500.0):
+        found = [node.cpu(slope(xp.asarray(x), k)) for x in times]
+        np.testing.assert_allclose(found, 1e20 * warmed_at(times + 1e-20j, k).imag, atol=5e-4)
+
+
 def test_an_end_just_beyond_a_whole_step():
     slope = node.jit(node.grad(lambda x: ended(x, 1e8, solver=node.Rosenbrock23())))
     times = np.linspace(0.1, 0.9, 81)
@@ -267,12 +309,27 @@ def test_the_adjoint_of_bdf_moves_a_fast_transient(as_a_dose):
     assert node.grad(ours)(2.3) == pytest.approx((ahead - behind) / 0.02, rel=1e-4)
 
 
-def test_a_second_derivative_in_a_time_is_right_or_warns():
-    curvature = node.jit(node.hessian(lambda x, k: saved(x, k, solver=node.Rodas5P())))
+@pytest.mark.parametrize("solver", [node.Rodas5P(), node.Tsit5()], ids=repr)
+def test_a_second_derivative_in_a_time_is_right_or_warns(solver):
+    curvature = node.jit(node.hessian(lambda x, k: saved(x, k, solver=solver)))
     with warnings.catch_warnings(action="error"):
         assert curvature(0.4, 100.0) == pytest.approx(16 * level_at(0.4, 100.0), rel=1e-3)
     with pytest.warns(UserWarning, match="A second derivative in a time"):
         curvature(0.4, 1e5)
+
+
+def test_a_second_derivative_warns_where_explicit_steps_can_be_tightened_no_further():
+    with pytest.warns(UserWarning, match="A second derivative in a time"):
+        node.hessian(lambda x: read_at(x, 1e5, rtol=1e-9))(2.2)
+
+
+def test_a_long_oscillation_is_not_taken_for_stiff():
+    def position(end):
+        problem = node.ODEProblem(lambda u, p, t: [u[1], -u[0]], [1.0, 0.0], (0, end))
+        return node.solve(problem, rtol=1e-4).u_final[0]
+
+    with warnings.catch_warnings(action="error"):
+        assert node.hessian(position)(60.0) == pytest.approx(-np.cos(60), rel=1e-2)
 
 
 def test_a_derivative_in_a_time_in_single_precision_is_right_or_warns():
