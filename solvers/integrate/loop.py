@@ -28,7 +28,13 @@ from neuralode.solvers.norms import all_finite
 from neuralode.solvers.sensitivity.tangent_control import Attempt, TangentControl
 from neuralode.solvers.sensitivity.tightening import Spurt, for_velocity
 from neuralode.solvers.stiff.alternating import Alternation
-from neuralode.solvers.stiff.approach import NEAR, backed_off, comes_near, without_a_sliver
+from neuralode.solvers.stiff.approach import (
+    NEAR,
+    backed_off,
+    comes_near,
+    holds_a_time,
+    without_a_sliver,
+)
 from neuralode.solvers.stiff.defects import Defect, defect_at
 from neuralode.solvers.stiff.stalling import marked_if_stiff
 from neuralode.solvers.summation import compensated
@@ -339,9 +345,8 @@ class Integrator:
             return state._replace(status=code), accepted
         controller, within = controller_of(attempt.method), state.tolerance(self.inputs)
         level = plain = controller.level(within, state.u, step)
-        if self.needs_velocity and state.tangent and (fastest := state.tangent.fastest):
-            span = self.inputs.t1 - self.inputs.t0
-            factor = for_velocity(within, state.u, step.u, attempt.h, fastest.rate, span)
+        if (gain := self._gain(state, attempt.h, end)) is not None:
+            factor = for_velocity(within, self.inputs, (state.u, step.u), (state.t, end), gain)
             level = plain - rough.log(factor)
         proposal = controller.propose(state.proposal, step, attempt.h, level, arrives)
         accepted, tangent = level <= 0, state.tangent
@@ -359,6 +364,16 @@ class Integrator:
             accepted & arrives, state.status, unless_stalled(state.status, proposal.dt, end, level)
         )
         return state._replace(status=code, proposal=proposal, tangent=tangent), accepted
+
+    def _gain(self, state: LoopState, h: Tracer, end: Tracer) -> Tracer | None:
+        """The rate by which a derivative in a time multiplies this step's error.
+
+        An explicit method takes it from `f`, and a stiff one from the slope of its interpolant.
+        """
+        if self.approaches:
+            return holds_a_time(self.restarts, state, end).astype(state.u.dtype) / h
+        fastest = state.tangent and state.tangent.fastest
+        return fastest.rate if fastest and self.needs_velocity else None
 
     def _interpolate(
         self,

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.autodiff.transforms import stop_gradient
+from neuralode.solvers.integrate.plan import Inputs
+from neuralode.solvers.integrate.step_control import smallest_step
 from neuralode.solvers.norms import Tolerance, rms
 from neuralode.tracing import tnp
 from neuralode.tracing.tracer import Tracer
@@ -12,6 +14,9 @@ from neuralode.tracing.tracer import Tracer
 HARMLESS = 100.0  # the ratio of two rates up to which nothing is done
 TIGHTEST = {np.dtype(np.float32): 1e-6, np.dtype(np.float64): 1e-11}  # rtol
 MOST_CHANGE = 2.0  # of the tolerances from step to step, which then causes no rejection
+ROOM = 1e3  # a step this near to the rounding of its time is not made shorter still
+
+_Ends = tuple[Tracer, Tracer]
 
 
 def own_rate(within: Tolerance, size: Tracer, velocity: Tracer) -> Tracer:
@@ -24,14 +29,13 @@ def _factor(wanted: Tracer, within: Tolerance, u: Tracer) -> Tracer:
     return tnp.where(wanted < 1, wanted, 1.0)
 
 
-def for_velocity(
-    within: Tolerance, u0: Tracer, u1: Tracer, h: Tracer, fastest: Tracer, span: Tracer
-) -> Tracer:
-    """The factor on them for an explicit step, if some time has a derivative. That derivative is
-    `f`, in which the `fastest` rate multiplies the state's error."""
-    within, u0, u1, h, span = stop_gradient((within, u0, u1, h, span))
-    rate = own_rate(within, tnp.maximum(abs(u0), abs(u1)), u1 - u0) / h.astype(u0.dtype)
-    return _factor(HARMLESS * (rate + 1 / span.astype(u0.dtype)) / fastest, within, u0)
+def for_velocity(within: Tolerance, inputs: Inputs, u: _Ends, t: _Ends, gain: Tracer) -> Tracer:
+    """The factor on them for a step whose error, times `gain`, is that of a velocity."""
+    within, (u0, u1), (t0, t1), gain = stop_gradient((within, u, t, gain))
+    h, span = (stop_gradient(x).astype(u0.dtype) for x in (t1 - t0, inputs.t1 - inputs.t0))
+    rate = own_rate(within, tnp.maximum(abs(u0), abs(u1)), u1 - u0) / h + 1 / span
+    has_room = h > ROOM * smallest_step(t1, h)
+    return tnp.where(has_room, _factor(HARMLESS * rate / gain, within, u0), 1.0)
 
 
 def velocity_rtol(rtol: Tracer, stiffness: Tracer, u: Tracer) -> Tracer:

@@ -39,7 +39,10 @@ def comes_near(restarts: Restarts, state: LoopState, piece: DenseOutput, cut: Cu
     """Whether a step ends at such a time or just before it, and is long enough to be shortened."""
     inputs, piece = stop_gradient((restarts.inputs, piece))
     ahead = tnp.minimum(cut.t + NEAR * piece.h, inputs.t1)
-    is_near = _has_known_time(restarts, state, cut, ahead)
+    is_near = _has_known_time(restarts, state, ahead)
+    if restarts.system.plan.saves_move:  # they lie inside steps, which only a restart makes short
+        restarts_soon = cut.is_due | (restarts.system.target(state.stretch) <= ahead)
+        is_near = is_near | (restarts_soon & (row(inputs.saves, state.save) <= ahead))
     if restarts.moving:
         u = piece.at(ahead)
         # An affect may bring any condition close to its zero, so every firing counts.
@@ -50,13 +53,18 @@ def comes_near(restarts: Restarts, state: LoopState, piece: DenseOutput, cut: Cu
     return is_near & (cut.t - state.t > CLOSE * (cut.t - inputs.t0) + 8 * nudge(cut.t))
 
 
-def _has_known_time(restarts: Restarts, state: LoopState, cut: Cut, ahead: Tracer) -> Tracer:
+def holds_a_time(restarts: Restarts, state: LoopState, end: Tracer) -> Tracer:
+    """Whether a step to `end` reaches such a time that is known beforehand."""
+    found = _has_known_time(restarts, state, end)
+    if restarts.system.plan.saves_move:
+        return found | (row(restarts.inputs.saves, state.save) <= end)
+    return found
+
+
+def _has_known_time(restarts: Restarts, state: LoopState, ahead: Tracer) -> Tracer:
     system, stretch, agenda = restarts.system, state.stretch, state.agenda
     plan, inputs = system.plan, system.inputs
     found = inputs.t1 <= ahead if plan.keeps_defects else lift(False)
-    if plan.saves_move:  # a save lies inside a step, which only a restart can make short
-        restarts_soon = cut.is_due | (system.target(stretch) <= ahead)
-        found = found | (restarts_soon & (row(inputs.saves, state.save) <= ahead))
     doses_count = plan.schedule_moves or (restarts.moving and system.cuts_steps)
     if doses_count and inputs.schedule and agenda and agenda.scheduled is not None:
         found = found | (row(inputs.schedule.times, agenda.scheduled) <= ahead)

@@ -250,6 +250,26 @@ def test_a_time_at_rates_that_an_explicit_method_still_resolves(case, sensealg, 
         np.testing.assert_allclose(found, 1e20 * warmed_at(times + 1e-20j, k).imag, atol=5e-4)
 
 
+@pytest.mark.parametrize("solver", [node.Rodas5P(), node.BDF(), node.Rosenbrock23()], ids=repr)
+def test_a_save_beside_a_kink_that_a_fast_unknown_follows(solver, xp):
+    def level(time):
+        problem = node.ODEProblem(
+            lambda u, k, t: [1.0, k * (abs(u[0] - 1) - u[1])], [0.0, 1 + 1e-5], (0, 2), 1e5
+        )
+        return node.solve(problem, solver, saveat=[time]).u[0, 1]
+
+    slope, gaps = node.jit(node.grad(level)), np.r_[-np.logspace(-4, -10, 7), 0, 1e-10, 1e-6, 1e-5]
+    found = [node.cpu(slope(xp.asarray(1 + x))) for x in gaps]
+    np.testing.assert_allclose(found, 1 - 2 * np.exp(-1e5 * np.maximum(gaps, 0)), atol=1e-2)
+
+
+def test_a_save_in_a_first_transient_that_is_small_beside_the_state():
+    problem = node.ODEProblem(lambda u, k, t: k * (np.sin(t) - u), 0.0, (0, 5), 1e5)
+    slopes = node.grad(lambda t: node.solve(problem, node.Rodas5P(), saveat=t).u.sum())
+    times = np.array([0, 1e-8, 1e-5, 1])
+    np.testing.assert_allclose(slopes(times), np.cos(times) - np.exp(-1e5 * times), atol=2e-4)
+
+
 def test_an_end_just_beyond_a_whole_step():
     slope = node.jit(node.grad(lambda x: ended(x, 1e8, solver=node.Rosenbrock23())))
     times = np.linspace(0.1, 0.9, 81)
