@@ -57,6 +57,7 @@ def defect_at(system: System, stretch: Stretch, piece: DenseOutput, u: Tracer, t
     return Defect(tnp.where(matters, finite_part(defect), 0.0), is_large)
 
 
+@np.errstate(all="ignore")  # it also runs outside the loop, where f may have no mode at all
 def stiffness(system: System, u: Tracer, t: Tracer) -> Tracer:
     """A rough rate of the fastest mode at a point, times the span.
 
