@@ -28,8 +28,8 @@ _ARRAY, _DTYPES = frozenset([np.ndarray]), frozenset(DTYPES)
 _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 
-def _pack_arguments(arguments: trees.Tree) -> tuple[list[Value], Layout, Hashable]:
-    """`pack`, and what tells this kind of arguments from others.
+def _pack_arguments(arguments: trees.Tree) -> tuple[list[Value], tuple[object, ...], Hashable]:
+    """The values and slots of `pack`, and what tells this kind of arguments from others.
 
     If every leaf is a plain real array they are not copied: compiled code only reads.
     """
@@ -38,11 +38,10 @@ def _pack_arguments(arguments: trees.Tree) -> tuple[list[Value], Layout, Hashabl
         type(leaf) is np.ndarray or devices.is_device_array(leaf) for leaf in leaves
     )
     if is_plain and _DTYPES.issuperset(dtypes := tuple(map(_DTYPE, leaves))):
-        kind = structure, dtypes, *map(_SHAPE, leaves)
-        return leaves, Layout(structure, (_REAL,) * len(leaves)), kind
+        return leaves, (_REAL,) * len(leaves), (structure, dtypes, *map(_SHAPE, leaves))
     values, layout = pack(arguments, keeps=(bool,))
     types = *map(type, layout.slots), *map(_DTYPE, values), *map(_SHAPE, values)
-    return values, layout, (layout, types)
+    return values, layout.slots, (layout, types)
 
 
 def checked_trace(f: Callable[..., R], values: list[Value], layout: Layout, draws: Draws) -> Traced:
@@ -136,7 +135,8 @@ def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]
     def compiled(*args: object, **kwargs: object) -> R:
         if current() is not ROOT or is_rehearsing():
             return adapt(f)(*args, **kwargs)
-        values, layout, kind = _pack_arguments((args, kwargs))
+        # The leaves of (args, kwargs), in a tree that is quicker to walk at every call.
+        values, slots, kind = _pack_arguments((*args, kwargs or None))
         key = kind, device_of(values)
         try:
             function = specialised.get(key)
@@ -146,6 +146,7 @@ def jit(f: Callable[..., R], *, eager_fallback: bool = True) -> Callable[..., R]
                 "numbers or trees of them, and let the function capture the rest."
             ) from None
         if function is None:
+            layout = Layout(trees.flatten((args, kwargs))[1], slots)
             function = specialised[key] = specialise(values, layout, key[1])
         try:
             return function(values)

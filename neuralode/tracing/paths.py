@@ -79,13 +79,15 @@ def again_after_new_paths(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def repeated(*args: P.args, **kwargs: P.kwargs) -> R:
-        for _ in range(0 if current().staging else 4 * MOST_PATHS):
+        tries = 0
+        while True:
             try:
                 return function(*args, **kwargs)
             except NewPath as error:
+                if current().staging or (tries := tries + 1) > 4 * MOST_PATHS:
+                    raise
                 if error.args:
                     Missed.note(*error.args)  # it may come from a worker in another process
-        return function(*args, **kwargs)
 
     return repeated
 

@@ -71,10 +71,8 @@ def _is_dataclass(tree: Tree) -> "TypeGuard[DataclassInstance]":
     return hasattr(type(tree), "__dataclass_fields__")
 
 
-def _dict_details(tree: dict[Any, object]) -> Hashable:
+def _subclass_details(tree: dict[Any, object]) -> Hashable:
     kind = type(tree)
-    if kind is dict:
-        return kind, tuple(tree), None, None
     factory = tree.default_factory if isinstance(tree, defaultdict) else None
     is_own_namespace = kind.__dictoffset__ and vars(tree) is tree
     return kind, tuple(tree), factory, True if is_own_namespace else _extras(tree)
@@ -93,12 +91,10 @@ def _flatten(tree: Tree, found: list[object]) -> TreeDef:
             return _EMPTY
         if isinstance(tree, dict):
             keys = _sorted_keys(tree)
-            return (
-                dict,
-                keys,
-                _flatten_all([*map(tree.__getitem__, keys)], found),
-                _dict_details(tree),
-            )
+            children = _flatten_all([*map(tree.__getitem__, keys)], found)
+            is_plain = type(tree) is dict
+            details = (dict, tuple(tree), None, None) if is_plain else _subclass_details(tree)
+            return dict, keys, children, details
         if isinstance(tree, (list, tuple)):
             return type(tree), None, _flatten_all(tree, found), None
         if _is_dataclass(tree):
@@ -122,8 +118,6 @@ def flatten(tree: Tree) -> tuple[list[Any], TreeDef]:
 
 def _build_dict(items: dict[Hashable, Tree], details: Any) -> Tree:
     kind, order, factory, extras = details
-    if kind is dict:
-        return {key: items[key] for key in order}
     base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
     instance = base.__new__(kind)
     for key in order:
@@ -142,8 +136,12 @@ def _build(structure: TreeDef, supply: Iterator[object]) -> Tree:
         return next(supply)
     kind, keys, children, details = structure
     values = [next(supply) if child is None else _build(child, supply) for child in children]
-    if kind is dict and details[0] is dict and details[1] == keys:
-        return dict(zip(details[1], values))
+    if kind is tuple:
+        return tuple(values)
+    if kind is dict and keys is not None and details[0] is dict:
+        in_order = dict.fromkeys(details[1])
+        in_order.update(zip(keys, values))
+        return in_order
     if kind is type(None):
         return None
     if kind is Labels:

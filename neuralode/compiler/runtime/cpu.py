@@ -3,8 +3,10 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import resources
-from typing import Any
+from operator import call
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -29,6 +31,7 @@ class _Launch(ctypes.Structure):
     )
 
 
+_Run = TypeVar("_Run", bound=Callable[..., Any])
 _Launcher = Callable[[_Launch, work.Tally], int]
 _pool: list[tuple[_Launcher, int]] = []
 _pools: list[ctypes.CDLL] = []  # never unloaded, since their threads never end
@@ -76,11 +79,9 @@ class CpuExecutable(Executable):
         self.pool: _Launcher | None
         self.pool, self.threads = _thread_pool() if plan.threads else (None, 1)
 
-    def __call__(self, values: Sequence[Value], frozen: Sequence[Value] = ()) -> list[Value]:
-        if not self.calls_lapack:
-            return super().__call__(values, frozen)
-        with lapack.on_one_thread():
-            return super().__call__(values, frozen)
+    def guarded(self, run: _Run) -> _Run:
+        """`run`, with LAPACK's own threads held back if the program calls it."""
+        return lapack.on_one_thread()(run) if self.calls_lapack else run
 
     def free_bytes(self) -> int:
         return system.memory_bytes() // 2  # as a rule
@@ -89,11 +90,19 @@ class CpuExecutable(Executable):
         return _CpuWorkspace(self) if self.pool is None else _MeteredWorkspace(self, self.pool)
 
 
+def _reader(view: np.ndarray | None) -> Callable[[], Any]:
+    """What copies an output from the arena. One that lies elsewhere is filled in afterwards."""
+    if view is None:
+        return lambda: None
+    return view.copy if view.shape else partial(view.__getitem__, ())
+
+
 class _CpuWorkspace:
     """Calls the program directly, which suits one too short to need stopping."""
 
     def __init__(self, program: CpuExecutable) -> None:
         self.function, self.pool, self.plan = program.function, program.pool, program.plan
+        self.run = program.guarded(self.function)
         self.output_types, self.first_output = program.output_types, program.first_output
         (main, member), arena = program.plan.memory, Arena(program.types)
         self.arena = arena
@@ -111,6 +120,8 @@ class _CpuWorkspace:
             (k, t) for k, t in enumerate(self.output_types)
             if arena.views[self.first_output + k] is None and not t.ref
         ]  # fmt: skip
+        self.readers = list(map(_reader, arena.views[self.first_output :]))
+        self.fresh: dict[int, np.ndarray] = {}  # the large outputs of the call in hand
 
     def _point_at(self, first: int, values: Sequence[Value]) -> None:
         views, table = self.arena.views, self.arena.table
@@ -134,25 +145,31 @@ class _CpuWorkspace:
             self._point_at(0, frozen)
             self.frozen = None if self.held else frozen  # large arrays are not kept alive
         self._point_at(len(frozen), values)
-        self.outputs: list[Any] = self.arena.views[self.first_output :]
         for k, type in self.large:
-            self.outputs[k] = output = np.empty(type.shape, type.dtype)
+            self.fresh[k] = output = np.empty(type.shape, type.dtype)
             self.arena.table[self.first_output + k] = output.ctypes.data
 
     def launch(self) -> list[int]:
         self.status.fill(0)
-        self.function(*self.arguments)
+        self.run(*self.arguments)
         return self.status.tolist()[:3]
 
     def results(self, first: int) -> list[Value]:
-        outputs, self.outputs = self.outputs, []
+        outputs = [*map(call, self.readers[first:])]
         self.held.clear()
+        while self.fresh:
+            position, array = self.fresh.popitem()
+            if position >= first:
+                outputs[position - first] = array
         for position, offset, strides in self.plan.stacks:
+            if position < first:
+                continue
             (_, *row), dtype, _ = self.output_types[position]
             steps = [stride * dtype.itemsize for stride in strides]
             shape = (self.capacity, *row)
-            outputs[position] = np.ndarray(shape, dtype, self.heap, offset * self.capacity, steps)
-        return [x if x.base is None else x.copy() if x.shape else x[()] for x in outputs[first:]]
+            stack = np.ndarray(shape, dtype, self.heap, offset * self.capacity, steps)
+            outputs[position - first] = stack.copy()
+        return outputs
 
 
 class _MeteredWorkspace(_CpuWorkspace):
@@ -160,7 +177,7 @@ class _MeteredWorkspace(_CpuWorkspace):
 
     def __init__(self, program: CpuExecutable, launch: _Launcher) -> None:
         super().__init__(program)
-        self._launch = launch
+        self._launch = program.guarded(launch)
 
     def grow(self, capacity: int) -> None:
         super().grow(capacity)
