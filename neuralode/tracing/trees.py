@@ -135,7 +135,9 @@ def _build(structure: TreeDef, supply: Iterator[object]) -> Tree:
     if structure is None:
         return next(supply)
     kind, keys, children, details = structure
-    values = [next(supply) if child is None else _build(child, supply) for child in children]
+    values = []
+    for child in children:  # a comprehension would be a further call, at each call of a jit
+        values.append(next(supply) if child is None else _build(child, supply))
     if kind is tuple:
         return tuple(values)
     if kind is dict and keys is not None and details[0] is dict:
