@@ -83,6 +83,7 @@ def as_kernels():
 
 class EmulatedWorkspace(cpu._CpuWorkspace):
     def __init__(self, program):
+        program.calls_lapack = False
         super().__init__(program)
         self.frame[:] = 0xFF  # a GPU's memory does not start as zeros
 

@@ -79,15 +79,16 @@ class CpuExecutable(Executable):
         self.pool: _Launcher | None
         self.pool, self.threads = _thread_pool() if plan.threads else (None, 1)
 
-    def guarded(self, run: _Run) -> _Run:
-        """`run`, with LAPACK's own threads held back if the program calls it."""
-        return lapack.on_one_thread()(run) if self.calls_lapack else run
-
     def free_bytes(self) -> int:
         return system.memory_bytes() // 2  # as a rule
 
     def new_workspace(self) -> "_CpuWorkspace":
         return _CpuWorkspace(self) if self.pool is None else _MeteredWorkspace(self, self.pool)
+
+
+def _guarded(program: CpuExecutable, run: _Run) -> _Run:
+    """`run`, with LAPACK's own threads held back if the program calls it."""
+    return lapack.on_one_thread()(run) if program.calls_lapack else run
 
 
 def _reader(view: np.ndarray | None) -> Callable[[], Any]:
@@ -102,7 +103,7 @@ class _CpuWorkspace:
 
     def __init__(self, program: CpuExecutable) -> None:
         self.function, self.pool, self.plan = program.function, program.pool, program.plan
-        self.run = program.guarded(self.function)
+        self.run = _guarded(program, self.function)
         self.output_types, self.first_output = program.output_types, program.first_output
         (main, member), arena = program.plan.memory, Arena(program.types)
         self.arena = arena
@@ -177,7 +178,7 @@ class _MeteredWorkspace(_CpuWorkspace):
 
     def __init__(self, program: CpuExecutable, launch: _Launcher) -> None:
         super().__init__(program)
-        self._launch = program.guarded(launch)
+        self._launch = _guarded(program, launch)
 
     def grow(self, capacity: int) -> None:
         super().grow(capacity)
