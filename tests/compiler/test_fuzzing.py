@@ -77,3 +77,9 @@ def test_a_wrong_operator_is_caught(monkeypatch):
 def test_missing_barriers_are_caught(monkeypatch):
     monkeypatch.setattr(building, "place_barriers", lambda program: None)
     assert fuzz("emulator", range(5)) != []
+
+
+@pytest.mark.gpu
+def test_a_grid_keeps_in_step_after_a_map_has_split_its_warps():
+    """With `__syncthreads`, ptxas 13.0 let these programs' blocks pass barriers early."""
+    assert fuzz("gpu", range(9050, 9060)) == []

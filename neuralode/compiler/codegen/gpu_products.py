@@ -41,10 +41,10 @@ def write_product(writer: Expressions, loop: Loop, product: products.TiledProduc
             panel.fetch(first)
         code.line("#pragma unroll 1")
         with code.block(f"for (i32 {start} = {first}; {start} < {terms}; {start} += {step})"):
-            code.line("__syncthreads();")
+            code.line("block_barrier();")
             for panel in (a, b):
                 panel.publish()
-            code.line("__syncthreads();")
+            code.line("block_barrier();")
             with code.block(f"if ({start} + {step} < {terms})"):
                 for panel in (a, b):
                     panel.fetch(f"{start} + {step}")

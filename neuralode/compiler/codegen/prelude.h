@@ -65,6 +65,16 @@ INLINE f32 rough_divide(f32 a, f32 b) { return __fdividef(a, b); }
 INLINE f32 rough_exp(f32 a) { return __expf(a); }
 INLINE f32 rough_log(f32 a) { return __logf(a); }
 
+/* ptxas may bring a warp that is still split to `__syncthreads`, which then counts it twice and
+   lets the block go early. This form counts threads. */
+INLINE void block_barrier() {
+#if __CUDA_ARCH__ >= 700
+  asm volatile("barrier.sync 0;" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
+
 /* The first of the `count` members that a warp takes next. */
 INLINE i32 take_members(i32 *taken, i32 count) {
   return __shfl_sync(~0u, threadIdx.x % 32 ? 0 : atomicAdd(taken, count), 0);
@@ -73,14 +83,14 @@ INLINE i32 take_members(i32 *taken, i32 count) {
 /* The blocks add up to 2^31, so the top bit flips when the last arrives and no reset is needed.
    Inlined at hundreds of places, its loop would double the time that ptxas takes. */
 CALLED void grid_barrier(i32 *status) {
-  __syncthreads();
+  block_barrier();
   if (threadIdx.x == 0) {
     unsigned *arrived = (unsigned *)status + ARRIVED;
     const unsigned before = add_releasing(arrived, blockIdx.x ? 1u : 0x80000001u - gridDim.x);
     while (!((before ^ load_acquiring(arrived)) & 0x80000000u)) {
     }
   }
-  __syncthreads();
+  block_barrier();
 }
 
 /* Note the work of a loop so far, and tell whether the program is to stop. Inlined, this would
@@ -97,7 +107,14 @@ INLINE bool is_spent_in_group(i32 *status, i64 work, unsigned lanes) {
 }
 
 INLINE bool is_spent_in_block(i32 *status, i64 work) {
-  return __syncthreads_or(threadIdx.x == 0 && is_spent(status, work));
+  int any = threadIdx.x == 0 && is_spent(status, work);
+#if __CUDA_ARCH__ >= 700
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; barrier.red.or.pred p, 0, p; selp.s32 %0, 1, 0, p; }"
+               : "+r"(any) : : "memory");
+  return any;
+#else
+  return __syncthreads_or(any);
+#endif
 }
 
 INLINE bool is_spent_in_grid(i32 *status, i64 work) {

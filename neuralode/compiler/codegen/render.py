@@ -25,7 +25,7 @@ from neuralode.tracing.ir import BOOL, INT32
 
 MOST_TASK_WORK = 2**27
 FILE_BYTES, MAX_FILES = 40_000, 4
-BLOCK_BARRIER = "__syncthreads();"
+BLOCK_BARRIER = "block_barrier();"
 
 
 @cache
@@ -293,8 +293,8 @@ class Writer(Expressions):
 
     def _converge(self) -> None:
         """Before a call. ptxas may leave a warp split after a branch, and join it at the function's
-        next barrier, but not at one in a callee, which then counts it twice. `__syncwarp` does not
-        leave it joined. A group's barriers have masks, and check for themselves."""
+        next barrier, but a callee takes it to be whole. `__syncwarp` does not leave it joined. A
+        group's barriers have masks, and check for themselves."""
         is_joined = any(line.strip() == BLOCK_BARRIER for line in self.code.lines[-1:])
         if self.team.cooperates and not self.team.is_group and not is_joined:
             self.code.line(BLOCK_BARRIER)

@@ -50,7 +50,7 @@ def test_a_block_meets_at_a_barrier_before_each_call(cells):
     slope = node.grad(lambda k: np.sum(node.solve(problem, p=k).u_final))
     source = cuda_source(trace_function(slope, pack((RATE,))[1], [type_of(RATE)]).graph)
     before_calls = re.findall(r"(.*)\n.*(?:function|loop)\d+\(PASS", source)
-    assert {line.strip() for line in before_calls} == {"__syncthreads();"}
+    assert {line.strip() for line in before_calls} == {"block_barrier();"}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -53,7 +53,7 @@ def loss_by_groups(layers, x):
 
 # The function, its arguments, and text that shows which schedule the GPU was given.
 CASES = {
-    "one block": (loss, network([1, 7, 13, 1], 75, np.float64), "__syncthreads();\n  if"),
+    "one block": (loss, network([1, 7, 13, 1], 75, np.float64), "block_barrier();\n  if"),
     "tiles of rows": (loss, network([2, 7, 17, 1], 2304, np.float32), "+ (i32)gridDim.x)"),
     "long arrays": (loss, network([4, 8], 2**14, np.float32), "4 * t"),
     "wide products": (loss, network([33, 97, 70], 530, np.float32), "threadIdx.x % 16 * 4"),
