@@ -148,8 +148,7 @@ class Driver:
 
     def solution(self, outcome: Outcome, rows: Rows | None) -> Solution:
         report_new_path(system := System(self.plan, self.inputs), outcome)
-        may_be_stiff = system.is_stiff or self.plan.adaptive
-        if may_be_stiff and self.plan.delays is None and self._has_moving_times(system):
+        if self.plan.delays is None and self._has_moving_times(system):
             doubt_stiff_times(system, outcome)
         voice_doubts(self.plan, outcome, self.problem.default_atol)
         u, t, span = outcome.u, outcome.t, self.span

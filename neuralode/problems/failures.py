@@ -11,6 +11,7 @@ from typing import Any, SupportsFloat, SupportsInt
 import numpy as np
 
 from neuralode.autodiff.alarms import arm, order_of_derivative
+from neuralode.autodiff.transforms import stop_gradient
 from neuralode.errors import user_stacklevel
 from neuralode.problems.times import require
 from neuralode.problems.values import settled
@@ -18,12 +19,14 @@ from neuralode.solvers import status
 from neuralode.solvers.integrate.entries import Outcome
 from neuralode.solvers.integrate.plan import Plan
 from neuralode.solvers.integrate.system import System
-from neuralode.solvers.sensitivity.tightening import velocity_rtol
+from neuralode.solvers.sensitivity.tightening import own_rate, velocity_rtol
 from neuralode.solvers.stiff.defects import stiffness
 from neuralode.tracing import tnp
+from neuralode.tracing.tracer import Tracer
 
 MANY_SINGLE_STEPS = 2**13  # whose roundings can add up to 5e-4 of a float32 state
 MOST_ROUNDING, MOST_ERROR = 0.01, 1e-3  # in a stiff solve, once multiplied by its stiffness
+OUTRUNS = 10.0
 
 _nested = ContextVar("nested", default=False)
 
@@ -224,18 +227,34 @@ class _LostInStiffness:
         )
 
 
+@np.errstate(all="ignore")
+def _stiffness_faced(system: System, u: Tracer, t: Tracer) -> Tracer:
+    """An explicit method is not known to face a fast mode, so it must outrun the state."""
+    found = stiffness(system, u, t)
+    if system.is_stiff:
+        return found
+    system, (u, t) = system.frozen(), stop_gradient((u, t))
+    own = own_rate(system.inputs.tolerance, abs(u), system.field_near(t, 1)(u, t))
+    return tnp.where(
+        found > OUTRUNS * (own * (system.inputs.t1 - system.inputs.t0) + 1), found, 0.0
+    )
+
+
 def doubt_stiff_times(system: System, outcome: Outcome) -> None:
     """Warn, for a solve in which some time has a derivative."""
     order, (u0, _, t0, *_) = order_of_derivative(), system.inputs
-    # An explicit method would need so many steps that `_LostInRounding` comes first.
-    in_single = u0.dtype == np.float32 and system.is_stiff
-    if order < (1 if in_single else 2) or system.graph is None or not may_warn():
+    has_tolerance = system.is_stiff or system.plan.adaptive
+    # Fixed explicit steps can follow so fast a mode only if they are many.
+    in_single = order > 0 and u0.dtype == np.float32 and (has_tolerance or system.plan.compensated)
+    is_second = order > 1 and has_tolerance
+    if not (in_single or is_second) or system.graph is None or not may_warn():
         return
-    most = tnp.maximum(stiffness(system, u0, t0), stiffness(system, outcome.u, outcome.t))
+    ends = (u0, t0), (outcome.u, outcome.t)
+    most = tnp.maximum(*(_stiffness_faced(system, u, t) for u, t in ends))
     if in_single:
         rounding = most * float(np.finfo(np.float32).eps)
         require(settled(rounding <= MOST_ROUNDING), _LostInStiffness(False))
-    if order > 1:
+    if is_second:
         rtol = tnp.max(system.inputs.tolerance.rtol)
         error = most * (rtol if system.is_stiff else velocity_rtol(rtol, most, u0))
         require(settled(error <= MOST_ERROR), _LostInStiffness(True))

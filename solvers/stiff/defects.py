@@ -16,7 +16,6 @@ from neuralode.solvers.integrate.events import Arrival
 from neuralode.solvers.integrate.system import Stretch, System
 from neuralode.solvers.interface import VectorField
 from neuralode.solvers.norms import rms, scattered
-from neuralode.solvers.sensitivity.tightening import own_rate
 from neuralode.tracing import tnp
 from neuralode.tracing.primitives.control import cond
 from neuralode.tracing.tracer import Tracer
@@ -26,7 +25,6 @@ LARGE = 30.0  # tolerances, of a velocity
 FAST = 3.0  # rate times step: from there a mode spoils f more than the interpolant
 MOST_ERROR = 3.0  # of a state on the interpolant, in tolerances
 VERY_STIFF = 1e5
-OUTRUNS = 10.0
 
 
 class Defect(NamedTuple):
@@ -59,20 +57,13 @@ def defect_at(system: System, stretch: Stretch, piece: DenseOutput, u: Tracer, t
 
 @np.errstate(all="ignore")  # it also runs outside the loop, where f may have no mode at all
 def stiffness(system: System, u: Tracer, t: Tracer) -> Tracer:
-    """A rough rate of the fastest mode at a point, times the span.
-
-    An explicit method is not known to face any, so there it counts only if it outruns the state.
-    """
+    """A rough rate of the fastest mode at a point, times the span."""
     system, (u, t) = system.frozen(), stop_gradient((u, t))
     f, direction = system.field_near(t, 1), scattered(u, 0)
     for _ in range(2):  # turns of the power method
         rate = rms(direction := _response(system, f, u, t, direction))
         direction = finite_part(direction / rate)
-    span = system.inputs.t1 - system.inputs.t0
-    if not system.is_stiff:
-        own = own_rate(system.inputs.tolerance, abs(u), f(u, t)) + 1 / weak(span)
-        rate = tnp.where(rate > OUTRUNS * own, rate, 0.0)
-    return rate * span
+    return rate * (system.inputs.t1 - system.inputs.t0)
 
 
 def _allowed_in_equations(system: System, u: Tracer) -> Tracer:

@@ -358,3 +358,14 @@ def test_a_derivative_in_a_time_in_single_precision_is_right_or_warns():
         assert slope(0.4, 1e4) == pytest.approx(-0.25 / 0.4, rel=1e-2)
     with pytest.warns(UserWarning, match="Make u0 float64"):
         slope(0.4, 1e6)
+
+
+@pytest.mark.parametrize("adaptive", [True, False])
+def test_a_time_after_many_explicit_steps_in_single_precision_is_right_or_warns(adaptive):
+    steps = {"dtmax": 1e-6} if adaptive else {"dt": 1e-6, "adaptive": False}
+    options = {"dtype": np.float32, "maxiters": 10**7, **steps}
+    slope = node.jit(node.grad(lambda x, k: saved(x, k, end=0.5, **options)))
+    with warnings.catch_warnings(action="error"):
+        assert slope(0.4, 1e4) == pytest.approx(-4 * level_at(0.4, 1e4), rel=1e-2)
+    with pytest.warns(UserWarning, match="A derivative in a time.*Make u0 float64"):
+        slope(0.4, 1e6)
