@@ -4,7 +4,7 @@ from math import prod
 
 from neuralode.compiler.codegen.cooperative import unravel
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
-from neuralode.compiler.codegen.text import C_TYPES
+from neuralode.compiler.codegen.text import BLOCK_BARRIER, C_TYPES
 from neuralode.compiler.loops import products
 from neuralode.compiler.loops.elements import REDUCED, Load
 from neuralode.compiler.loops.ir import Loop
@@ -41,10 +41,10 @@ def write_product(writer: Expressions, loop: Loop, product: products.TiledProduc
             panel.fetch(first)
         code.line("#pragma unroll 1")
         with code.block(f"for (i32 {start} = {first}; {start} < {terms}; {start} += {step})"):
-            code.line("block_barrier();")
+            code.line(BLOCK_BARRIER)
             for panel in (a, b):
                 panel.publish()
-            code.line("block_barrier();")
+            code.line(BLOCK_BARRIER)
             with code.block(f"if ({start} + {step} < {terms})"):
                 for panel in (a, b):
                     panel.fetch(f"{start} + {step}")

@@ -66,14 +66,18 @@ INLINE f32 rough_exp(f32 a) { return __expf(a); }
 INLINE f32 rough_log(f32 a) { return __logf(a); }
 
 /* ptxas may bring a warp that is still split to `__syncthreads`, which then counts it twice and
-   lets the block go early. This form counts threads. */
-INLINE void block_barrier() {
+   lets the block go early. These forms count threads. */
 #if __CUDA_ARCH__ >= 700
-  asm volatile("barrier.sync 0;" ::: "memory");
-#else
-  __syncthreads();
-#endif
+INLINE void block_barrier() { asm volatile("barrier.sync 0;" ::: "memory"); }
+INLINE bool any_in_block(int vote) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; barrier.red.or.pred p, 0, p; selp.s32 %0, 1, 0, p; }"
+               : "+r"(vote) : : "memory");
+  return vote;
 }
+#else
+INLINE void block_barrier() { __syncthreads(); }
+INLINE bool any_in_block(int vote) { return __syncthreads_or(vote); }
+#endif
 
 /* The first of the `count` members that a warp takes next. */
 INLINE i32 take_members(i32 *taken, i32 count) {
@@ -107,14 +111,7 @@ INLINE bool is_spent_in_group(i32 *status, i64 work, unsigned lanes) {
 }
 
 INLINE bool is_spent_in_block(i32 *status, i64 work) {
-  int any = threadIdx.x == 0 && is_spent(status, work);
-#if __CUDA_ARCH__ >= 700
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; barrier.red.or.pred p, 0, p; selp.s32 %0, 1, 0, p; }"
-               : "+r"(any) : : "memory");
-  return any;
-#else
-  return __syncthreads_or(any);
-#endif
+  return any_in_block(threadIdx.x == 0 && is_spent(status, work));
 }
 
 INLINE bool is_spent_in_grid(i32 *status, i64 work) {

@@ -12,7 +12,7 @@ from typing import cast
 from neuralode.compiler.codegen import cooperative, gpu_products, metering, nests
 from neuralode.compiler.codegen.expressions import Expressions, Point, Text
 from neuralode.compiler.codegen.splitting import Run, Splitter, free_variables
-from neuralode.compiler.codegen.text import C_TYPES, Code
+from neuralode.compiler.codegen.text import BLOCK_BARRIER, C_TYPES, Code
 from neuralode.compiler.codegen.vectors import Vectors
 from neuralode.compiler.cpu import fourier, lapack, transposing
 from neuralode.compiler.cpu import products as cpu_products
@@ -25,7 +25,6 @@ from neuralode.tracing.ir import BOOL, INT32
 
 MOST_TASK_WORK = 2**27
 FILE_BYTES, MAX_FILES = 40_000, 4
-BLOCK_BARRIER = "block_barrier();"
 
 
 @cache

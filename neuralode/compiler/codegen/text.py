@@ -10,6 +10,7 @@ import numpy as np
 from neuralode.tracing.ir import BOOL, FLOAT32, FLOAT64, INT32, INT64
 
 C_TYPES = {BOOL: "u8", INT32: "i32", INT64: "i64", FLOAT32: "f32", FLOAT64: "f64"}
+BLOCK_BARRIER = "block_barrier();"
 OPERATORS = {
     "add": "+",
     "subtract": "-",
