@@ -83,13 +83,12 @@ def as_kernels():
 
 class EmulatedWorkspace(cpu._CpuWorkspace):
     def __init__(self, program):
-        program.calls_lapack = False
-        super().__init__(program)
+        super().__init__(program, program.function)
         self.frame[:] = 0xFF  # a GPU's memory does not start as zeros
 
     def launch(self):
         with gpu_meter.metered(self.status):
-            self.function(*self.arguments)
+            self.run(*self.arguments)
         return self.status.tolist()[:3]
 
 
@@ -113,7 +112,7 @@ class EmulatedKernels(Executable):
 
     def new_workspace(self):
         workspace = EmulatedWorkspace(self)
-        workspace.function = functools.partial(self.run, workspace.arena.table)
+        workspace.run = functools.partial(self.run, workspace.arena.table)
         return workspace
 
     free_bytes = cpu.CpuExecutable.free_bytes

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import resources
 from operator import call
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +31,6 @@ class _Launch(ctypes.Structure):
     )
 
 
-_Run = TypeVar("_Run", bound=Callable[..., Any])
 _Launcher = Callable[[_Launch, work.Tally], int]
 _pool: list[tuple[_Launcher, int]] = []
 _pools: list[ctypes.CDLL] = []  # never unloaded, since their threads never end
@@ -83,12 +82,10 @@ class CpuExecutable(Executable):
         return system.memory_bytes() // 2  # as a rule
 
     def new_workspace(self) -> "_CpuWorkspace":
-        return _CpuWorkspace(self) if self.pool is None else _MeteredWorkspace(self, self.pool)
-
-
-def _guarded(program: CpuExecutable, run: _Run) -> _Run:
-    """`run`, with LAPACK's own threads held back if the program calls it."""
-    return lapack.on_one_thread()(run) if program.calls_lapack else run
+        run = self.pool or self.function
+        if self.calls_lapack:
+            run = lapack.on_one_thread()(run)
+        return (_CpuWorkspace if self.pool is None else _MeteredWorkspace)(self, run)
 
 
 def _reader(view: np.ndarray | None) -> Callable[[], Any]:
@@ -101,9 +98,9 @@ def _reader(view: np.ndarray | None) -> Callable[[], Any]:
 class _CpuWorkspace:
     """Calls the program directly, which suits one too short to need stopping."""
 
-    def __init__(self, program: CpuExecutable) -> None:
+    def __init__(self, program: CpuExecutable, run: Callable[..., Any]) -> None:
         self.function, self.pool, self.plan = program.function, program.pool, program.plan
-        self.run = _guarded(program, self.function)
+        self.run = run
         self.output_types, self.first_output = program.output_types, program.first_output
         (main, member), arena = program.plan.memory, Arena(program.types)
         self.arena = arena
@@ -158,27 +155,21 @@ class _CpuWorkspace:
     def results(self, first: int) -> list[Value]:
         outputs = [*map(call, self.readers[first:])]
         self.held.clear()
-        while self.fresh:
-            position, array = self.fresh.popitem()
-            if position >= first:
-                outputs[position - first] = array
         for position, offset, strides in self.plan.stacks:
-            if position < first:
-                continue
             (_, *row), dtype, _ = self.output_types[position]
             steps = [stride * dtype.itemsize for stride in strides]
             shape = (self.capacity, *row)
             stack = np.ndarray(shape, dtype, self.heap, offset * self.capacity, steps)
-            outputs[position - first] = stack.copy()
+            self.fresh[position] = stack.copy()
+        while self.fresh:
+            position, array = self.fresh.popitem()
+            if position >= first:
+                outputs[position - first] = array
         return outputs
 
 
 class _MeteredWorkspace(_CpuWorkspace):
     """Calls the program through pool.c, which stops it at Ctrl-C or at the limit on its work."""
-
-    def __init__(self, program: CpuExecutable, launch: _Launcher) -> None:
-        super().__init__(program)
-        self._launch = _guarded(program, launch)
 
     def grow(self, capacity: int) -> None:
         super().grow(capacity)
@@ -187,6 +178,6 @@ class _MeteredWorkspace(_CpuWorkspace):
 
     def launch(self) -> list[int]:
         self.status.fill(0)
-        if self._launch(self.job, work.tally()):
+        if self.run(self.job, work.tally()):
             raise work.OverLimit
         return self.status.tolist()[:3]
