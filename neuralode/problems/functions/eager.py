@@ -1,6 +1,7 @@
 """The user's functions called as they are, at every evaluation of an eager solve."""
 
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -8,14 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from neuralode.adjoints.differences import Differenced
-from neuralode.errors import TraceError, raising_line
+from neuralode.errors import TraceError, defined_at, raising_line, user_stacklevel
 from neuralode.problems.forcing import Knots, noting_kinks
 from neuralode.problems.functions.purity import Impure, Monitor
 from neuralode.problems.functions.shadows import shadowed
 from neuralode.problems.functions.traced import FunctionSpec, Prepare, Prepared
 from neuralode.problems.values import to_real
 from neuralode.tracing import trees
-from neuralode.tracing.adapting import adapt
+from neuralode.tracing.adapting import adapt, ranges
+from neuralode.tracing.adapting.samples import Change
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Graph, Primitive, Value, Var
 from neuralode.tracing.packing import on_device
@@ -175,13 +177,25 @@ class PythonFunction:
         return lift(np.full(() if self.spec.scalar else u.shape, np.nan, u.dtype), weak=False)
 
 
+def _doubt_range(function: PythonFunction, args: list[Tracer], result: Tracer) -> None:
+    def evaluate(change: Change) -> np.ndarray:
+        changed = [Tracer(change(x.known())) if x.dtype.kind == "f" else x for x in args]
+        return np.asarray(to_host(function.evaluate(*changed).known()))
+
+    if ranges.is_spoilt(np.asarray(to_host(result.known())), evaluate):
+        text = ranges.OUT_OF_RANGE + defined_at(function.spec.function)
+        warnings.warn(text, RuntimeWarning, user_stacklevel())
+
+
 def _prepare(function: PythonFunction, t0: Tracer) -> Prepared:
     """The function, called once so that its mistakes and its kinks come to light."""
     spec = function.spec
     args = [Tracer(x.known()) for x in (*function.theta, to_real(spec.u), t0, *spec.extra)]
     kinks: list[Knots] = []
-    with noting_kinks(args[len(function.theta) + 1], kinks), np.errstate(all="ignore"):
-        function.evaluate(*args)
+    with noting_kinks(args[len(function.theta) + 1], kinks), ranges.noting_range() as met:
+        result = function.evaluate(*args)
+    if met and result.dtype == np.float32:
+        _doubt_range(function, args, result)
     theta, kinks = [*function.theta, *spec.slots], [] if spec.name == "g" else kinks
     return Prepared(function, theta, kinks, None, (), function.culprit, function.failures)
 

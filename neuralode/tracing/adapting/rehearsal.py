@@ -24,9 +24,9 @@ from neuralode.errors import (
     user_stacklevel,
 )
 from neuralode.tracing import trees
-from neuralode.tracing.adapting import signs
+from neuralode.tracing.adapting import ranges, signs
 from neuralode.tracing.adapting.reach import Reach
-from neuralode.tracing.adapting.samples import MOST_WORK, Inconclusive, Sample
+from neuralode.tracing.adapting.samples import MOST_WORK, Change, Inconclusive, Sample, jitter
 from neuralode.tracing.adapting.sessions import Session, open_sessions, suspended
 from neuralode.tracing.adapting.states import MANY, State
 from neuralode.tracing.adapting.stores import (
@@ -46,7 +46,6 @@ from neuralode.tracing.tracer import Tracer, join_parts, lift
 from neuralode.tracing.traces import ROOT, current, running_in
 
 R = TypeVar("R")
-_Jitter = Callable[[tuple[int, ...]], np.ndarray | float]  # relative changes, for a shape
 SHIFTS = (0.0, 0.4, -0.9, -2.0)  # the example itself, larger, smaller, and of the other sign
 JITTERS = 12  # a difference of large numbers often rounds alike several times in a row
 # Code that mentions one of these may do what cannot be taken back, so it is not called again.
@@ -163,7 +162,7 @@ class _Rehearsal:
         self.decisions = [pair for trace in explorers() for pair in trace.decisions]
         self.scale, self.eps = 0.0, float(np.finfo(float).eps)
         self.signs = signs.FixedSigns(None) if session.has_eigenvectors else None
-        self.depends_on_signs = False
+        self.doubts: list[str] = []
 
     def prepare(self) -> None:
         """Once the state is as before the call: note what is traced in it."""
@@ -194,8 +193,8 @@ class _Rehearsal:
             self._note(np.asarray(to_host(x)))
         return _vector(found)
 
-    def plain(self, sample: Sample, jitter: _Jitter | None = None) -> np.ndarray:
-        """What the function gives, with its inputs moved by any `jitter`."""
+    def plain(self, sample: Sample, change: Change | None = None) -> np.ndarray:
+        """What the function gives, with its inputs after any `change`."""
         arrays: dict[int, object] = {}
 
         def concrete(x: Any) -> object:
@@ -210,7 +209,7 @@ class _Rehearsal:
             if type(x) is not Tracer:
                 return self.signs(original_of(x)) if self.signs else original_of(x)
             if id(x) not in arrays and _is_live(x):
-                arrays[id(x)] = self._array(self.given.get(id(x), x), sample, jitter)
+                arrays[id(x)] = self._array(self.given.get(id(x), x), sample, change)
             return arrays.get(id(x), x)
 
         supply, problems = iter(self.solves), []
@@ -236,13 +235,13 @@ class _Rehearsal:
         finally:
             _rehearsing.answer = None
 
-    def _array(self, x: Tracer, sample: Sample, jitter: _Jitter | None) -> object:
+    def _array(self, x: Tracer, sample: Sample, change: Change | None) -> object:
         array = np.array(join_parts([sample[part] for part in x.parts]))
         self._note(array)
         if array.dtype.kind in "fc":
             self.scale = max(self.scale, float(np.max(abs(array), initial=0, where=array < np.inf)))
-            if jitter is not None:
-                array *= 1 + jitter(array.shape)
+            if change is not None:
+                array = change(array)
         return array.item() if x.weak and not x.shape else array[()]
 
     def _apart(self, ours: np.ndarray, theirs: np.ndarray, spread: np.ndarray | float = 0) -> bool:
@@ -256,9 +255,9 @@ class _Rehearsal:
         is_lost = np.isnan(ours) & np.isfinite(theirs) & np.isreal(theirs) & (self.eps < 1e-10)
         return bool(np.any(is_lost | np.isfinite(ours) & (abs(ours - theirs) > allowed)))
 
-    def _alone(self, sample: Sample, jitter: _Jitter | None = None) -> np.ndarray:
+    def _alone(self, sample: Sample, change: Change | None = None) -> np.ndarray:
         self.before.restore()
-        return self.plain(sample, jitter)
+        return self.plain(sample, change)
 
     def verdict(self, staging: bool) -> Exception | None:
         samples = [self.sample(shift) for shift in (SHIFTS if staging else SHIFTS[:1])]
@@ -280,21 +279,35 @@ class _Rehearsal:
                 return _diverges(self.call.function)
         if not staging and all(self._solves_more(samples[0][0], x) for x in (1e-4, -1e-4)):
             return _reuses(self.call.function)
-        for reversal in signs.REVERSALS if self.signs else ():
-            self.signs = signs.FixedSigns(reversal)
-            self.depends_on_signs |= any(self._apart(self._alone(x), theirs[x]) for x in theirs)
+        if (example := samples[0][0]) in theirs and self._is_out_of_range(example):
+            self.doubts.append(ranges.OUT_OF_RANGE)
+        if self.signs and self._depends_on_signs(theirs):
+            self.doubts.append(signs.DEPENDS_ON_SIGNS)
         return None
+
+    def _is_out_of_range(self, sample: Sample) -> bool:
+        if self.eps < 1e-10:
+            return False
+        with ranges.noting_range() as met:
+            single = self._alone(sample)
+        return bool(met) and ranges.is_spoilt(single, partial(self._alone, sample))
+
+    def _depends_on_signs(self, theirs: dict[Sample, np.ndarray]) -> bool:
+        for reversal in signs.REVERSALS:
+            self.signs = signs.FixedSigns(reversal)
+            if any(self._apart(self._alone(x), theirs[x]) for x in theirs):
+                return True
+        return False
 
     def _is_rounding(self, sample: Sample, ours: np.ndarray, theirs: np.ndarray) -> bool:
         """Whether noise in the inputs, the constants or the graph moves a result nearly as far."""
-        size, spread = 100 * self.eps, np.zeros(theirs.shape)
-        jitter = partial(np.random.default_rng(0).uniform, -size, size)
+        change, spread = jitter(100 * self.eps), np.zeros(theirs.shape)
         for _ in range(JITTERS if ours.shape == theirs.shape else 0):
             noisy = sample.rounded_otherwise()
             noisy.compute(self.inputs, makes_up=True)
             spread = np.fmax(spread, abs(self.traced(noisy) - ours))
             with suppress(Exception):  # it may need its constants exact
-                spread = np.maximum(spread, abs(self._alone(noisy, jitter) - theirs))
+                spread = np.maximum(spread, abs(self._alone(noisy, change) - theirs))
             if not self._apart(ours, theirs, spread):
                 return True
         return False
@@ -302,7 +315,7 @@ class _Rehearsal:
     def _solves_more(self, sample: Sample, shift: float) -> bool:
         """Whether it would solve beside the sample, where at the sample it did not."""
         try:
-            self._alone(sample, lambda shape: shift)
+            self._alone(sample, lambda x: x * (1 + shift))
         except _FurtherSolve:
             return True
         return False
@@ -341,7 +354,7 @@ def rehearse(call: Invocation, before: State, session: Session, result: trees.Tr
     if not may_remove() and before.has_grown():
         return
     after, staging = State(Reach(*call), MANY), current().staging
-    error, depends_on_signs = None, False
+    error, doubts = None, []
     try:
         with suppress(Inconclusive, Exception):
             rehearsal = _Rehearsal(call, before, session, result)
@@ -351,12 +364,11 @@ def rehearse(call: Invocation, before: State, session: Session, result: trees.Tr
                 verdict = rehearsal.verdict(staging)
             # Any other came of a tracer that we could not replace, and the code may have caught it.
             error = verdict if raised == [verdict] else None
-            depends_on_signs = rehearsal.depends_on_signs
+            doubts = rehearsal.doubts
     finally:
         before.restore()
         after.restore()
     if error is not None:
         raise error
-    if depends_on_signs:
-        text = signs.DEPENDS_ON_SIGNS + defined_at(call.function)
-        warnings.warn(text, RuntimeWarning, user_stacklevel())
+    for doubt in doubts:
+        warnings.warn(doubt + defined_at(call.function), RuntimeWarning, user_stacklevel())

@@ -1,6 +1,7 @@
 """Numbers for the variables of traces that are running, so that a graph can be tried out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from math import prod, sqrt
 from typing import Any
 
@@ -10,6 +11,14 @@ from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Concrete, Op, Value, Var
 
 MOST_WORK = 5_000_000  # elements computed for one sample
+
+Change = Callable[[np.ndarray], np.ndarray]  # what stands in for an input of floats
+
+
+def jitter(size: float) -> Change:
+    """Relative noise, which is new at each use."""
+    noise = partial(np.random.default_rng(0).uniform, -size, size)
+    return lambda x: (x * (1 + noise(x.shape))).astype(x.dtype)
 
 
 class Inconclusive(BaseException):
