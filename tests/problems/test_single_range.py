@@ -64,3 +64,13 @@ def test_saturation_beside_cancellation_is_harmless(compile):
     with warnings.catch_warnings(action="error"):
         found = final(f, [1.0, 0.1], 1e-3, 90.0, np.float32, compile=compile)
     np.testing.assert_allclose(found, [1.0, 0.1], rtol=1e-5)
+
+
+@either_way
+def test_saturation_beside_a_start_on_a_threshold_is_harmless(compile):
+    def f(u, p, t):
+        return np.exp(-p * u) - np.where(u > 0.1, 1.0, 0.0)
+
+    with warnings.catch_warnings(action="error"):
+        found = final(f, np.full(64, 0.1), 1.0, 2e3, np.float32, compile=compile)
+    np.testing.assert_allclose(found, 0.1, rtol=1e-5)

@@ -5,6 +5,7 @@ Most of those are harmless, as in a sigmoid, so the function is tried again in f
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -25,17 +26,19 @@ def noting_range() -> Iterator[set[str]]:
         yield met
 
 
-def _widened(x: np.ndarray) -> np.ndarray:
-    return x.astype(np.promote_types(x.dtype, np.float64))
+def _widened(x: np.ndarray, then: Change = np.asarray) -> np.ndarray:
+    return then(x.astype(np.promote_types(x.dtype, np.float64)))
 
 
 @np.errstate(all="ignore")
 def is_spoilt(single: np.ndarray, evaluate: Callable[[Change], np.ndarray]) -> bool:
     """Whether float64 inputs give a result further from `single` than rounding explains."""
-    rounded = jitter(100 * float(np.finfo(np.float32).eps))
+    size = 100 * float(np.finfo(np.float32).eps)
+    # Noise shows a cancellation, and the move each way an input that lies on a threshold.
+    moves = [jitter(size)] * 2 + [lambda x: x * (1 + size), lambda x: x * (1 - size)]
     try:
         double = evaluate(_widened)
-        moved = [evaluate(lambda x: rounded(_widened(x))) for _ in range(3)]
+        moved = [evaluate(partial(_widened, then=move)) for move in moves]
     except Exception:  # it may need its inputs as they were
         return False
     spread = np.max(abs(np.array(moved) - double), axis=0)
