@@ -50,7 +50,7 @@ _ADVICE = {
     "defined, and with fixed steps try a smaller dt. find_nan names the operation.",
     status.BAD_STATE: "u0 holds NaN or infinity.",
     status.BAD_SLOPE: "f returned NaN or infinity at the start, f(u0, p, t0). Check p, and look "
-    "inside f with compile=False or find_nan.",
+    "inside f with compile=False or find_nan. In float32, SI units may pass its range.",
     status.INCONSISTENT: "The state does not satisfy the algebraic equations of the singular "
     "mass_matrix, or they do not determine it (the index is above 1), or their slope is infinite "
     "there, as that of a root is at zero. initialize=True solves them at the start, "
@@ -143,7 +143,8 @@ class BadDerivative:
             "A derivative through a solve is NaN or infinite, although the value is finite. The "
             "usual cause is a root, a power or a logarithm of zero, in f or in the loss: write "
             "np.sqrt(x + 1e-12), or start away from zero. print(neuralode.find_nan(loss, p)) names "
-            "the operation and the line. A third derivative in a time fails in this way too."
+            "the operation and the line. A third derivative in a time fails in this way too, as "
+            "may float32 with very large or small numbers."
         )
         if self.throw:
             raise SolverError(text, status.RETCODES[status.UNSTABLE])

@@ -1,4 +1,4 @@
-"""A finite result that float32's range has spoilt comes with a warning, and no other does."""
+"""What float32's range spoils comes with a warning, and nothing else does."""
 
 import warnings
 
@@ -18,7 +18,7 @@ def orbit(u, p, t):
 
 
 def phase(u, p, t):
-    return (p[0] * u) ** 2 / p[1] / p[0]
+    return p[0] ** 2 / p[1] / p[0] * u**2
 
 
 def final(f, u0, end, p, dtype, **options):
@@ -53,6 +53,47 @@ def test_a_jitted_gradient_warns_too():
 
     with pytest.warns(RuntimeWarning, match="range of float32"):
         node.jit(node.grad(reach))(np.float32(SUN))
+
+
+@pytest.mark.parametrize("pull", [lambda x: SUN / x**3 * x, lambda x: SUN * (x * x) ** -1.5 * x])
+def test_the_slope_of_gravity_in_si_units_is_right_or_warns(pull):
+    def speed(x):
+        return node.solve(node.ODEProblem(lambda u, p, t: [0, pull(u[0])], x, (0, 1))).u_final[1]
+
+    start, slope = np.array([1.496e11, 0]), node.jit(node.grad(speed))
+    with warnings.catch_warnings(action="error"):
+        assert slope(start)[0] == pytest.approx(-2 * SUN / start[0] ** 3, rel=1e-6, abs=0)
+    with pytest.warns(RuntimeWarning, match="a derivative through it would be wrong"):
+        slope(start.astype(np.float32))
+
+
+@either_way
+def test_a_nan_that_float64_would_not_give_is_explained(compile):
+    def f(u, p, t):
+        return u**6 / (u**6 + p**6)
+
+    with pytest.warns(RuntimeWarning, match="range of float32"), pytest.raises(node.SolverError):
+        final(f, [1e-8], 1.0, 1e-8, np.float32, compile=compile, atol=1e-14)
+
+
+@either_way
+def test_a_filter_that_leaves_only_rounding_is_harmless(compile):
+    k, start = np.float32(2 * np.pi * np.fft.rfftfreq(64, 0.625)), 1 / np.cosh(np.r_[-20:20:64j])
+
+    def f(u, p, t):
+        return np.fft.irfft(-(k**2) * np.exp(-(k**4)) * np.fft.rfft(u))
+
+    with warnings.catch_warnings(action="error"):
+        found = final(f, start, 1.0, 0.0, np.float32, compile=compile)
+    exact = np.fft.irfft(np.exp(-(k**2) * np.exp(-(k**4))) * np.fft.rfft(start))
+    np.testing.assert_allclose(found, exact, atol=1e-5)
+
+
+def test_the_lost_slope_of_a_closed_gate_is_harmless():
+    gates = np.float32(np.linspace(0, 88, 89))
+    with warnings.catch_warnings(action="error"):
+        found = node.jit(lambda x: 1e6 / (1 + np.exp(x)))(gates)
+    np.testing.assert_allclose(found, 1e6 / (1 + np.exp(np.arange(89))), rtol=1e-5)
 
 
 @either_way

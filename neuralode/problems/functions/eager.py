@@ -17,6 +17,7 @@ from neuralode.problems.functions.traced import FunctionSpec, Prepare, Prepared
 from neuralode.problems.values import to_real
 from neuralode.tracing import trees
 from neuralode.tracing.adapting import adapt, ranges
+from neuralode.tracing.adapting.rehearsal import silenced
 from neuralode.tracing.adapting.samples import Change
 from neuralode.tracing.devices import to_host
 from neuralode.tracing.ir import Graph, Primitive, Value, Var
@@ -179,11 +180,17 @@ class PythonFunction:
 
 def _doubt_range(function: PythonFunction, args: list[Tracer], result: Tracer) -> None:
     def evaluate(change: Change) -> np.ndarray:
-        changed = [Tracer(change(x.known())) if x.dtype.kind == "f" else x for x in args]
-        return np.asarray(to_host(function.evaluate(*changed).known()))
+        def changed(x: Any) -> Any:
+            is_fixed_float = type(x) is Tracer and x.is_constant and x.dtype.kind == "f"
+            return Tracer(change(x.known()), weak=x.weak) if is_fixed_float else x
 
-    if ranges.is_spoilt(np.asarray(to_host(result.known())), evaluate):
-        text = ranges.OUT_OF_RANGE + defined_at(function.spec.function)
+        spec = function.spec._replace(p=trees.map_leaves(changed, function.spec.p))
+        other = PythonFunction(spec, function.captured, function.differences)
+        with silenced():
+            return np.asarray(to_host(other.evaluate(*map(changed, args)).known()))
+
+    if ranges.spoils_result(np.asarray(to_host(result.known())), evaluate):
+        text = ranges.SPOILS_RESULT + defined_at(function.spec.function)
         warnings.warn(text, RuntimeWarning, user_stacklevel())
 
 

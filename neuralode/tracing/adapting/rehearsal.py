@@ -279,18 +279,19 @@ class _Rehearsal:
                 return _diverges(self.call.function)
         if not staging and all(self._solves_more(samples[0][0], x) for x in (1e-4, -1e-4)):
             return _reuses(self.call.function)
-        if (example := samples[0][0]) in theirs and self._is_out_of_range(example):
-            self.doubts.append(ranges.OUT_OF_RANGE)
+        if (example := samples[0][0]) in theirs and self.eps > 1e-10:
+            self._doubt_range(example)
         if self.signs and self._depends_on_signs(theirs):
             self.doubts.append(signs.DEPENDS_ON_SIGNS)
         return None
 
-    def _is_out_of_range(self, sample: Sample) -> bool:
-        if self.eps < 1e-10:
-            return False
+    def _doubt_range(self, sample: Sample) -> None:
         with ranges.noting_range() as met:
             single = self._alone(sample)
-        return bool(met) and ranges.is_spoilt(single, partial(self._alone, sample))
+        if met and ranges.spoils_result(single, partial(self._alone, sample)):
+            self.doubts.append(ranges.SPOILS_RESULT)
+        elif ranges.spoils_derivative(sample, self.traced):
+            self.doubts.append(ranges.SPOILS_DERIVATIVE)
 
     def _depends_on_signs(self, theirs: dict[Sample, np.ndarray]) -> bool:
         for reversal in signs.REVERSALS:

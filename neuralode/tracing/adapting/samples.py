@@ -1,6 +1,6 @@
 """Numbers for the variables of traces that are running, so that a graph can be tried out."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from math import prod, sqrt
 from typing import Any
@@ -72,17 +72,26 @@ class Sample:
         self._values: dict[Var, Concrete] = {}
         self._random, self.is_noisy = np.random.default_rng(0), False
 
+    def altered(self, values: dict[Var, Concrete]) -> "Sample":
+        """The same inputs, with these `values` in place of what they lead to."""
+        other = Sample(self._shift)
+        kept = {x: v for x, v in self._values.items() if _is_input(x) or not _sources(x)}
+        other._random, other._values = self._random, kept | values
+        return other
+
     def rounded_otherwise(self) -> "Sample":
         """The same inputs, where each operation errs in its operands' last bits."""
-        other = Sample(self._shift)
-        other._random, other.is_noisy = self._random, True
-        other._values = {x: v for x, v in self._values.items() if _is_input(x) or not _sources(x)}
+        other = self.altered({})
+        other.is_noisy = True
         return other
 
     def noisy(self, x: Any) -> Concrete:
         if x.dtype.kind != "f":
             return x
         return (x * (1 + np.finfo(x.dtype).eps * self._random.normal(size=x.shape))).astype(x.dtype)
+
+    def __iter__(self) -> Iterator[Var]:
+        return iter(self._values)
 
     def __getitem__(self, value: Value) -> Concrete:
         return self._values[value] if type(value) is Var else to_host(value)
